@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.18)
+project(mpicoll LANGUAGES CXX)
+
+option(MPICOLL_WERROR "Treat compiler warnings as errors" OFF)
+option(MPICOLL_SANITIZE "Build with AddressSanitizer" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+
+# Contracting a*b+c into one instruction would make results depend on the processor.
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+if(MPICOLL_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(MPICOLL_SANITIZE)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g)
+  add_link_options(-fsanitize=address)
+endif()
+include_directories(mpicoll/_core/src)
+
+# Builds the given sources as mpicoll._core.<name>.
+function(mpicoll_extension name)
+  Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
+  target_link_libraries(${name} PRIVATE Python::NumPy)
+  install(TARGETS ${name} DESTINATION mpicoll/_core)
+endfunction()
+
+file(GLOB extensions CONFIGURE_DEPENDS mpicoll/_core/src/*/CMakeLists.txt)
+foreach(extension ${extensions})
+  get_filename_component(folder ${extension} DIRECTORY)
+  add_subdirectory(${folder})
+endforeach()

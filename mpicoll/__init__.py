@@ -1,0 +1,1 @@
+"""Fast, checked collectives for NumPy and CuPy arrays under MPI."""

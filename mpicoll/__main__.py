@@ -1,0 +1,5 @@
+import sys
+
+from mpicoll._cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+add_library(copy_kernels STATIC copy.cpp)

@@ -1,0 +1,29 @@
+// Copies between strided boxes of memory, on the calling thread and without touching Python.
+#pragma once
+
+#include <cstddef>
+
+namespace mpicoll {
+
+// Streaming stores bypass the cache: right for a destination too large to stay there.
+enum class Stores { cached, streaming };
+
+// Strides are in bytes and may be negative, or zero in the source. The two sides do not overlap.
+struct CopyBox {
+    char* dst;
+    const char* src;
+    const std::ptrdiff_t* dst_strides;
+    const std::ptrdiff_t* src_strides;
+    const std::ptrdiff_t* shape;
+    int ndim;
+    std::size_t itemsize;
+};
+
+// Both leave their stores ordered before any later store of this thread.
+void copy_run(char* dst, const char* src, std::size_t bytes, Stores stores);
+void copy_box(const CopyBox& box, Stores stores);
+
+// The stores that suit a destination of this many bytes in all.
+Stores stores_for(std::size_t bytes);
+
+}  // namespace mpicoll
