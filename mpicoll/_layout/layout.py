@@ -1,0 +1,166 @@
+"""Which box of an array each rank holds."""
+
+import hashlib
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mpicoll._layout.boxes import Box, Table, check_tiling, checked_shape, spell_box, table_of
+
+_MOST_RANKS = 2**31 - 1  # MPI numbers ranks with a C int.
+_BOXES_SHOWN = 4
+
+
+class Layout:
+    """A tiling of an array of ``shape`` with one box for each rank.
+
+    ``grid`` gives the number of ranks along each axis. Axes are cut as ``np.array_split`` cuts
+    them, and rank ``r`` sits at ``np.unravel_index(r, grid)``. Layouts are immutable, and equal if
+    they give every rank the same box of the same shape, however they were made.
+    """
+
+    __slots__ = ("_digest", "_grid", "_hash", "_table", "shape", "size")
+
+    shape: tuple[int, ...]
+    """The shape of the whole array."""
+    size: int
+    """The number of ranks."""
+    _table: Table
+    _grid: tuple[int, ...] | None
+    _digest: bytes
+    _hash: int
+
+    def __init__(self, shape: int | Sequence[int], grid: int | Sequence[int]) -> None:
+        shape = checked_shape(shape, "Layout: shape")
+        grid = checked_shape(grid, "Layout: grid")
+        if len(grid) != len(shape):
+            raise ValueError(
+                f"Layout: grid {grid} needs one entry for each axis of shape {shape}; "
+                "give 1 for an axis that is not split"
+            )
+        if not 1 <= math.prod(grid) <= _MOST_RANKS:
+            raise ValueError(
+                f"Layout: grid {grid} has {math.prod(grid)} ranks; it needs at least 1 on each "
+                f"axis and at most {_MOST_RANKS} in all"
+            )
+        self._fill(shape, _grid_table(shape, grid), grid)
+
+    @classmethod
+    def from_boxes(cls, shape: int | Sequence[int], boxes: Iterable[Sequence[slice]]) -> "Layout":
+        """The layout in which rank ``r`` holds ``whole[boxes[r]]``.
+
+        Each box has one slice for each axis, and may be empty. Together they must tile ``shape``.
+        """
+        shape = checked_shape(shape, "Layout.from_boxes: shape")
+        if not np.iterable(boxes):
+            raise TypeError(f"Layout.from_boxes: boxes must list one box per rank, not {boxes!r}")
+        parsed = [_parse_box(box, shape, rank) for rank, box in enumerate(boxes)]
+        if not parsed:
+            raise ValueError("Layout.from_boxes: boxes is empty; give one box for each rank")
+        table = table_of(parsed, len(shape))
+        check_tiling(shape, table, "Layout.from_boxes", "box")
+        return _restore(shape, table)
+
+    def slices(self, rank: int) -> tuple[slice, ...]:
+        """The index of this rank's block in the whole array."""
+        return tuple([slice(start, stop) for start, stop in self._box(rank)])
+
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        """The shape of this rank's block."""
+        return tuple([stop - start for start, stop in self._box(rank)])
+
+    def _box(self, rank: int) -> Box:
+        try:
+            rank = operator.index(rank)
+        except TypeError:
+            raise TypeError(f"rank must be an integer, not {rank!r}") from None
+        if not 0 <= rank < self.size:
+            raise ValueError(f"rank is {rank}, but {self!r} has ranks 0 to {self.size - 1}")
+        return tuple(map(tuple, self._table[rank].tolist()))
+
+    def _fill(self, shape: tuple[int, ...], table: Table, grid: tuple[int, ...] | None) -> None:
+        table.flags.writeable = False
+        hasher = hashlib.blake2b(repr((shape, len(table))).encode(), digest_size=16)
+        hasher.update(table.astype("<i8", copy=False).tobytes())
+        digest = hasher.digest()
+        fields = {
+            "shape": shape,
+            "size": len(table),
+            "_table": table,
+            "_grid": grid,
+            "_digest": digest,
+            "_hash": int.from_bytes(digest[:7]),
+        }
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"a Layout is immutable; make a new one instead of setting {name}")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a Layout is immutable; {name} cannot be deleted")
+
+    def __eq__(self, other: object) -> bool:
+        return self._digest == other._digest if isinstance(other, Layout) else NotImplemented
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._grid is not None:
+            return Layout, (self.shape, self._grid)
+        return _restore, (self.shape, self._table)
+
+    def __repr__(self) -> str:
+        if self._grid is not None:
+            return f"Layout({self.shape}, {self._grid})"
+        boxes = ", ".join(map(spell_box, self._table[:_BOXES_SHOWN]))
+        if self.size > _BOXES_SHOWN:
+            # The digest tells apart, in an error, layouts that differ only in boxes not shown.
+            boxes += f", ... {self.size} boxes, digest {self._digest[:4].hex()}"
+        return f"Layout.from_boxes({self.shape}, <{boxes}>)"
+
+
+def _restore(shape: tuple[int, ...], table: Table) -> Layout:
+    """A layout from a table that is known to tile ``shape``."""
+    layout = object.__new__(Layout)
+    layout._fill(shape, table, None)
+    return layout
+
+
+def _grid_table(shape: tuple[int, ...], grid: tuple[int, ...]) -> Table:
+    ranks = np.arange(math.prod(grid), dtype=np.int64)
+    table = np.empty((len(ranks), len(shape), 2), np.int64)
+    for axis in reversed(range(len(shape))):
+        ranks, place = np.divmod(ranks, grid[axis])
+        least, longer = divmod(shape[axis], grid[axis])
+        edges = place[:, None] + (0, 1)
+        table[:, axis] = edges * least + np.minimum(edges, longer)
+    return table
+
+
+def _parse_box(box: Any, shape: tuple[int, ...], rank: int) -> Box:
+    """Reads slices as NumPy does, but refuses those that it would clip."""
+    call = "Layout.from_boxes"
+    cuts = tuple(box) if np.iterable(box) else (box,)
+    if not all(isinstance(cut, slice) for cut in cuts):
+        raise TypeError(f"{call}: box {rank} must be a tuple of slices, not {box!r}")
+    if len(cuts) != len(shape):
+        raise ValueError(f"{call}: box {rank} is {box}, but shape {shape} needs one slice per axis")
+    pairs = []
+    for cut, length in zip(cuts, shape, strict=True):
+        try:
+            start, stop, step = cut.indices(length)
+        except TypeError:
+            raise TypeError(f"{call}: box {rank} has {cut}; its bounds must be integers") from None
+        clipped = any(abs(end) > length for end in (cut.start, cut.stop) if end is not None)
+        if step != 1 or start > stop or clipped:
+            raise ValueError(
+                f"{call}: box {rank} has {cut} on an axis of length {length}; a slice must lie "
+                "within its axis and run forwards with step 1"
+            )
+        pairs.append((start, stop))
+    return tuple(pairs)
