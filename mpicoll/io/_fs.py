@@ -1,0 +1,44 @@
+"""Finds the file system that a path, a URL or ``fs=`` stands for."""
+
+import os
+from typing import Any, TypeAlias
+
+Path: TypeAlias = str | os.PathLike[str]
+FileSystem: TypeAlias = Any  # fsspec.AbstractFileSystem, which has no annotations
+
+
+def spell(path: object) -> str:
+    """The path as the user wrote it."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"expected a path or a URL, not the {type(path).__name__} {path!r:.80}")
+    return os.fsdecode(path)
+
+
+def resolve(path: Path, fs: FileSystem | None = None) -> tuple[FileSystem, str]:
+    """An fsspec file system, and the path's name in it. Local names are absolute."""
+    import fsspec
+
+    name = spell(path)
+    if not name:
+        raise ValueError("the path is empty")
+    if fs is None:
+        if "://" in name:
+            fs, name = fsspec.core.url_to_fs(name)
+            return fs, name
+        # Not url_to_fs, which takes "::" in a plain file name for a chain of URLs.
+        fs = fsspec.filesystem("file")
+    elif not isinstance(fs, fsspec.AbstractFileSystem):
+        raise TypeError(
+            f"fs must be an fsspec file system, such as fsspec.filesystem('s3'): {fs!r}"
+        )
+    return fs, fs._strip_protocol(name)
+
+
+def is_local(fs: FileSystem) -> bool:
+    """Whether the operating system's own calls may stand in for those of ``fs``.
+
+    They may not for a subclass of the local file system, whose methods would be bypassed.
+    """
+    from fsspec.implementations.local import LocalFileSystem
+
+    return type(fs) is LocalFileSystem
