@@ -2,7 +2,7 @@ import jobs
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Ranks must draw the same examples, and a time limit per example would differ among them.
+# The same examples on every run, however busy the machine is.
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -11,6 +11,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("mpicoll")
+    group.addoption("--transports", help="in tests/ranks, use only these: mpi,shm,block,...")
+    group.addoption(
+        "--keep-going",
+        action="store_true",
+        help="in tests/ranks, go on after a failure, which can leave ranks out of step",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "transports(*names): run only on these transports")
 
 
 def pytest_ignore_collect(collection_path, config):
