@@ -1,0 +1,134 @@
+"""What a suite is made of: cases, each a contest among ways to do the same work."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import mpicoll
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+
+class Skip(Exception):
+    """Raised on all ranks alike by a suite or a set-up that cannot run here, with the reason."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to do a case's work.
+
+    A *span* is ``prepare``, ``call``, ``verify``, of which only ``call`` is timed. A *turn* is
+    one or more spans in a row by one contender.
+    """
+
+    name: str
+    call: Callable[[], Any]
+    #: Given what ``call`` returned, reads the whole result and says whether it is right.
+    verify: Callable[[Any], object]
+    #: Writes the input. It gets a number that is the same on all ranks and new for each span, to
+    #: put into the data so that a stale result fails.
+    prepare: Callable[[int], object] = lambda span: None
+    #: How many operations ``call`` makes. Times are reported for one.
+    calls: int = 1
+    #: Entered on all ranks around each turn, untimed.
+    turn: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    #: A yardstick, such as a plain copy, which does other work and so is never the best peer.
+    yardstick: bool = False
+
+
+@dataclass(frozen=True)
+class Meter:
+    """Measures something other than time, of which less is better."""
+
+    unit: str
+    #: Makes the call, and gives this rank's figure and the call's result.
+    measure: Callable[[Callable[[], Any]], tuple[float, Any]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of a table. All ranks must list the same cases and contenders in the same order."""
+
+    name: str
+    nbytes: int
+    #: A generator function that allocates, yields the contenders once, and cleans up. The first
+    #: contender is mpicoll, with which the others are compared.
+    setup: Callable[[], Iterator[Sequence[Contender]]]
+    #: Only rank 0 runs spans. The others enter each ``turn``, where they may serve it, then sleep.
+    solo: bool = False
+    #: With a meter, each contender runs one span, cold, and the largest rank's figure counts.
+    meter: Meter | None = None
+
+
+class Bench:
+    """What a suite is given. Using ``comm`` or ``folder`` for the first time is collective."""
+
+    def __init__(
+        self,
+        mpi: MPI.Intracomm,
+        *,
+        quick: bool = False,
+        sizes: Sequence[int] = (),
+        scratch: Path = Path(),
+    ) -> None:
+        self.mpi = mpi
+        self.rank = mpi.rank
+        self.size = mpi.size
+        self.quick = quick
+        self._sizes = sizes
+        self._scratch = scratch
+        self._made: Path | None = None
+
+    def sizes(self, *full: int, quick: Sequence[int]) -> Sequence[int]:
+        """The sizes in bytes to run: the user's, or else the suite's for a full or a quick run."""
+        return self._sizes or (quick if self.quick else full)
+
+    @functools.cached_property
+    def comm(self) -> mpicoll.Communicator:
+        """A communicator with default settings, over the ranks of ``mpi``."""
+        return mpicoll.init(self.mpi)
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """An empty folder, the same on all ranks, which is removed after the run."""
+        if self.rank == 0:
+            self._made = Path(
+                tempfile.mkdtemp(prefix="mpicoll-bench-", dir=self._scratch)
+            ).resolve()
+        return Path(self.mpi.bcast(self._made))
+
+    def remove_folder(self) -> None:
+        if self._made:
+            shutil.rmtree(self._made, ignore_errors=True)
+
+    def close(self) -> None:
+        self.remove_folder()
+        if "comm" in vars(self):
+            self.comm.close()
+
+
+def batch(expression: str, rounds: Sequence[Mapping[str, object]]) -> Callable[[], Any]:
+    """A call that evaluates an expression once for each round's names, and gives the last value.
+
+    The loop is compiled, as ``timeit`` does it, because a function call around each operation
+    would be a large part of a time well under a microsecond.
+    """
+    names = [name for name in compile(expression, "<batch>", "eval").co_names if name in rounds[0]]
+    scope: dict[str, Any] = {"_rounds": [tuple(each[name] for name in names) for each in rounds]}
+    exec(
+        f"def call():\n"
+        f"    for [{', '.join(names)}] in _rounds:\n"
+        f"        _value = {expression}\n"
+        f"    return _value\n",
+        scope,
+    )
+    call: Callable[[], Any] = scope.pop("call")  # no cycle, so the buffers go with the call
+    return call
