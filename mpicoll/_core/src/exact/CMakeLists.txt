@@ -1,0 +1,1 @@
+mpicoll_extension(exact accumulator.cpp blocks.cpp kernels.cpp module.cpp)
