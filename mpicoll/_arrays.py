@@ -1,0 +1,147 @@
+"""Turns whatever a caller passes into a NumPy or CuPy array over the same memory."""
+
+import itertools
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+# A numpy.ndarray or a cupy.ndarray. CuPy is optional, so its type cannot be named here.
+Array: TypeAlias = Any
+
+PYTHON_SCALARS = (bool, int, float, complex)
+
+_DLPACK_HOST = (1, 3)  # Ordinary and pinned memory.
+_DLPACK_CUDA = (2, 13)  # Device and managed memory.
+
+
+def on_device(array: Array) -> bool:
+    return not isinstance(array, np.ndarray)
+
+
+def as_array(x: Any, call: str, name: str = "x") -> Array:
+    """``x`` without a copy. A scalar gives a 0-d array."""
+    array = x if type(x) is np.ndarray else _view(x, f"{call}: {name}")
+    if array.dtype.hasobject:
+        raise TypeError(
+            f"{call}: {name} has dtype {array.dtype}, which holds Python objects; convert it to a "
+            "plain dtype, or use the calls that end in _object"
+        )
+    return array
+
+
+def as_output(out: Any, call: str, name: str = "out") -> Array:
+    """``out`` without a copy, if each of its elements can be written."""
+    if isinstance(out, (*PYTHON_SCALARS, np.generic)):
+        raise TypeError(f"{call}: {name} is the scalar {out!r}, which cannot be written to")
+    array = as_array(out, call, name)
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(f"{call}: {name} is read-only; pass a writable array")
+    if 0 in array.strides and array.nbytes:
+        for axis, (length, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
+            if length > 1 and not stride:
+                raise ValueError(
+                    f"{call}: {name} is broadcast along axis {axis}, so its elements share "
+                    "memory; pass an array of its own"
+                )
+    return array
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: bool) -> Array:
+    return cupy().empty(shape, dtype) if device else np.empty(shape, dtype)
+
+
+def cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise TypeError(
+            f"an array on a GPU needs CuPy, which did not load ({error}); install mpicoll with "
+            "the extra cuda12 or cuda13"
+        ) from None
+    return cupy
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """``dtype`` in this machine's byte order, in all its fields."""
+    return dtype if dtype.isnative and dtype.names is None else dtype.newbyteorder("=")
+
+
+def overlap(a: Array, b: Array) -> bool:
+    """Whether the two may share memory, judged by their bounds."""
+    if on_device(a) != on_device(b):
+        return False
+    return bool((cupy() if on_device(a) else np).may_share_memory(a, b))
+
+
+def same_elements(a: Array, b: Array) -> bool:
+    """Whether each index leads to the same bytes in both."""
+    return a is b or (
+        a.shape == b.shape
+        and a.strides == b.strides
+        and a.itemsize == b.itemsize
+        and _address(a) == _address(b)
+    )
+
+
+def segments(shape: tuple[int, ...], most: int) -> Iterator[tuple[Any, ...]]:
+    """Indices that cut an array, in C order, into views of at most ``most`` elements.
+
+    The cuts depend on the shape alone, so ranks with different strides make the same ones.
+    """
+    most = max(most, 1)
+    if math.prod(shape) <= most:
+        yield (...,)
+        return
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= most)
+    count = -(-shape[axis] // (most // math.prod(shape[axis + 1 :])))
+    step = -(-shape[axis] // count)
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for start in range(0, shape[axis], step):
+            yield (*outer, slice(start, start + step))
+
+
+def _address(array: Array) -> int:
+    return int(array.data.ptr if on_device(array) else array.ctypes.data)
+
+
+def _view(x: Any, what: str) -> Array:
+    if isinstance(x, np.ndarray):
+        if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
+            raise TypeError(
+                f"{what} is a masked array, whose mask would be lost; pass x.filled(value), or "
+                "its data and its mask"
+            )
+        return x.view(np.ndarray)
+    if isinstance(x, int) and not -(2**63) <= x < 2**63:
+        raise OverflowError(f"{what} is {x}, which does not fit in int64")
+    if isinstance(x, (*PYTHON_SCALARS, np.generic)):
+        return np.asarray(x)
+    if isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return x
+    try:
+        return _foreign_view(x)
+    except Exception as error:
+        raise TypeError(
+            f"{what} is {'None' if x is None else 'a ' + type(x).__name__}, which cannot be read "
+            f"as an array ({error}); convert it with np.asarray, or use the calls that end in "
+            "_object"
+        ) from None
+
+
+def _foreign_view(x: Any) -> Array:
+    if hasattr(x, "__dlpack_device__"):
+        device = int(x.__dlpack_device__()[0])
+        if device not in _DLPACK_HOST + _DLPACK_CUDA:
+            raise TypeError(f"its DLPack device type {device} is neither host memory nor CUDA")
+        return (np if device in _DLPACK_HOST else cupy()).from_dlpack(x)
+    if hasattr(x, "__cuda_array_interface__"):
+        return cupy().asarray(x)
+    if hasattr(x, "__array_interface__"):
+        return np.asarray(x)
+    try:
+        return np.asarray(memoryview(x))
+    except TypeError:
+        raise TypeError("it offers neither DLPack nor the buffer protocol") from None
