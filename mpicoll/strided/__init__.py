@@ -1,0 +1,1 @@
+"""Copies between arrays of any strides. None of this needs MPI."""
