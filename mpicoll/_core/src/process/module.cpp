@@ -1,0 +1,65 @@
+// mpicoll._core._process: ways to end a process, and to see it end, that Python lacks.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <exception>
+
+#include "process/exit_hook.h"
+#include "process/watchdog.h"
+
+namespace {
+
+constexpr char kWatchdog[] = "mpicoll.watchdog";
+
+PyObject* arm(PyObject*, PyObject* args) {
+  double seconds;
+  const char* message;
+  int status;
+  if (!PyArg_ParseTuple(args, "dyi", &seconds, &message, &status)) return nullptr;
+  try {
+    return PyCapsule_New(new mpicoll::Watchdog(seconds, message, status), kWatchdog, nullptr);
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_OSError, "cannot start a watchdog thread: %s", error.what());
+  }
+}
+
+PyObject* disarm(PyObject*, PyObject* capsule) {
+  auto* watchdog = static_cast<mpicoll::Watchdog*>(PyCapsule_GetPointer(capsule, kWatchdog));
+  if (watchdog == nullptr) return nullptr;
+  PyCapsule_SetName(capsule, "mpicoll.disarmed");
+  delete watchdog;
+  Py_RETURN_NONE;
+}
+
+PyObject* watch_lifeline(PyObject*, PyObject* args) {
+  int fd;
+  const char* lost;
+  if (!PyArg_ParseTuple(args, "iy", &fd, &lost)) return nullptr;
+  try {
+    mpicoll::watch_lifeline(fd, lost);
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_OSError, "cannot start a watchdog thread: %s", error.what());
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* set_exit_hook(PyObject*, PyObject* hook) {
+  if (!mpicoll::set_exit_hook(hook)) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"arm", arm, METH_VARARGS, "Ends the process with a message unless disarmed in time."},
+    {"disarm", disarm, METH_O, "Cancels what arm() returned."},
+    {"watch_lifeline", watch_lifeline, METH_VARARGS, "Ends the process when a socket says so."},
+    {"set_exit_hook", set_exit_hook, METH_O, "Sets what is called with an uncaught SystemExit."},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef module = {
+    PyModuleDef_HEAD_INIT, "_process", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr,
+};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__process() { return PyModule_Create(&module); }

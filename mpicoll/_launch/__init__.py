@@ -1,0 +1,1 @@
+"""How a process joins a job and how it leaves: settings, launchers, hooks and signals."""

@@ -1,0 +1,57 @@
+"""Loads the MPI library without starting it, and says which one it is."""
+
+import ctypes
+import importlib
+import sys
+from types import ModuleType
+
+from mpicoll.errors import LaunchError
+
+
+def load_mpi() -> ModuleType:
+    """``mpi4py.MPI``, which after this call can be imported without starting MPI."""
+    if "mpi4py.MPI" in sys.modules:
+        return sys.modules["mpi4py.MPI"]
+    try:
+        import mpi4py
+
+        before = mpi4py.rc.initialize, mpi4py.rc.finalize
+        mpi4py.rc.initialize = mpi4py.rc.finalize = False
+        try:
+            return importlib.import_module("mpi4py.MPI")
+        finally:
+            mpi4py.rc.initialize, mpi4py.rc.finalize = before
+    except (ImportError, RuntimeError) as error:
+        raise LaunchError(
+            "init: mpi4py cannot load an MPI library. On a cluster, load the site's MPI (as in "
+            "`module load openmpi`) or set MPI4PY_LIBMPI to its libmpi.so. On a workstation, run "
+            '`pip install "mpicoll[mpich]"`.'
+        ) from error
+
+
+def library_name() -> str:
+    """Such as ``MPICH 4.2.1``."""
+    mpi = load_mpi()
+    # get_vendor() tells what mpi4py was built against, which need not be what it has loaded.
+    first_line = mpi.Get_library_version().strip("\0\n ").partition("\n")[0].partition(",")[0]
+    return " ".join(first_line.replace("Version:", "").replace(" v", " ").split())
+
+
+def library_path() -> str | None:
+    """The file that the MPI library was loaded from."""
+    with open("/proc/self/maps") as maps:
+        paths = (line.split(maxsplit=5)[-1].strip() for line in maps)
+        return next((path for path in paths if "/libmpi" in path), None)
+
+
+def lacks_pmix() -> bool:
+    """Whether the library is an MPICH built without PMIx, which aborts under a PMIx launcher."""
+    if not library_name().startswith("MPICH"):
+        return False
+    configured = load_mpi().Get_library_version().lower().replace("without-pmix", "")
+    return "pmix" not in configured and not hasattr(ctypes.CDLL(library_path()), "PMIx_Init")
+
+
+def is_open_mpi() -> bool:
+    """Whether the library is of Open MPI's family. All others descend from MPICH."""
+    return bool(load_mpi().get_vendor()[0] == "Open MPI") or "Open MPI" in library_name()

@@ -1,0 +1,31 @@
+"""The trace file of one rank.
+
+A line of JSON, the header, is followed by any number of batches. A batch is a line of JSON,
+``{"sites": [[call, file, line], ...], "count": n}``, and then n records. Sites are numbered in the
+order of their appearance in the file. A rank that was killed may leave half a batch at the end.
+"""
+
+import struct
+
+import numpy as np
+
+NAME = "mpicoll-trace"
+VERSION = 1
+PATTERN = "rank-*.trace"
+
+RECORD = np.dtype(
+    [
+        ("group", "<u8"),  # the communicator's id
+        ("number", "<i8"),  # the count of its collectives, or -1 for point to point
+        ("nbytes", "<i8"),
+        ("entered", "<f8"),  # seconds on the host's monotonic clock
+        ("met", "<f8"),  # when all ranks had arrived
+        ("left", "<f8"),
+        ("site", "<u4"),
+    ]
+)
+pack_record = struct.Struct("<QqqdddI").pack
+
+
+def file_name(rank: int) -> str:
+    return PATTERN.replace("*", f"{rank:05d}")
