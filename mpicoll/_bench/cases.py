@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import platform
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import mpicoll
+from mpicoll._bench import units
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -91,6 +94,13 @@ class Bench:
         """The sizes in bytes to run: the user's, or else the suite's for a full or a quick run."""
         return self._sizes or (quick if self.quick else full)
 
+    def need_memory(self, nbytes: int) -> None:
+        """Skips the case unless every host has this much free for each of its ranks."""
+        places = self.mpi.allgather((platform.node(), _free_memory()))
+        sharing = Counter(host for host, _ in places)
+        if any(free < nbytes * sharing[host] for host, free in places):
+            raise Skip(f"it needs {units.spell_bytes(nbytes)} of free memory for each rank")
+
     @functools.cached_property
     def comm(self) -> mpicoll.Communicator:
         """A communicator with default settings, over the ranks of ``mpi``."""
@@ -115,20 +125,20 @@ class Bench:
             self.comm.close()
 
 
+def _free_memory() -> int:
+    text = Path("/proc/meminfo").read_text()
+    return int(text.partition("MemAvailable:")[2].split()[0]) * units.KiB
+
+
 def batch(expression: str, rounds: Sequence[Mapping[str, object]]) -> Callable[[], Any]:
-    """A call that evaluates an expression once for each round's names, and gives the last value.
+    """A call that evaluates an expression once with each round's names, and lists the values.
 
     The loop is compiled, as ``timeit`` does it, because a function call around each operation
     would be a large part of a time well under a microsecond.
     """
     names = [name for name in compile(expression, "<batch>", "eval").co_names if name in rounds[0]]
-    scope: dict[str, Any] = {"_rounds": [tuple(each[name] for name in names) for each in rounds]}
-    exec(
-        f"def call():\n"
-        f"    for [{', '.join(names)}] in _rounds:\n"
-        f"        _value = {expression}\n"
-        f"    return _value\n",
-        scope,
+    scope = {"_rounds": [tuple(each[name] for name in names) for each in rounds]}
+    call: Callable[[], Any] = eval(
+        f"lambda: [{expression} for [{', '.join(names)}] in _rounds]", scope
     )
-    call: Callable[[], Any] = scope.pop("call")  # no cycle, so the buffers go with the call
     return call
