@@ -9,6 +9,8 @@ import mpi4py
 import numpy as np
 from mpi4py import MPI
 
+from mpicoll._launch.library import library_name
+
 
 def describe(mpi: MPI.Intracomm) -> dict[str, Any]:
     places = mpi.allgather((MPI.Get_processor_name(), os.sched_getaffinity(0)))
@@ -18,7 +20,7 @@ def describe(mpi: MPI.Intracomm) -> dict[str, Any]:
         "hosts": len({host for host, _ in places}),
         "bound": len(cores) == len(set(cores)),
         "cpu": _cpu(),
-        "mpi": _library(),
+        "mpi": library_name(),
         "mpi4py": mpi4py.__version__,
         "numpy": np.__version__,
         "python": platform.python_version(),
@@ -30,8 +32,3 @@ def _cpu() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
-
-
-def _library() -> str:
-    name, version = MPI.get_vendor()
-    return f"{name} {'.'.join(map(str, version))}"

@@ -14,34 +14,39 @@ from mpicoll._bench.units import KiB
 _SAMPLE_SECONDS = 0.001
 
 
-def _status(field: str) -> int:
+def resident(field: str = "VmRSS") -> int:
+    """The bytes in a field of this process's status."""
     text = Path("/proc/self/status").read_text()
     return int(text.partition(f"{field}:")[2].split()[0]) * KiB
 
 
-def _extra_memory(call: Callable[[], Any]) -> tuple[float, Any]:
-    # Memory that was freed but is still resident would hide as much of the call's own.
+def release_free_memory() -> None:
+    """Memory that is free but still resident would hide as much growth."""
     gc.collect()
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _extra_memory(call: Callable[[], Any]) -> tuple[float, Any]:
+    release_free_memory()
     try:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     except OSError:
         return _sampled(call)
-    before = _status("VmRSS")
+    before = resident()
     result = call()
-    return max(0, _status("VmHWM") - before), result
+    return max(0, resident("VmHWM") - before), result
 
 
 def _sampled(call: Callable[[], Any]) -> tuple[float, Any]:
     """For kernels that cannot reset the peak. It may miss one that lasts under a millisecond."""
-    before = peak = _status("VmRSS")
+    before = peak = resident()
     done = threading.Event()
 
     def watch() -> None:
         nonlocal peak
         while not done.wait(_SAMPLE_SECONDS):
-            peak = max(peak, _status("VmRSS"))
+            peak = max(peak, resident())
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -50,7 +55,7 @@ def _sampled(call: Callable[[], Any]) -> tuple[float, Any]:
     finally:
         done.set()
         watcher.join()
-    return max(peak, _status("VmRSS")) - before, result
+    return max(peak, resident()) - before, result
 
 
 #: The growth of peak resident memory, shared pages included. Write every buffer beforehand.
