@@ -12,6 +12,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+pytest.register_assert_rewrite("calls", "samples")
+
 
 def pytest_addoption(parser):
     group = parser.getgroup("mpicoll")

@@ -1,0 +1,235 @@
+"""Point-to-point messages and pickled objects."""
+
+import gc
+
+import numpy as np
+import pytest
+from calls import assert_in_step, blamed, refused
+from samples import NUMBERS, OTHERS, assert_same, sample, samples
+
+import mpicoll
+from mpicoll import ANY
+
+several = pytest.mark.mpi(min_size=2)
+
+
+def neighbours(comm):
+    return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+
+
+@pytest.fixture(autouse=True)
+def apart(meet):
+    """Keeps one test's messages from another's wildcards."""
+    yield
+    meet()
+
+
+@several
+def test_shape_and_dtype_travel_with_the_data(comm):
+    arrays = [sample((2, 3), dtype) for dtype in NUMBERS + OTHERS]
+    arrays += [sample(shape) for shape in [(), (1, 0, 2), (1,) * 30, 511, 513, 4097, 700_001]]
+    for x in arrays:
+        if comm.rank == 0:
+            assert comm.send(x, comm.size - 1) is None
+        elif comm.rank == comm.size - 1:
+            assert_same(comm.recv(0), x)
+
+
+@pytest.mark.parametrize("length", [3, 300_001])
+def test_sendrecv_in_place(comm, length):
+    right, left = neighbours(comm)
+    xs = samples(comm, length)
+    x = xs[comm.rank].copy()
+    assert comm.sendrecv(x, right, left, out=x) is x
+    assert_same(x, xs[left])
+
+
+def test_order_holds_per_source_and_tag(comm):
+    right, left = neighbours(comm)
+    arrays = [sample(length, seed=seed) for seed, length in enumerate([200_000, 1, 9000, 2] * 2)]
+    handles = [comm.start.send(x, right, tag=index % 3) for index, x in enumerate(arrays)]
+    for tag in (2, 0, 1):
+        for x in arrays[tag::3]:
+            assert_same(comm.recv(left, tag=tag), x)
+    mpicoll.wait_all(handles)
+
+
+def test_receives_match_in_the_order_issued(comm):
+    right, left = neighbours(comm)
+    arrays = [sample(length) for length in (200_000, 1, 100_000, 2)]
+    receiving = [comm.start.recv(left) for _ in arrays[:-1]]
+    sending = [comm.start.send(x, right) for x in arrays]
+    assert_same(comm.recv(left), arrays[-1])
+    for handle, x in zip(receiving[::-1], arrays[-2::-1], strict=True):
+        assert_same(handle.wait(), x)
+    mpicoll.wait_all(sending)
+
+
+@pytest.mark.parametrize("length", [1, 100_000])
+def test_wildcards_take_each_message_once(comm, length):
+    sending = [comm.start.send(np.full(length, 2 * comm.rank + i), 0, tag=5 + i) for i in (0, 1)]
+    if comm.rank == 0:
+        arrived = [comm.recv(ANY, tag=ANY) for _ in range(2 * comm.size)]
+        assert all((x == x[0]).all() for x in arrived)
+        order = [x[0] for x in arrived]
+        assert sorted(order) == list(range(2 * comm.size))
+    mpicoll.wait_all(sending)
+
+
+def test_probe_tells_source_and_tag_and_consumes_nothing(comm, meet):
+    right, left = neighbours(comm)
+    assert comm.probe(timeout=0) is None
+    assert comm.probe(left, tag=3, timeout=0.01) is None
+    meet()
+    sending = comm.start.send(np.arange(50_000), right, tag=40 + comm.rank)
+    for found in (comm.probe(), comm.probe(left, tag=40 + left), comm.probe(timeout=0)):
+        assert (found.source, found.tag) == (left, 40 + left)
+    assert comm.probe(tag=3, timeout=0) is None
+    assert_same(comm.recv(found.source, tag=found.tag), np.arange(50_000))
+    assert comm.probe(timeout=0) is None
+    sending.wait()
+
+
+def test_a_peer_of_none_does_nothing(comm):
+    out = np.zeros(2)
+    assert comm.send(out, None) is None
+    assert comm.recv(None) is None
+    assert comm.start.send(out, None).wait() is None
+    assert comm.start.recv(None).wait() is None
+    right = comm.rank + 1 if comm.rank + 1 < comm.size else None
+    left = comm.rank - 1 if comm.rank else None
+    comm.sendrecv(np.full(2, comm.rank + 1.0), right, left, out=out)
+    assert out.tolist() == [comm.rank] * 2
+
+
+@pytest.mark.parametrize("length", [4, 200_000])
+def test_a_bad_out_consumes_the_message_and_raises_on_the_receiver(comm, length):
+    right, left = neighbours(comm)
+    read_only = np.broadcast_to(0.0, length)
+    for out in (np.zeros(length + 1), np.zeros(length, "int64"), read_only, [0.0]):
+        sending = [comm.start.send(np.full(length, value), right) for value in (1.0, 2.0)]
+        with pytest.raises((TypeError, ValueError), match="out"):
+            comm.recv(left, out=out)
+        assert not np.any(out)
+        assert_same(comm.recv(left), np.full(length, 2.0))
+        mpicoll.wait_all(sending)
+
+
+@pytest.mark.transports("mpi", "shm")
+def test_bad_peers_tags_and_payloads_raise_locally(comm):
+    x = np.ones(2)
+    for call in (
+        lambda: comm.send(x, comm.size),
+        lambda: comm.send(x, ANY),
+        lambda: comm.send(x, 0, tag=ANY),
+        lambda: comm.send(x, 0, tag=-7),
+        lambda: comm.send(x, 0, tag=2**70),
+        lambda: comm.send(x.astype(object), 0),
+        lambda: comm.send(np.ma.masked_array(x), 0),
+        lambda: comm.recv(comm.size),
+        lambda: comm.recv("0"),
+        lambda: comm.sendrecv(x, 0, comm.size),
+        lambda: comm.probe(comm.size),
+    ):
+        with pytest.raises((TypeError, ValueError)):
+            call()
+    assert_in_step(comm)
+    assert comm.probe(timeout=0) is None
+
+
+def test_messages_pass_collectives(comm):
+    right, left = neighbours(comm)
+    pending = comm.start.allreduce(1) if comm.rank == 0 else None
+    assert comm.sendrecv(comm.rank, right, left) == left
+    sending = comm.start.send(np.arange(200_000), right)
+    assert (pending.wait() if pending else comm.allreduce(1)) == comm.size
+    assert_same(comm.recv(left), np.arange(200_000))
+    sending.wait()
+
+
+@several
+def test_a_dropped_handle_still_delivers(comm, meet):
+    if comm.rank == 0:
+        comm.start.send(sample(300_000), 1)
+        comm.start.send(sample(600_000)[::2], 1)
+        gc.collect()
+        litter = [np.zeros(300_000) + 1 for _ in range(4)]
+        assert litter[0].all()
+    comm.barrier()
+    if comm.rank == 1:
+        assert_same(comm.recv(0), sample(300_000))
+        assert_same(comm.recv(0), sample(600_000)[::2])
+    comm.barrier()
+
+
+@several
+@pytest.mark.transports("mpi", "shm")
+def test_a_receive_has_a_deadline(new_comm, meet):
+    comm = new_comm()
+    if comm.rank == 0:
+        with pytest.raises(mpicoll.CommTimeout) as caught:
+            comm.recv(1, timeout=0.1)
+        assert caught.value.missing == [1]
+    meet()
+
+
+@several
+@pytest.mark.transports("mpi", "shm")
+def test_a_message_outlives_its_senders_close_and_then_the_sender_is_missed(new_comm, meet):
+    comm = new_comm()
+    if comm.rank == 1:
+        comm.send(7, 0)
+        comm.close()
+    elif comm.rank == 0:
+        assert comm.recv(1) == 7
+        with pytest.raises(mpicoll.PeerError, match=r"rank +1\b"):
+            comm.recv(1)
+    meet()
+
+
+def thing(rank, length):
+    return {"rank": rank, "text": "é" * (length * rank), "data": bytes([rank]) * length, "no": None}
+
+
+@pytest.mark.parametrize("length", [0, 2000, 1_200_001])
+def test_objects_of_any_size(comm, length):
+    root = comm.size - 1
+    things = [thing(rank, length) for rank in range(comm.size)]
+    mine, is_root = things[comm.rank], comm.rank == root
+    assert comm.broadcast_object(mine if is_root else None, root=root) == things[root]
+    assert comm.allgather_object(mine) == things
+    assert comm.gather_object(mine, root=root) == (things if is_root else None)
+    assert comm.scatter_object(things if is_root else None, root=root) == mine
+    if comm.rank == 0 and not is_root:
+        comm.send_object(mine, root, tag=2)
+    elif is_root and comm.size > 1:
+        assert comm.recv_object(0, tag=2) == things[0]
+
+
+def test_arrays_within_objects_arrive_writable(comm):
+    xs = samples(comm, (300, 200))
+    for x, arrived in zip(xs, comm.allgather_object([xs[comm.rank].T, None]), strict=True):
+        assert_same(arrived[0], x.T)
+        assert arrived[0].flags.writeable
+    assert comm.broadcast_object() is None
+
+
+@pytest.mark.parametrize("name", ["broadcast", "allgather", "gather", "scatter"])
+def test_what_cannot_be_pickled_raises_on_all_ranks(comm, name):
+    mine = [(item for item in []) if comm.rank == 0 else 1] * comm.size
+    with blamed(comm, 0):
+        getattr(comm, f"{name}_object")(mine)
+
+
+def test_scatter_object_needs_one_object_for_each_rank(comm):
+    for wrong in ([1] * (comm.size + 1), None):
+        with blamed(comm, 0):
+            comm.scatter_object(wrong)
+
+
+@several
+def test_an_object_is_not_an_array(comm):
+    if comm.rank == 0:
+        comm.send_object("text", 1)
+    with refused(comm, (TypeError, ValueError, mpicoll.Error)):
+        comm.recv(0 if comm.rank == 1 else comm.size)
