@@ -1,0 +1,208 @@
+"""mpicoll in whole programs: alone, without an MPI, and inside a host that runs MPI itself."""
+
+import sys
+
+import jobs
+import pytest
+
+# MPI traffic over loopback TCP, which moves only while the sender drives MPI.
+OVER_TCP = {
+    "MPIR_CVAR_NOLOCAL": "1",
+    "UCX_TLS": "tcp,self",
+    "UCX_NET_DEVICES": "lo",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "tcp,self",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+}
+
+
+@pytest.fixture
+def python(tmp_path):
+    """python(source) runs a program with no launcher."""
+    return lambda source, **options: jobs.run(
+        [sys.executable, jobs.script(tmp_path, source)], cwd=tmp_path, **options
+    )
+
+
+def test_import_starts_no_mpi_and_plain_python_is_one_rank(python):
+    done = python("""
+        import sys
+        import mpicoll
+
+        assert not {"mpi4py.MPI", "cupy"} & set(sys.modules)
+        for _ in range(2):
+            with mpicoll.init() as comm:
+                print(comm.rank, comm.size, comm.allreduce(2.5), comm.allgather(7))
+        assert "cupy" not in sys.modules
+    """)
+    assert (done.stdout, done.stderr) == ("0 1 2.5 [7]\n" * 2, "")
+
+
+def test_without_an_mpi_init_says_how_to_get_one(python, tmp_path):
+    source = """
+        import mpicoll
+
+        try:
+            mpicoll.init()
+        except mpicoll.LaunchError as error:
+            print(error)
+    """
+    done = python(source, env={"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")})
+    assert "pip install" in done.stdout and "mpich" in done.stdout
+
+
+def test_variables_set_options_and_arguments_win(job):
+    source = """
+        import mpicoll
+
+        comm = mpicoll.init()
+        assert (comm.timeout, comm._transport_name) == (45.5, "mpi")
+        comm = mpicoll.init(timeout=None, transport="shm")
+        assert (comm.timeout, comm._transport_name) == (None, "shm")
+        assert mpicoll.init(timeout=1800.0).timeout == 1800
+    """
+    job(2, source, env={"MPICOLL_TIMEOUT": "45.5", "MPICOLL_TRANSPORT": "mpi"})
+
+
+@pytest.mark.parametrize("level", ["single", "funneled", "serialized"])
+def test_a_host_with_less_thread_support(job, level):
+    source = f"""
+        import sys, threading
+        import mpi4py
+        mpi4py.rc.thread_level = "{level}"
+        from mpi4py import MPI
+        import numpy as np
+        import mpicoll
+
+        hooks = sys.excepthook, sys.exit
+        for transport in ("mpi", "shm"):
+            comm = mpicoll.init(transport=transport, timeout=50)
+            assert (sys.excepthook, sys.exit) == hooks
+            x, peer = np.arange(300_000), 1 - comm.rank
+            handles = [comm.start.allreduce(x), comm.start.recv(peer), comm.start.send(x, peer)]
+            assert threading.active_count() == 1
+
+            # Only the wait for the barrier can complete this send.
+            if comm.rank == 0:
+                handles.append(comm.start.send(x, 1, tag=1))
+            else:
+                assert (comm.recv(0, tag=1) == x).all()
+            comm.barrier()
+            while not handles[1].done():
+                pass
+            total, arrived, *_ = mpicoll.wait_all(handles)
+            assert (total == 2 * x).all() and (arrived == x).all()
+
+            if comm.rank == 0:
+                try:
+                    comm.barrier()
+                except mpicoll.PeerError:
+                    print("missed", flush=True)
+            comm.close()
+        assert MPI.COMM_WORLD.allreduce(1) == 2
+        MPI.Finalize()
+    """
+    assert job(2, source).stdout == "missed\n" * 2
+
+
+def test_a_host_may_finalise_with_communicators_open(job):
+    source = """
+        from mpi4py import MPI
+        import mpicoll
+
+        comm = mpicoll.init()
+        assert comm.start.allreduce(1).wait() == 2
+        MPI.Finalize()
+        comm.close()
+    """
+    assert job(2, source).stderr == ""
+
+
+def test_the_hosts_own_send_progresses_while_mpicoll_waits(job):
+    source = """
+        import mpi4py
+        mpi4py.rc.thread_level = "funneled"
+        from mpi4py import MPI
+        from unittest import mock
+        import numpy as np
+        import mpicoll
+
+        world = MPI.COMM_WORLD
+        with mock.patch("mpicoll._transport.topology.node_labels", lambda mpi_comm: [0, 0]):
+            comm = mpicoll.init(timeout=40)
+        assert comm._transport_name == "shm", comm._transport_report
+        x = np.arange(2**20) * (comm.rank == 0)
+        if comm.rank == 0:
+            sending = world.Isend(x, 1)
+            comm.barrier()
+            sending.Wait()
+        else:
+            world.Recv(x, 0)
+            comm.barrier()
+        assert (x == np.arange(2**20)).all()
+    """
+    job(2, source, env=OVER_TCP)
+
+
+def test_waiting_ranks_sleep(job):
+    source = """
+        import time
+        import numpy as np
+        import mpicoll
+
+        for transport in ("shm", "mpi"):
+            comm = mpicoll.init(transport=transport)
+            comm.broadcast(np.ones(3))
+            before = time.process_time()
+            if comm.rank == 0:
+                time.sleep(3)
+            comm.broadcast(np.ones(3))
+            assert time.process_time() - before < 0.3, (transport, time.process_time() - before)
+            comm.close()
+    """
+    job(2, source)
+
+
+def test_a_wait_answers_ctrl_c(job):
+    source = """
+        import os, signal, threading, time
+        from pathlib import Path
+        import mpicoll
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        waits = ["comm.allreduce(1.0)", "comm.recv(1)", "comm.start.allreduce(1).wait()"]
+        for transport in ("shm", "mpi"):
+            for index, wait in enumerate(waits):
+                comm, answered = mpicoll.init(transport=transport), Path(f"{transport}{index}")
+                if comm.rank == 0:
+                    try:
+                        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+                        eval(wait)
+                    except KeyboardInterrupt:
+                        answered.touch()
+                while not answered.exists():
+                    time.sleep(0.01)
+                comm.close()
+    """
+    job(2, source)
+
+
+@pytest.mark.parametrize("transport", ["shm", "mpi"])
+def test_thousands_of_communicators(job, transport):
+    source = f"""
+        import os
+        import mpicoll
+
+        comm = mpicoll.init(transport="{transport}")
+        files = len(os.listdir("/proc/self/fd"))
+        for turn in range(5000):
+            part = comm.split(0)
+            assert part.allreduce(turn) == 2 * turn
+            part.close()
+            part.close()
+        assert len(os.listdir("/proc/self/fd")) < files + 20
+        assert comm.mpi.allreduce(1) == 2
+    """
+    job(2, source, timeout=280)

@@ -1,0 +1,184 @@
+"""Messages past 2 GiB, and machines that are short of shared memory or strict about it."""
+
+import errno
+import platform
+import shutil
+import sys
+from pathlib import Path
+
+import jobs
+import pytest
+
+GIB = 2**30
+
+WORKOUT = """
+    import numpy as np
+    import mpicoll
+
+    comm = mpicoll.init()
+    first = np.arange(12 * 2**20)
+    shared = comm.shared_empty(first.shape, first.dtype)
+    shared[:] = first + comm.rank
+    for x in (shared, first + comm.rank):
+        assert np.array_equal(comm.allreduce(x), 2 * first + 1)
+        assert np.array_equal(comm.broadcast(x, root=1), first + 1)
+        assert np.array_equal(comm.allgather(x)[len(first) :], first + 1)
+        assert np.array_equal(comm.sendrecv(x, 1 - comm.rank, 1 - comm.rank), first + 1 - comm.rank)
+    assert np.array_equal(comm.share(first), first)
+    comm.print("right")
+"""
+
+
+def needs_memory(gib):
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    free = int(fields["MemAvailable:"]) * 1024
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()) != "max":
+        free = min(free, int(text))
+    if free < gib * GIB:
+        pytest.skip(f"needs {gib} GiB of free memory")
+
+
+def test_messages_past_2_gib(job):
+    needs_memory(7)
+    source = """
+        import numpy as np
+        import mpicoll
+
+        # Bytes count up to a prime and start again, so one that lands out of place is seen.
+        PERIOD = np.arange(251, dtype="uint8")
+        STRETCH = np.tile(PERIOD, 2**12)
+
+        def stretches(x):
+            for start in range(0, len(x), len(STRETCH)):
+                part = x[start : start + len(STRETCH)]
+                yield part, STRETCH[: len(part)]
+
+        def fill(x, factor):
+            for part, pattern in stretches(x):
+                np.multiply(pattern, factor, out=part)
+
+        def holds(x, factor):
+            return all(np.array_equal(part, pattern * factor) for part, pattern in stretches(x))
+
+        large, piece = 2**31 + 17, int(1.1 * 2**30)
+        block = np.empty(2 * piece + 1, "uint8")
+        for transport in ("mpi", "shm"):
+            comm = mpicoll.init(transport=transport)
+            if pair := comm.split(0 if comm.rank < 2 else None):
+                x = block[:large]
+                fill(x, 1 + pair.rank)
+                pair.reduce(x, root=1, out=x)
+                pair.broadcast(x, root=1, out=x)
+                assert holds(x, 3)
+                if transport == "mpi":
+                    fill(x, 5 + pair.rank)
+                    pair.recv(0, out=x) if pair.rank else pair.send(x, 1)
+                    assert holds(x, 5)
+                pair.close()
+
+            # Rank 1's own piece is already in its place in the result.
+            pieces = np.split(block, [piece, 2 * piece])
+            mine = pieces[comm.rank]
+            fill(mine, 7 + comm.rank)
+            mine[-1] = 100 + comm.rank
+            if comm.gather(mine, root=1, out=block if comm.rank == 1 else None) is not None:
+                assert holds(pieces[0][:-1], 7) and holds(pieces[1][:-1], 8)
+                assert [each[-1] for each in pieces] == [100, 101, 102]
+                block[-1] = 0
+            comm.close()
+    """
+    job(3, source, timeout=280)
+
+
+def test_a_large_allreduce_needs_little_more_memory(job):
+    needs_memory(5)
+    source = """
+        import resource
+        import numpy as np
+        import mpicoll
+
+        def peak_mib():
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+        mpicoll.init().close()
+        x, out = np.ones(2**27), np.ones(2**27)
+        before = peak_mib()
+        for transport in ("shm", "mpi"):
+            with mpicoll.init(transport=transport) as comm:
+                comm.allreduce(x, out=out)
+                comm.allreduce(out[::-1], out=out[::-1])
+            assert out.min() == out.max() == 4
+            assert peak_mib() - before <= 64, (transport, peak_mib() - before)
+    """
+    job(2, source, timeout=200)
+
+
+def test_a_small_dev_shm(tmp_path):
+    private = ["unshare", "--mount", "sh", "-c"]
+    mount = "mount -t tmpfs -o size=64m shm /dev/shm"
+    if not shutil.which("unshare") or jobs.run([*private, mount], check=False).returncode:
+        pytest.skip("needs root, to mount a /dev/shm of its own")
+    program = ["mpiexec", "-n", 2, sys.executable, jobs.script(tmp_path, WORKOUT)]
+    done = jobs.run([*private, f'{mount} && exec "$@"', "sh", *program], cwd=tmp_path, timeout=120)
+    assert (done.stdout, done.stderr) == ("right\n", "")
+
+
+def test_process_vm_readv_refused(job):
+    calls = {"x86_64": (310, 311), "aarch64": (270, 271)}.get(platform.machine())
+    if calls is None:
+        pytest.skip("the system calls' numbers are known for x86-64 and AArch64 only")
+    sandbox = f"""
+    import ctypes, struct
+
+    LOAD, JUMP_IF_EQUAL, RETURN, ALLOW, FAIL = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
+    NO_NEW_PRIVS, SET_SECCOMP, FILTER = 38, 22, 2
+    steps = [
+        (LOAD, 0, 0, 0),
+        (JUMP_IF_EQUAL, 2, 0, {calls[0]}),
+        (JUMP_IF_EQUAL, 1, 0, {calls[1]}),
+        (RETURN, 0, 0, ALLOW),
+        (RETURN, 0, 0, FAIL | {errno.EPERM}),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    libc = ctypes.CDLL(None)
+    assert libc.prctl(NO_NEW_PRIVS, 1, 0, 0, 0) == 0
+    assert libc.prctl(SET_SECCOMP, FILTER, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+    assert libc.process_vm_readv(0, 0, 0, 0, 0, 0) == -1
+    """
+    # The MPI libraries must do without those calls too.
+    env = {
+        "MPIR_CVAR_CH4_CMA_ENABLE": "0",
+        "UCX_TLS": "^cma",
+        "OMPI_MCA_smsc": "^cma",
+        "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+    }
+    done = job(2, sandbox + WORKOUT, env=env, timeout=120)
+    assert (done.stdout, done.stderr) == ("right\n", "")
+
+
+def test_shared_memory_has_no_name_to_leave_behind_after_sigkill(job, tmp_path):
+    source = """
+        import os, signal
+        from pathlib import Path
+        import numpy as np
+        from mpi4py import MPI
+        import mpicoll
+
+        def mapped():
+            lines = map(str.split, Path("/proc/self/maps").read_text().splitlines())
+            return {" ".join(words[5:]) for words in lines if words[1].endswith("s")}
+
+        MPI.COMM_WORLD.Dup().Barrier()
+        before = mapped()
+        comm = mpicoll.init(transport="shm")
+        kept = comm.shared_empty(10**6, "f8"), comm.share(np.ones(10**6))
+        comm.allreduce(kept[0], "max")
+        Path(f"mapped{comm.rank}").write_text("\\n".join(mapped() - before))
+        comm.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert job(2, source, check=False).returncode != 0
+    for rank in range(2):
+        names = (tmp_path / f"mapped{rank}").read_text().splitlines()
+        assert names and all(name.endswith("(deleted)") for name in names), names
