@@ -143,7 +143,8 @@ def test_process_vm_readv_refused(job):
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     libc = ctypes.CDLL(None)
     assert libc.prctl(NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-    assert libc.prctl(SET_SECCOMP, FILTER, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    assert libc.prctl(SET_SECCOMP, FILTER, program, 0, 0) == 0
     assert libc.process_vm_readv(0, 0, 0, 0, 0, 0) == -1
     """
     # The MPI libraries must do without those calls too.
