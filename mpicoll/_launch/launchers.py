@@ -14,27 +14,35 @@ INDEPENDENT = "MPICOLL_INDEPENDENT"
 # Holds the place in a job that this process, or an ancestor, has taken.
 _TAKEN = "_MPICOLL_TAKEN"
 _PLACE_VARIABLES = ("PMI_RANK", "PMI_ID", "PMI_PORT", "PMI_JOBID", "PMIX_NAMESPACE", "PMIX_RANK")
-_LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "I_MPI_PMI_LIBRARY")
+_LAUNCHER_PREFIXES = (
+    "PMI_",
+    "PMIX_",
+    "OMPI_COMM_WORLD_",
+    "PRTE_LAUNCHED",
+    "MPI_LOCAL",
+    "I_MPI_PMI_LIBRARY",
+)
 
 
 class Launcher(NamedTuple):
     name: str
     size: int  # how many processes it started
+    rank: int  # which of them this is
 
 
 def find_launcher() -> Launcher | None:
     """The innermost launcher: mpiexec itself uses srun to reach the nodes of an allocation."""
     env = os.environ
     if size := _count("OMPI_COMM_WORLD_SIZE"):
-        return Launcher("Open MPI's mpiexec", size)
+        return Launcher("Open MPI's mpiexec", size, _count("OMPI_COMM_WORLD_RANK"))
     if "MPI_LOCALNRANKS" in env and (size := _count("PMI_SIZE") or _count("MPI_LOCALNRANKS")):
-        return Launcher("Hydra's mpiexec (MPICH or Intel MPI)", size)
+        return Launcher("Hydra's mpiexec (MPICH or Intel MPI)", size, _count("PMI_RANK"))
     # The batch shell has no step, and `srun --pty` runs a shell on only one of its tasks.
     if (size := _count("SLURM_STEP_NUM_TASKS")) and "SLURM_PTY_PORT" not in env:
         plugin = "pmix" if "PMIX_RANK" in env else "pmi2" if "PMI_RANK" in env else "none"
-        return Launcher(f"srun --mpi={plugin}", size)
+        return Launcher(f"srun --mpi={plugin}", size, _count("SLURM_PROCID"))
     if size := _count("PMI_SIZE"):
-        return Launcher("a PMI launcher", size)
+        return Launcher("a PMI launcher", size, _count("PMI_RANK"))
     return None
 
 
@@ -49,12 +57,14 @@ def refuse_wrong_launch(world_size: int) -> None:
     launcher = find_launcher()
     if world_size > 1 or launcher is None or launcher.size == 1:
         return
-    raise LaunchError(
+    error = LaunchError(
         f"init: {launcher.name} started {launcher.size} processes, but each is rank 0 of 1: "
         f"the MPI library, {library_name()} ({library_path()}), does not understand this "
         f"launcher.\n{_remedy(launcher)}\n"
         f"If the processes are meant to be independent, as in a task farm, set {INDEPENDENT}=1."
     )
+    error._echo = launcher.rank != 0
+    raise error
 
 
 def _remedy(launcher: Launcher) -> str:

@@ -1,7 +1,9 @@
 """Loads the MPI library without starting it, and says which one it is."""
 
+import contextlib
 import ctypes
 import importlib
+import os
 import sys
 from types import ModuleType
 
@@ -39,9 +41,26 @@ def library_name() -> str:
 
 def library_path() -> str | None:
     """The file that the MPI library was loaded from."""
-    with open("/proc/self/maps") as maps:
-        paths = (line.split(maxsplit=5)[-1].strip() for line in maps)
-        return next((path for path in paths if "/libmpi" in path), None)
+    return next((path for path in _mapped_files() if "/libmpi" in path), None)
+
+
+def unlink_mpich_memory() -> None:
+    """Removes the name of MPICH 5's shared memory, which a job that is killed would leave behind.
+
+    All ranks of a node have mapped it by the time that MPI_Init returns on any of them.
+    """
+    for path in _mapped_files():
+        if path.startswith("/dev/shm/mpich_shm_"):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def _mapped_files() -> list[str]:
+    try:
+        with open("/proc/self/maps", errors="surrogateescape") as maps:
+            return [line.split(maxsplit=5)[-1].strip() for line in maps]
+    except OSError:
+        return []
 
 
 def lacks_pmix() -> bool:

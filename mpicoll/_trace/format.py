@@ -1,11 +1,13 @@
 """The trace file of one rank.
 
 A line of JSON, the header, is followed by any number of batches. A batch is a line of JSON,
-``{"sites": [[call, file, line], ...], "count": n}``, and then n records. Sites are numbered in the
-order of their appearance in the file. A rank that was killed may leave half a batch at the end.
+``{"sites": [[call, file, line], ...], "count": n, "crc32": c}``, and then n records with that
+checksum. Sites are numbered in the order of their appearance in the file. A rank that was killed
+may leave half a batch at the end.
 """
 
 import struct
+import zlib
 
 import numpy as np
 
@@ -25,6 +27,7 @@ RECORD = np.dtype(
     ]
 )
 pack_record = struct.Struct("<QqqdddI").pack
+checksum = zlib.crc32
 
 
 def file_name(rank: int) -> str:

@@ -96,9 +96,10 @@ class Recorder:
             sites, self._new_sites = self._new_sites, []
             if self._broken or not (records or sites):
                 return
-            opening = json.dumps({"sites": sites, "count": len(records)}).encode()
+            data = b"".join(records)
+            opening = {"sites": sites, "count": len(records), "crc32": format.checksum(data)}
             try:
-                self._write(b"".join([opening, b"\n", *records]))
+                self._write(json.dumps(opening).encode() + b"\n" + data)
             except OSError as error:
                 self._broken = True
                 sys.stderr.write(f"mpicoll: the trace {self._path} ends here: {error.strerror}\n")

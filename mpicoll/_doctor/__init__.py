@@ -1,0 +1,1 @@
+"""What ``mpicoll doctor`` looks at: ``facts`` observes, ``checks`` judges, ``examine`` does both."""
