@@ -1,0 +1,1 @@
+mpicoll_extension(text module.cpp number.cpp parser.cpp)

@@ -1,0 +1,209 @@
+"""Text as people and programs save it: the right numbers, or an error with the file and line."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mpicoll.io import _feed
+from mpicoll.io._feed import feed
+from mpicoll.io._readers import text as text_reader
+
+TABLE = [[1.5, -2, 30], [4, 0.25, 6e3]]
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "x.txt"
+
+    def read(content, dims=3, **options):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        batches = feed({"x": path}, {"x": dims}, 5, **options)
+        return [sample for batch in batches for sample in batch["x"].tolist()]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1.5 -2 30\n4 .25 6e3\n",
+        "1.5\n-2 30 4\n\n\n0.25\n6000",
+        "1.5,-2,30\r\n4,0.25,6000\r\n",
+        "1.5, -2,\r30, 4,\r0.25, 6000\r",
+        "1.5;-2;30;\n;;;\n4;0.25;6000;\n\x1a",
+        "1.5\t-2\t30\n\t\t\n4\t0.25\t6000\n",
+        "\t1.5\t\t-2\t30\n\t4\t0.25\t\t6000\n",
+        "\ufeff1.5 -2 30 # first\n  # 7 8 9\n4 0.25 6000#\n",
+        '"1.5","-2","30"\n"4"," 0.25 ","6000"\n',
+        " 1.5D+00 -2.0d0 +0.3Q2\n 4. 2.5E-001 6.D3\n",
+        "1.5 \u22122 30\u00a0\n4 0.25 6000\n",
+        "1,5;-2;30\n4;0,25;6,0E+03\n",
+        '"1,5",-2,30\n4,"0,25",6000\n',
+        "x\ty\tz\n1,5\t-2\t30\n4\t0,25\t6000\n",
+    ],
+)
+def test_spellings(read, content):
+    assert read(content) == TABLE
+
+
+@pytest.mark.parametrize("separator", [" ", "\t", ",", ";"])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "x|y|z",
+        '"x 1"|"x 2"|"y, in m"',
+        "x1|2theta|T(°C)",
+        "Results",
+        "Run 42",
+        "2024 annual results",
+        "Sales report 2024\n\nx|y|z\nm|-|kg\n--------",
+        "Run 12 34\nx|y|z",
+        "Temperature at 300 K",
+        "2024-01-05 12:30",
+        "grid: 3 4 5\nnx = 3",
+        "% 1 2 3",
+        "sep=|",
+        "Report||\n||\nx|y|z",
+    ],
+)
+def test_headers(read, header, separator):
+    assert read(f"{header}\n1.5|-2|30\n4|0.25|6000\n".replace("|", separator)) == TABLE
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings(read, encoding):
+    assert read("Größe\tµ\t€\r\n1.5\t-2\t30\r\n4\t.25\t6e3\r\n".encode(encoding)) == TABLE
+
+
+@pytest.mark.parametrize(
+    ("content", "dims", "options", "wanted"),
+    [
+        ("1,2\n3,4\n", 2, {}, [[1, 2], [3, 4]]),
+        ("100,200,300\n", 3, {}, [[100, 200, 300]]),
+        ("1,2\n3,4.5\n", (), {}, [1, 2, 3, 4.5]),
+        ("1,\n2,\n", 2, {}, [[1, 2]]),
+        ("a,b\n1,2\n3,4\n", 4, {}, [[1, 2, 3, 4]]),
+        ("a,b,\n1,2,\n3,4,\n", 4, {}, [[1, 2, 3, 4]]),
+        ("1,2\n3,4\n", (), {"dtype": int}, [1, 2, 3, 4]),
+        ("1,2 3,4\n", (), {"decimal": "."}, [1, 2, 3, 4]),
+        ("1,2 3,4\n", (), {"decimal": ","}, [1.2, 3.4]),
+        ("1,234;2,345\n", (), {"decimal": {"x": ","}}, [1.234, 2.345]),
+        ("1.0+100 -2.5-101 1e-999", (), {}, [1e100, -2.5e-101, 0]),
+        ("4.9e-324 2.2250738585072011D-308", (), {}, [5e-324, 2.2250738585072011e-308]),
+        ("Inf -infinity +inf", (), {}, [math.inf, -math.inf, math.inf]),
+        ("65519 1", (), {"dtype": "f2"}, [65504, 1]),
+        ("1.20e+01 -0 3.", (), {"dtype": "u1"}, [12, 0, 3]),
+        ("9007199254740993 -9223372036854775808", (), {"dtype": "i8"}, [2**53 + 1, -(2**63)]),
+        ("1.8446744073709551615e19", (), {"dtype": ">u8"}, [2**64 - 1]),
+        ("0 1", (), {"dtype": bool}, [False, True]),
+        ("2\r\n0,1\r\n5,6.5\r\n", 2, {"skip_lines": 2}, [[5, 6.5]]),
+        ("x y", 2, {"skip_lines": 1}, []),
+        ("", 2, {}, []),
+        ("# nothing yet\n\n", 2, {}, []),
+    ],
+)
+def test_values(read, content, dims, options, wanted):
+    assert read(content, dims, **options) == wanted
+
+
+def test_nan_on_the_first_line_is_data(read):
+    assert np.isnan(read("nan NaN -nan\n")).tolist() == [[True] * 3]
+
+
+@pytest.mark.parametrize(
+    ("content", "dims", "options", "line", "words"),
+    [
+        ("1 2 3\n4 5\n\n", 3, {"drop_last": True}, 2, "ends with 2 of the 3 numbers"),
+        ("1,5\n2,5\n", 1, {}, 1, "'1,5' could be one number"),
+        ("1,5 2,5\n", 2, {}, 1, "could be one number"),
+        ("1,5\t2,5\n", 2, {}, 1, "could be one number"),
+        ("1,05\n2,50\n", 2, {}, 1, "could be one number"),
+        ("depth, m\n1,5\n2,5\n", (), {}, 2, "could be one number"),
+        ("7\n1,234.5\n", (), {}, 2, "could be one number"),
+        ("1,234\n", (), {"dtype": int}, 1, "could be one number"),
+        ("1,234;2,345\n", 2, {}, 1, "could be one number"),
+        ("1.234,5;2\n", (), {}, 1, "could be one number"),
+        ('1.5,"1,234.5"\n', (), {}, 1, "Thousands separators"),
+        ("1,5;1 234,5\n", (), {"decimal": ","}, 1, "a space between digits"),
+        ("1,5\n2.5\n", (), {"decimal": ","}, 2, "'2.5' has a point"),
+        ("1,2,3\n4,,6\n", 3, {}, 2, "a cell is empty"),
+        ("1,2,3\n,5,6\n", 3, {}, 2, "a cell is empty"),
+        ("1,2,3\n4,5,\n7,8,9\n", 3, {}, 2, "a cell is empty"),
+        ("1;2;\n4;5;6\n", 3, {}, 1, "a cell is empty"),
+        ("a;b;c\n1;2;\n4;5;\n", 2, {}, 2, "a cell is empty"),
+        ("1,2,\n4,5,\n7,8,\n", 3, {}, 1, "a cell is empty"),
+        ("1\t\t3\n4\t5\t6\n", 3, {}, 1, "a cell is empty"),
+        ("1\t\t3\n4\t\t6\n7\t\t9\n", 3, {}, 1, "a cell is empty"),
+        ("1\t2\n" * 300 + "\t3\n", 2, {}, 301, "a cell is empty"),
+        ('x\n""\n1\n', (), {}, 2, "a cell is empty"),
+        ("1 2 x\n4 5 6\n", 3, {}, 1, "'x' is not a number.*skip_lines=1"),
+        ("1.O\n2.0\n", (), {}, 1, "'1.O' is not a number"),
+        ("NA,NA,3\n4,5,6\n", 3, {}, 1, "'NA' is not a number.*nan"),
+        ("x\nNA\n4\n", (), {}, 2, "'NA' is not a number"),
+        ("******\n4\n", (), {}, 1, "is not a number"),
+        ("time,400,500\n1,2,3\n", 3, {}, 1, "'time' is not a number"),
+        ("a,b,3.5\n1,2,3\n", 3, {}, 1, "'a' is not a number"),
+        ("1 x\n2 3 4 5 6 7\n", (), {}, 1, "'x' is not a number"),
+        ("x,y\n2024-01-05,1\n2024-01-06,2\n", 2, {}, 2, "No line holds numbers alone"),
+        ("hello\n", (), {}, 1, "No line holds numbers alone"),
+        (",a,b\n0,1.5,2\n1,3.5,4\n", 2, {}, 1, "looks like an index"),
+        ("2\nx y\n1 2\n", 2, {}, 2, "'x' is not a number.*skip_lines=2"),
+        ("1 2\r\n3 4\r\nTotal 6\r\n", 2, {}, 3, "'Total' is not a number"),
+        ("#N/A,2\n3,4\n", 2, {}, 1, "'#N/A' is not a number"),
+        ("1 1.#INF\n", 2, {}, 1, "'1.#INF' is not a number"),
+        ("1\n1.0-2.0\n", (), {}, 2, "is not a number"),
+        ("1\n0x10\n", (), {}, 2, "is not a number"),
+        ("1\n2\0\0\n", (), {}, 2, "is not a number"),
+        ("1\n" + "1" * 5000, (), {}, 2, r"'1+\.\.\.' is not a number"),
+        ("1\n1e999\n", (), {}, 2, "outside the range of float64"),
+        ("1\n65520\n", (), {"dtype": "f2"}, 2, "outside the range of float16"),
+        ("1\n-1\n", (), {"dtype": "u8"}, 2, "outside the range of uint64"),
+        ("1\n9223372036854775808\n", (), {"dtype": "i8"}, 2, "outside the range of int64"),
+        ("a\nb\n1\n1.5\n", (), {"dtype": int, "skip_lines": 1}, 4, "not a whole number"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_errors_name_the_file_and_line(read, content, dims, options, line, words):
+    with pytest.raises(ValueError, match=f"feed: .*x.txt, line {line}: .*{words}"):
+        read(content, dims, **options)
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.floats(allow_nan=False),
+            st.sampled_from([repr, "{:+.17e}".format, lambda x: f"{x:.20E}".replace("E", "D")]),
+            st.sampled_from([" ", "  ", ", ", "\n", "\r\n", "\r", " # 1, 2\n", "\n\n"]),
+        )
+    )
+)
+def test_any_float_reads_back_with_the_same_bits(read, items):
+    content = "".join(spell(value) + separator for value, spell, separator in items)
+    assert repr(read(content, ())) == repr([value for value, _, _ in items])
+
+
+@pytest.mark.parametrize("block", range(5000, 5012))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_numbers_comments_and_line_ends_that_straddle_blocks(read, monkeypatch, block, encoding):
+    monkeypatch.setattr(text_reader, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(text_reader, "_BLOCK_VALUES", 77)
+    monkeypatch.setattr(_feed, "_CHUNK_VALUES", 500)
+    x = np.arange(6000).reshape(-1, 3) / 8
+    lines = ["1 2 3"] * 1500 + ["9" * 12000] + [f"{a};{b};{c} # 1" for a, b, c in x]
+    lines.insert(2000, "#" + " 5" * 9000)
+    assert read("\r\n".join(lines).encode(encoding), skip_lines=1501) == x.tolist()
+    with pytest.raises(ValueError, match=f"line {len(lines) + 1}: 'oops'"):
+        read("\r\n".join([*lines, "oops"]).encode(encoding), skip_lines=1501)
+
+
+def test_the_batches_before_an_error_are_given(tmp_path):
+    (tmp_path / "x").write_text("1\n2\n3\n4\n5\noops\n7\n")
+    batches = feed({"x": tmp_path / "x"}, {"x": ()}, 2)
+    assert [next(batches)["x"].tolist() for _ in range(2)] == [[1, 2], [3, 4]]
+    with pytest.raises(ValueError, match="line 6"):
+        next(batches)
