@@ -136,7 +136,7 @@ def test_nan_on_the_first_line_is_data(read):
         ("1,2,3\n4,5,\n7,8,9\n", 3, {}, 2, "a cell is empty"),
         ("1;2;\n4;5;6\n", 3, {}, 1, "a cell is empty"),
         ("a;b;c\n1;2;\n4;5;\n", 2, {}, 2, "a cell is empty"),
-        ("1,2,\n4,5,\n7,8,\n", 3, {}, 1, "a cell is empty"),
+        ("1.5,2,\n4,5,\n7,8,\n", 3, {}, 1, "a cell is empty"),
         ("1\t\t3\n4\t5\t6\n", 3, {}, 1, "a cell is empty"),
         ("1\t\t3\n4\t\t6\n7\t\t9\n", 3, {}, 1, "a cell is empty"),
         ("1\t2\n" * 300 + "\t3\n", 2, {}, 301, "a cell is empty"),
