@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mpicoll import _ranks
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from mpicoll._comm import Communicator  # type: ignore[import-not-found, unused-ignore]
 
 _T = TypeVar("_T")
+_U = TypeVar("_U")
 
 
 class _Failure(NamedTuple):
@@ -22,6 +26,27 @@ class _Failure(NamedTuple):
     kind: type[Exception]
     text: str
     errno: int | None
+    rank: int | None = None  # The first that failed, unless the fault is no one rank's.
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A setting that is compared by ``key``, and appears in messages as ``text``."""
+
+    key: Hashable
+    text: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Opening(NamedTuple):
+    """What a rank says first in each call, so that different calls still meet."""
+
+    call: str
+    line: str
+    settings: Mapping[str, Hashable]
+    extra: Any = None  # Not compared.
 
 
 def place(comm: Communicator | None) -> tuple[int, int]:
@@ -42,7 +67,7 @@ def run(
 ) -> _T:
     """This rank's result of ``step``, once it has succeeded everywhere. See ``gather``."""
     results: list[_T] = []
-    gather(comm, call, lambda: results.append(step()), error=error)
+    decide(comm, call, lambda: results.append(step()), lambda _: None, error=error)
     return results[0]
 
 
@@ -60,41 +85,85 @@ def gather(
     type of the failure, so that all take the same ``except`` branch; on ranks that did not fail it
     is a ``PeerError`` too.
     """
-    rank, size = place(comm)
-    cause = None
-    outcome: _T | _Failure
-    try:
-        outcome = step()
-    except Exception as caught:
-        cause, outcome = caught, _describe(caught)
+    outcome, cause = _attempt(call, step)
     outcomes: list[Any] = [outcome] if comm is None else comm.allgather_object(outcome)
-    failed = [r for r, other in enumerate(outcomes) if isinstance(other, _Failure)]
-    if not failed:
-        return outcomes
+    if failure := _summarise(call, outcomes):
+        raise _exception(comm, failure, cause, error) from cause
+    return outcomes
 
-    first = outcomes[failed[0]]
-    alike = [r for r in failed if outcomes[r] == first]
-    where = f" failed on {_ranks.spell(alike)}" if size > 1 else ""
-    message = f"{call}{where}: {first.text}"
-    if others := set(failed) - set(alike):
-        message += f"\nIt also failed on {_ranks.spell(others)}: {outcomes[min(others)].text}"
-    raised = (error or (first.kind if cause else _from_peer(first.kind)))(message)
-    if isinstance(raised, OSError):
-        raised.errno = first.errno
-    vars(raised)["_echo"] = rank != failed[0]
-    raise raised from cause
+
+def decide(
+    comm: Communicator | None,
+    call: str,
+    step: Callable[[], _T],
+    conclude: Callable[[list[_T]], _U],
+    *,
+    error: type[Error] | None = None,
+) -> _U:
+    """Like ``gather``, but only rank 0 gets the results; all get what it concludes from them.
+
+    If ``conclude`` fails, that is no one rank's fault, and all raise the same.
+    """
+    verdict: Any = None
+    outcome, cause = _attempt(call, step)
+    outcomes: Any = [outcome] if comm is None else comm.gather_object(outcome)
+    if outcomes is not None and not (verdict := _summarise(call, outcomes)):
+        verdict, cause = _attempt(call, lambda: conclude(outcomes))
+        if isinstance(verdict, _Failure) and verdict.kind is not MismatchError:
+            verdict = verdict._replace(text=f"{call}: {verdict.text}")
+    if comm is not None:
+        verdict = comm.broadcast_object(verdict)
+    if isinstance(verdict, _Failure):
+        raise _exception(comm, verdict, cause, error) from cause
+    return verdict  # type: ignore[no-any-return]
+
+
+def lead(
+    comm: Communicator | None,
+    call: str,
+    step: Callable[[], _T],
+    *,
+    error: type[Error] | None = None,
+) -> _T:
+    """The result of ``step``, which rank 0 runs for all."""
+    return decide(comm, call, lambda: None, lambda _: step(), error=error)
 
 
 def agree(
-    comm: Communicator | None, call: str, step: Callable[[], dict[str, str]], remedy: str
+    comm: Communicator | None, call: str, step: Callable[[], Mapping[str, Hashable]], remedy: str
 ) -> None:
-    """Like ``gather``, and raises ``MismatchError`` unless all ranks give the same settings."""
-    settings = gather(comm, call, step)
-    for name in dict.fromkeys(name for each in settings for name in each):
-        values = [each.get(name, "not given") for each in settings]
+    """Like ``run``, and raises ``MismatchError`` unless all ranks give the same settings."""
+    decide(comm, call, lambda: opening(call, step()), lambda said: compare(said, remedy))
+
+
+def opening(call: str, settings: Mapping[str, Hashable], extra: Any = None) -> Opening:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("mpicoll."):
+        frame = frame.f_back
+    if frame is None:
+        return Opening(call, "", settings, extra)
+    file, function = os.path.basename(frame.f_code.co_filename), frame.f_code.co_name
+    return Opening(call, f"{file}:{frame.f_lineno} in {function}", settings, extra)
+
+
+def compare(openings: Sequence[Opening], remedy: str) -> None:
+    """Raises ``MismatchError`` at the first call or setting that differs."""
+    calls = [getattr(each, "call", "another call") for each in openings]
+    if len(set(calls)) > 1:
+        raise disagreement(openings, "call", calls, "Make the same calls in the same order.")
+    for name in dict.fromkeys(name for each in openings for name in each.settings):
+        values = [each.settings.get(name, "not given") for each in openings]
         if len(set(values)) > 1:
-            table = _ranks.table((rank, (value,)) for rank, value in enumerate(values))
-            raise mismatch(comm, f"ranks disagree in {call}: {name}\n{table}\n{remedy}")
+            raise disagreement(openings, name, values, remedy)
+
+
+def disagreement(
+    openings: Sequence[Opening], what: str, values: Sequence[object], remedy: str
+) -> MismatchError:
+    """The error that shows each rank's value and source line."""
+    cells = zip(map(str, values), (getattr(each, "line", "") for each in openings), strict=True)
+    table = _ranks.table(enumerate(cells))
+    return MismatchError(f"ranks disagree in {openings[0].call}: {what}\n{table}\n{remedy}")
 
 
 def mismatch(comm: Communicator | None, message: str) -> MismatchError:
@@ -112,13 +181,45 @@ def naming(path: str) -> Iterator[None]:
     except Exception as caught:
         if path in str(caught) and str(caught) != path:
             raise
-        kind, text, errno = _describe(caught)
+        kind, text, errno, _ = _describe(caught)
         # Several fsspec file systems give the bare path as the whole message.
         bare = not text or path.endswith(text)
         named = kind(f"{path}: {type(caught).__name__ if bare else text}")
         if isinstance(named, OSError):
             named.errno = errno
         raise named from caught
+
+
+def _attempt(call: str, step: Callable[[], _T]) -> tuple[_T | _Failure, Exception | None]:
+    try:
+        return step(), None
+    except Exception as caught:
+        failure = _describe(caught)
+        return failure._replace(text=failure.text.removeprefix(f"{call}: ")), caught
+
+
+def _summarise(call: str, outcomes: list[Any]) -> _Failure | None:
+    failed = [r for r, other in enumerate(outcomes) if isinstance(other, _Failure)]
+    if not failed:
+        return None
+    first: _Failure = outcomes[failed[0]]
+    alike = [r for r in failed if outcomes[r] == first]
+    where = f" failed on {_ranks.spell(alike)}" if len(outcomes) > 1 else ""
+    message = f"{call}{where}: {first.text}"
+    if others := set(failed) - set(alike):
+        message += f"\nIt also failed on {_ranks.spell(others)}: {outcomes[min(others)].text}"
+    return first._replace(text=message, rank=failed[0])
+
+
+def _exception(
+    comm: Communicator | None, failure: _Failure, cause: Exception | None, error: type[Error] | None
+) -> Exception:
+    bystander = cause is None and failure.rank is not None
+    raised = (error or (_from_peer(failure.kind) if bystander else failure.kind))(failure.text)
+    if isinstance(raised, OSError):
+        raised.errno = failure.errno
+    vars(raised)["_echo"] = place(comm)[0] != (failure.rank or 0)
+    return raised
 
 
 def _describe(caught: Exception) -> _Failure:
