@@ -1,0 +1,219 @@
+"""Checkpoints that several ranks write and read."""
+
+import errno
+import threading
+
+import numpy as np
+import pytest
+from checkpoints import (
+    VERSION_1,
+    VERSION_1_VALUES,
+    Watched,
+    assert_same,
+    blocks,
+    entries,
+    flip,
+    numbered,
+)
+
+from mpicoll import CheckpointError, Layout, MismatchError, PeerError, io
+
+one_transport = pytest.mark.transports("shm")
+several = pytest.mark.mpi(min_size=2)
+
+
+def layouts_of(shape, size):
+    """Slabs along each axis, a grid, and everything on the last rank."""
+    grids = [[size if at == axis else 1 for at in range(3)] for axis in range(3)]
+    grids += [(2, 1, 2)] if size == 4 else []
+    nothing, everything = (slice(0, 0),) * 3, (slice(None),) * 3
+    lopsided = Layout.from_boxes(shape, [nothing] * (size - 1) + [everything])
+    return [*(Layout(shape, grid) for grid in grids), lopsided]
+
+
+def test_any_layout_loads_into_any_layout(comm, shared_path):
+    whole = numbered(2, 3, 50, 130)  # With a leading axis, and blocks of several chunks.
+    layouts = dict(zip("abcde", layouts_of(whole.shape[1:], comm.size), strict=False))
+    values = {
+        name: io.Block(whole[:, *each.slices(comm.rank)], each) for name, each in layouts.items()
+    }
+    io.save(comm, shared_path, values)
+    assert io.info(comm, shared_path) == dict.fromkeys(layouts, (whole.shape, whole.dtype))
+    for layout in layouts.values():
+        expected = whole[:, *layout.slices(comm.rank)]
+        out = np.zeros(expected.shape, order="F")
+        found = io.load(comm, shared_path, dict.fromkeys(layouts, layout), out={"a": out})
+        assert found["a"] is out
+        for block in found.values():
+            assert_same(block, expected)
+
+
+@one_transport
+def test_rows_saved_with_an_empty_piece_load_on_any_number_of_ranks(comm, shared_path):
+    whole = numbered(6, 3, dtype="i4")
+    mine = np.array_split(whole, max(comm.size - 1, 1))[comm.rank : comm.rank + 1]
+    piece = mine[0] if mine else np.empty((0, 3))
+    io.save(comm, shared_path, {"u": io.Block(piece), "t": io.Block(piece.T, axis=-1)})
+    assert len(blocks(shared_path)) == 2 * max(comm.size - 1, 1)
+    assert_same(io.load(None, shared_path)["t"], whole.T)
+    with comm.split(comm.rank == 0) as part:
+        for axis in (0, 1):
+            found = io.load(part, shared_path, {"u": axis})["u"]
+            assert_same(found, np.array_split(whole, part.size, axis)[part.rank])
+
+
+@one_transport
+def test_version_1_loads_into_a_layout(comm):
+    found = io.load(comm, VERSION_1, {"rows": 1})["rows"]
+    assert_same(found, np.array_split(VERSION_1_VALUES["rows"], comm.size, 1)[comm.rank])
+
+
+@one_transport
+def test_a_rank_reads_only_what_it_needs(comm, shared_path):
+    whole = numbered(12, 8192)  # A chunk for each row.
+    io.save(comm, shared_path, {"u": whole, "other": whole})
+    fs = Watched()
+    found = io.load(comm, shared_path, {"u": 0}, names=["u"], fs=fs)["u"]
+    assert_same(found, np.array_split(whole, comm.size)[comm.rank])
+    assert sum(stop - start for _, start, stop in fs.ranges) == 128 + found.nbytes
+
+
+@one_transport
+def test_equal_values_are_stored_once_however_they_lie_in_memory(comm, shared_path):
+    odd = comm.rank % 2
+    record = np.dtype([("a", "u1"), ("b", "g")], align=True)
+    records = np.full(3 * record.itemsize, comm.rank, "u1").view(record)
+    records["a"], records["b"] = 1, 0
+    if np.finfo("g").nmant == 63:
+        records.view("u1")[record.itemsize - 1] = comm.rank
+    values = {
+        "x": np.asarray(numbered(4, 5), ">f8" if odd else "<f8", order="CF"[odd]),
+        "records": records,
+        "nan": np.float32("nan"),
+        "options": dict([("a", 1), (2, float("nan"))][:: -1 if odd else 1]),
+        "block": io.Block(np.array([comm.rank], ">i2" if odd else "<i2")),
+    }
+    io.save(comm, shared_path, dict(reversed(values.items())) if odd else values)
+    found = io.load(comm, shared_path)
+    assert list(found) == list(values)
+    assert_same(found["x"], numbered(4, 5))
+    assert_same(found["block"], np.arange(comm.size, dtype="i2"))
+    assert found["records"].tolist() == [(1, 0)] * 3
+    assert len(blocks(shared_path)) == 3 + comm.size
+
+
+def grid(size, axis):
+    return Layout((size, size), (1, size) if axis else (size, 1))
+
+
+@several
+@one_transport
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (lambda odd, n: odd + 7, r"value 'v'\n.* 7 .*\n.* 8 "),
+        (lambda odd, n: np.append(np.zeros(99_999), odd), r"float64\[100000\], checksum"),
+        (lambda odd, n: np.zeros((2, 3) if odd else (3, 2)), r"float64\[2, 3\]"),
+        (lambda odd, n: np.zeros(2, "i4" if odd else "f4"), r"int32\[2\]"),
+        (lambda odd, n: io.Block(np.zeros(2)) if odd else np.zeros(2), r"Block\(x, axis=0\)"),
+        (lambda odd, n: io.Block(np.zeros((2, 2)), axis=odd), "axis=1"),
+        (lambda odd, n: io.Block(np.zeros((2, 2 + odd))), r"shape of 'v'[\s\S]*only on axis 0"),
+        (lambda odd, n: io.Block(np.zeros(2, "i4" if odd else "f4")), "dtype of 'v'"),
+        (lambda odd, n: io.Block(np.zeros((1 + odd, 1)), Layout(n, n)), "axes that come before"),
+        (
+            lambda odd, n: io.Block(np.zeros(grid(n, odd).local_shape(0)), grid(n, odd)),
+            r"Block\(x, Layout\(",
+        ),
+    ],
+)
+def test_values_that_differ_raise_on_all_ranks_and_write_nothing(comm, shared_path, value, words):
+    with pytest.raises(MismatchError, match=words) as caught:
+        io.save(comm, shared_path / "c", {"v": value(int(comm.rank == 1), comm.size)})
+    assert "test_checkpoint.py:" in str(caught.value)
+    assert entries(shared_path) == []
+
+
+@several
+@one_transport
+@pytest.mark.parametrize(
+    ("call", "what"),
+    [
+        (lambda comm, path, odd: io.save(comm, path / str(odd), {}), "path"),
+        (lambda comm, path, odd: io.save(comm, path, {str(odd): 1}), "value '0'"),
+        (lambda comm, path, odd: io.save(comm, path, {}, keep=1 + odd), "keep"),
+        (lambda comm, path, odd: io.save(comm, path, {}, wait=odd), "wait"),
+        (lambda comm, path, odd: io.load(comm, path, {"u": odd}), "layout of 'u'"),
+        (lambda comm, path, odd: io.load(comm, path, names=["u"] * odd), "names"),
+        (lambda comm, path, odd: (io.load if odd else io.latest)(comm, path), "call"),
+    ],
+)
+def test_calls_that_differ_raise_on_all_ranks(comm, shared_path, call, what):
+    with pytest.raises(MismatchError, match=rf"^ranks disagree in \w+: {what}\n"):
+        call(comm, shared_path, int(comm.rank == 1))
+
+
+@several
+@one_transport
+def test_one_rank_s_bad_argument_raises_on_all(comm, shared_path):
+    bad = comm.rank == 1
+    with pytest.raises(
+        TypeError if bad else PeerError, match="save failed on rank 1: 'x' is a set"
+    ):
+        io.save(comm, shared_path, {"x": io.Block({1} if bad else np.ones(2))})
+    io.save(comm, shared_path, {"x": numbered(2)})
+    out = np.zeros(2 + bad)
+    with pytest.raises(ValueError if bad else PeerError, match="load failed on rank 1: out"):
+        io.load(comm, shared_path, out={"x": out})
+    assert not out.any()
+
+
+@one_transport
+@pytest.mark.parametrize("harm", [lambda file: flip(file, -3), lambda file: file.unlink()])
+def test_a_file_that_only_one_rank_needs_is_named_on_all(comm, shared_path, meet, harm):
+    io.save(comm, shared_path, {"u": io.Block(numbered(2, 3))})
+    file = blocks(shared_path)[-1]
+    meet()
+    if comm.rank == 0:
+        harm(file)
+    with pytest.raises(CheckpointError, match=f"{file} is (damaged|missing)"):
+        io.load(comm, shared_path, {"u": 0})
+
+
+@one_transport
+@pytest.mark.parametrize("wait", [True, False])
+def test_one_rank_s_failure_to_write_raises_on_all(comm, shared_path, wait):
+    def refuse(path, mode):
+        if path.endswith(f".{comm.size - 1}.npy"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+
+    io.save(comm, shared_path, {"u": io.Block(numbered(2))})
+    with pytest.raises(CheckpointError, match=rf"{shared_path}/.*\.npy: .*Permission denied"):
+        values = {"u": io.Block(numbered(3))}
+        io.save(comm, shared_path, values, fs=Watched(refuse), wait=wait).wait()
+    assert_same(io.load(comm, shared_path, {"u": 0})["u"], numbered(2))
+    assert entries(shared_path) == ["data", "manifest.json"]
+
+
+@several
+@one_transport
+def test_a_file_system_that_ranks_do_not_share_is_refused(comm):
+    with pytest.raises(CheckpointError, match="must share the file system"):
+        io.save(comm, "memory://unshared/c", {"u": io.Block(numbered(2))})
+    assert io.latest(comm, "memory://unshared") is None
+
+
+def test_collectives_go_on_while_a_save_finishes_in_the_background(comm, shared_path):
+    go = threading.Event()
+    held = Watched(lambda path, mode: go.wait(100))
+    x = numbered(3) + comm.rank
+    for step in range(3):
+        values = {"x": io.Block(x), "step": step}
+        handle = io.save(comm, shared_path / str(step), values, fs=held, keep=2, wait=False)
+        x += 10
+        assert comm.allreduce(1) == comm.size
+        assert step or not handle.done()
+        go.set()
+    handle.wait()
+    assert entries(shared_path) == ["1", "2"]
+    found = io.load(comm, io.latest(comm, shared_path), {"x": 0})
+    np.testing.assert_equal(found, {"x": x - 10, "step": 2})

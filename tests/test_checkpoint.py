@@ -1,0 +1,527 @@
+"""Checkpoints in one process. tests/ranks/test_checkpoint.py has those of several."""
+
+import collections
+import enum
+import errno
+import gc
+import os
+import shutil
+import sys
+import threading
+import time
+import tracemalloc
+from pathlib import Path
+
+import fsspec
+import jobs
+import ml_dtypes
+import numpy as np
+import pytest
+from checkpoints import Watched, assert_same, blocks, entries, flip, numbered, rewrite
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mpicoll
+from mpicoll import CheckpointError, Layout, io
+from mpicoll.io._checkpoint import folder, manifest, plan, storage
+from mpicoll.io._checkpoint.reader import Reader
+
+PADDED = np.dtype([("flag", "u1"), ("at", "M8[ms]"), ("v", ">f4", (2, 3))], align=True)
+DTYPES = [
+    *["?", "i1", "u2", ">i4", "u8", "f2", "f4", ">f8", "g", "c8", "G"],
+    *["S3", "U2", ">U5", "V7", "M8[ns]", "m8[25s]", "M8"],
+    PADDED,
+    np.dtype([(("a title", "温度"), "f8"), ("inner", PADDED, 2)]),
+    np.dtype({"names": ["b", "a"], "formats": ["i4", "f8"], "offsets": [8, 0]}),
+    np.dtype([(f"field{i}", "u1") for i in range(700)]),
+    np.dtype([("w", ml_dtypes.bfloat16), ("n", "i2")], align=True),
+    ml_dtypes.bfloat16,
+    ml_dtypes.float8_e5m2,
+]
+
+
+def saved(path, **values):
+    io.save(None, path, values)
+    return path
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(np.dtype(dtype))[:30])
+def test_every_dtype_keeps_its_bits_and_opens_in_numpy(tmp_path, dtype):
+    dtype = np.dtype(dtype)
+    data = np.random.default_rng(0).bytes(12 * dtype.itemsize)
+    x = np.frombuffer(data, dtype).reshape(3, 4)
+    found = io.load(None, saved(tmp_path, x=x))["x"]
+    assert (found.dtype, found.shape) == (dtype, x.shape)
+    assert found.dtype.isalignedstruct == dtype.isalignedstruct
+    assert found.view("u1").tobytes() == data
+    assert io.info(None, tmp_path) == {"x": ((3, 4), dtype)}
+    plain = np.load(*blocks(tmp_path), mmap_mode="r")
+    assert (plain.shape, plain.view("u1").tobytes()) == (x.shape, data)
+
+
+@pytest.mark.parametrize("dtype", ["f4", ">c16", "U3", PADDED])
+def test_a_block_is_what_numpy_would_have_saved(tmp_path, dtype):
+    x = numbered(5, 2, dtype=dtype)
+    assert_same(np.load(*blocks(saved(tmp_path, x=x))), x)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        numbered(6, 7)[::-2, 1::3],
+        np.asfortranarray(numbered(3, 4, 5)),
+        np.broadcast_to(numbered(4), (3, 4)),
+        numbered(1200, 1100).T,
+        numbered(8, dtype=PADDED)[::3],
+        np.array(2.5),
+        np.empty((1, 0, 2), "i2"),
+        np.empty(3, np.dtype([])),
+        np.float32(1.5),
+        np.float64(2.5),
+        np.datetime64("2024-02-29"),
+        np.str_("word"),
+    ],
+    ids=lambda x: f"{type(x).__name__}{x.shape}",
+)
+def test_arrays_and_numpy_scalars_keep_their_kind(tmp_path, x):
+    assert_same(io.load(None, saved(tmp_path, x=x))["x"], x)
+
+
+def test_plain_values_come_back_as_they_were(tmp_path):
+    values = {
+        "simple": [None, True, 7, -0.0, 1.0, 0.1, 5e-324, "é\n\udcff", b"\0\xff", 1 - 2j],
+        "beyond JSON": [float("nan"), -float("inf"), 2**64, -(3**900), (1, (2,)), ()],
+        "keys": {1: "a", (2, 3): None, "$int": "0x1", "b": {"$tuple": []}},
+        "generator": np.random.default_rng(5).bit_generator.state,
+        "none": None,
+    }
+    io.save(None, tmp_path, values)
+    assert repr(io.load(None, tmp_path)) == repr(values)
+    assert io.info(None, tmp_path)["keys"] == ((), None)
+    assert entries(tmp_path) == ["manifest.json"]
+
+
+def test_subclasses_and_nested_numpy_scalars_become_plain(tmp_path):
+    mode = enum.Enum("Mode", {"FAST": "fast"}, type=str).FAST
+    saved(tmp_path, x=collections.OrderedDict(a=[np.int8(3), np.float32(0.5), np.True_], b=mode))
+    assert repr(io.load(None, tmp_path)) == "{'x': {'a': [3, 0.5, True], 'b': 'fast'}}"
+
+
+def test_any_name_stays_inside_the_folder(tmp_path):
+    names = ["", ".", "../up", "/abs", "a/b", "a_b", "U", "u", "温*[1]", "\0", "manifest.json"]
+    values = {name: numbered(2) * at for at, name in enumerate([*names, "n" * 999])}
+    io.save(None, tmp_path / "c", values)
+    np.testing.assert_equal(io.load(None, tmp_path / "c"), values)
+    assert list(io.load(None, tmp_path / "c")) == list(values)
+    assert list(tmp_path.iterdir()) == [tmp_path / "c"]
+
+
+def circular():
+    loop = []
+    loop.append(loop)
+    return loop
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "error", "words"),
+    [
+        ([1], {}, TypeError, "dict by name"),
+        ({1: 1}, {}, TypeError, "1 is not a string"),
+        ({"x": {1}}, {}, TypeError, "'x' is a set"),
+        ({"x": {"a": np.ones(2)}}, {}, TypeError, "'x' .*name of its own"),
+        ({"x": circular()}, {}, ValueError, "holds itself"),
+        ({"x": np.array([None])}, {}, TypeError, "Python objects"),
+        ({"x": np.ma.ones(2)}, {}, TypeError, "masked"),
+        ({"x": io.Block(np.ones(2), axis=1)}, {}, ValueError, "'x': axis is 1"),
+        ({"x": io.Block(np.ones(2), 0)}, {}, TypeError, "not a mpicoll.Layout"),
+        ({"x": io.Block(np.ones(2), Layout(2, 1), axis=0)}, {}, TypeError, "only one"),
+        ({"x": io.Block(np.ones(2), Layout(4, 2))}, {}, ValueError, "for 2 ranks, not 1"),
+        ({"x": io.Block(np.ones(4), Layout(2, 1))}, {}, ValueError, r"\(4,\).*\(2,\).*halos"),
+        ({}, {"keep": 0}, ValueError, "at least 1"),
+        ({}, {"keep": True}, TypeError, "not True"),
+    ],
+)
+def test_bad_arguments_of_save_write_nothing(tmp_path, values, options, error, words):
+    with pytest.raises(error, match=f"^save: .*{words}"):
+        io.save(None, tmp_path / "c", values, **options)
+    assert entries(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"names": ["v"]}, CheckpointError, "no value named 'v'. It holds 'a', 'u', 'step'"),
+        ({"layouts": {"U": 0}}, CheckpointError, "no value named 'U'"),
+        ({"names": [1]}, TypeError, "list of strings"),
+        ({"names": ["u"]}, ValueError, "would not be filled"),
+        ({"layouts": Layout((2, 3), (1, 1))}, TypeError, "dict by name"),
+        ({"layouts": {"u": Layout((3, 2), (1, 1))}}, ValueError, r"saved with shape \(2, 3\)"),
+        ({"layouts": {"u": Layout((2, 3), (2, 1))}}, ValueError, "for 2 ranks, not 1"),
+        ({"layouts": {"u": 2}}, ValueError, "axis is 2"),
+        ({"layouts": {"step": 0}}, TypeError, "plain int"),
+        ({"out": {"u": np.zeros(6)}}, ValueError, r"\(6,\), but this rank loads \(2, 3\)"),
+        ({"out": {"u": np.zeros((2, 3), "f4")}}, TypeError, "float32, but float64 was saved"),
+        ({"out": {"u": np.broadcast_to(0.0, (2, 3))}}, ValueError, "read-only"),
+    ],
+)
+def test_bad_arguments_of_load_fill_nothing(tmp_path, options, error, words):
+    saved(tmp_path, a=numbered(2), u=numbered(2, 3), step=1)
+    a = np.zeros(2)
+    out = options.get("out", {}) if options.get("names") == ["v"] else {"a": a}
+    with pytest.raises(error, match=f"^load: .*{words}"):
+        io.load(None, tmp_path, **{**options, "out": out | options.get("out", {})})
+    assert not a.any()
+
+
+def test_out_may_be_strided_or_in_another_byte_order(tmp_path):
+    x = numbered(4, 5)
+    saved(tmp_path, a=x, b=x, c=x)
+    frame, swapped = np.zeros((6, 7)), np.zeros((4, 5), ">f8", order="F")
+    out = {"b": frame[1:-1, 1:-1], "a": swapped}
+    found = io.load(None, tmp_path, names=["b", "a"], out=out)
+    assert list(found) == ["b", "a"]
+    assert all(found[name] is out[name] for name in out)
+    assert_same(frame, np.pad(x, 1))
+    np.testing.assert_array_equal(swapped, x)
+
+
+@st.composite
+def parts(draw):
+    shape = draw(st.lists(st.integers(1, 9), max_size=4))
+    ends = [draw(st.lists(st.integers(0, n), min_size=2, max_size=2, unique=True)) for n in shape]
+    return tuple(shape), tuple(tuple(sorted(pair)) for pair in ends)
+
+
+@settings(max_examples=200)
+@given(
+    part=parts(),
+    itemsize=st.sampled_from([1, 3, 8, 100]),
+    chunk=st.sampled_from([1, 16, 64, 1024]),
+    window=st.sampled_from([32, 256, 1 << 20]),
+    order=st.sampled_from("CF"),
+    in_place=st.booleans(),
+)
+def test_a_box_is_read_from_just_the_chunks_that_hold_it(
+    part, itemsize, chunk, window, order, in_place
+):
+    shape, box = part
+    x = np.frombuffer(
+        np.random.default_rng(0).bytes(int(np.prod(shape)) * itemsize), f"V{itemsize}"
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "_SMALLEST_CHUNK", chunk)
+        patch.setattr(manifest, "LARGEST_CHUNK", chunk)
+        saved("memory://boxes/c", x=x.reshape(shape))
+        store, path = storage.locate("memory://boxes/c", None)
+        array = manifest.read(store, path).values["x"]
+        store.window_bytes, store.skip_bytes, store.reads_in_place = window, 0, in_place
+        ranges, cat_file = [], store._fs.cat_file
+
+        def noting(path, start, end):
+            ranges.append((start - array.files[0].offset, end - array.files[0].offset))
+            return cat_file(path, start, end)
+
+        patch.setattr(store._fs, "cat_file", noting)
+        index = (*(slice(*pair) for pair in box), ...)
+        expected = x.reshape(shape)[index]
+        out = np.zeros(expected.shape, x.dtype, order)
+        Reader(store, path, chunk).fill(out, array, box)
+
+    assert out.tobytes() == expected.tobytes()
+    positions = np.arange(x.nbytes).reshape(*shape, itemsize)[index]
+    read = [at // chunk for start, stop in ranges[1:] for at in range(start, stop, chunk)]
+    assert read == np.unique(positions // chunk).tolist()
+
+
+@pytest.mark.parametrize("position", [0, 20, 127, 128, 128 + 65536, -1])
+def test_a_flipped_bit_names_the_file_and_the_place(tmp_path, position):
+    [file] = blocks(saved(tmp_path, x=numbered(20_000)))
+    flip(file, position)
+    start = {128: 128, 65664: 65664, -1: 131200}.get(position, 0)
+    for out in (None, {"x": np.empty(40_000)[::2]}):
+        with pytest.raises(CheckpointError, match=f"{file} is damaged: bytes {start} to"):
+            io.load(None, tmp_path, out=out)
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        (lambda file: os.truncate(file, 0), "is cut short"),
+        (lambda file: os.truncate(file, file.stat().st_size - 1), "is cut short"),
+        (lambda file: file.unlink(), "is missing"),
+        (lambda file: (file.unlink(), os.mkfifo(file)), "is not a regular file"),
+        (lambda file: np.save(file, numbered(3, 2)), "is damaged"),
+    ],
+)
+def test_a_harmed_file_spoils_only_its_own_value(tmp_path, harm, words):
+    file = blocks(saved(tmp_path, x=numbered(2, 3), y=numbered(2)))[0]
+    harm(file)
+    with pytest.raises(CheckpointError, match=f"{file} {words}"):
+        io.load(None, tmp_path)
+    assert_same(io.load(None, tmp_path, names=["y"])["y"], numbered(2))
+
+
+def test_a_missing_ml_dtypes_spoils_only_values_that_need_it(tmp_path, monkeypatch):
+    saved(tmp_path / "c", w=numbered(2, dtype=ml_dtypes.bfloat16), step=3)
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    assert io.load(None, io.latest(None, tmp_path), names=["step"]) == {"step": 3}
+    with pytest.raises(CheckpointError, match=r"'w' cannot be read: .*pip install"):
+        io.load(None, tmp_path / "c")
+
+
+def test_no_copy_of_the_whole_array_is_made(tmp_path):
+    x = numbered(2048, 2048).T
+    out = np.empty_like(x)
+    io.load(None, saved(tmp_path, x=x[:2]))
+    tracemalloc.start()
+    try:
+        io.load(None, saved(tmp_path, x=x), out={"x": out})
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_same(out, x)
+    assert peak < x.nbytes / 3
+
+
+def test_no_mpi_is_started(tmp_path):
+    source = f"""if True:
+        import sys, numpy as np
+        from mpicoll import io
+        io.save(None, "{tmp_path}/c", {{"x": np.ones(3)}}, wait=False).wait()
+        print(io.load(None, io.latest(None, "{tmp_path}")), "mpi4py.MPI" in sys.modules)
+    """
+    assert jobs.run([sys.executable, "-c", source]).stdout == "{'x': array([1., 1., 1.])} False\n"
+
+
+# Overwriting
+
+
+def test_overwriting_frees_old_data_and_spares_other_files(tmp_path):
+    (tmp_path / "data-raw").mkdir()
+    (tmp_path / "notes").write_text("mine")
+    saved(saved(tmp_path, x=numbered(3), y=1), x=numbered(5))
+    np.testing.assert_equal(io.load(None, tmp_path), {"x": numbered(5)})
+    assert entries(tmp_path) == ["data", "data", "manifest.json", "notes"]
+    assert len(blocks(tmp_path)) == 1
+
+
+def test_data_is_synced_before_the_commit_and_the_commit_before_the_return(tmp_path, monkeypatch):
+    events, fsync, replace = [], os.fsync, os.replace
+
+    def syncing(descriptor):
+        events.append(Path(f"/proc/self/fd/{descriptor}").resolve())
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", syncing)
+    monkeypatch.setattr(os, "replace", lambda *paths: (events.append("commit"), replace(*paths)))
+    path = saved(tmp_path / "new" / "c", x=numbered(3))
+    [file], commit = blocks(path), events.index("commit")
+    assert {tmp_path, path.parent, path, file} <= set(events[:commit])
+    assert events[commit - 2 : commit + 2] == [file.parent / "pending", file.parent, "commit", path]
+
+
+def test_a_failed_save_leaves_the_previous_checkpoint_and_nothing_else(tmp_path):
+    def refuse(path, mode):
+        if "-y." in path:
+            raise PermissionError(errno.EACCES, "Permission denied")
+
+    saved(tmp_path, x=numbered(3))
+    with pytest.raises(CheckpointError, match=r"1-y\.0\.npy: .*Permission denied"):
+        io.save(None, tmp_path, {"x": numbered(4), "y": numbered(4)}, fs=Watched(refuse))
+    assert_same(io.load(None, tmp_path)["x"], numbered(3))
+    assert entries(tmp_path) == ["data", "manifest.json"]
+
+
+def test_a_commit_that_succeeds_but_reports_failure_keeps_its_data(tmp_path, monkeypatch):
+    def replace(source, target):
+        os.rename(source, target)
+        raise TimeoutError("the reply was lost")
+
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(CheckpointError, match="reply was lost"):
+        saved(tmp_path, x=numbered(3))
+    assert_same(io.load(None, tmp_path)["x"], numbered(3))
+
+
+def test_of_two_jobs_that_save_to_one_path_the_later_wins_whole(tmp_path, monkeypatch):
+    commit = folder.commit
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        saved(tmp_path, x=numbered(5))
+        commit(*arguments)
+
+    monkeypatch.setattr(folder, "commit", overtaken)
+    with pytest.raises(CheckpointError, match="one job at a time"):
+        saved(tmp_path, x=numbered(3))
+    assert_same(io.load(None, tmp_path)["x"], numbered(5))
+
+
+@pytest.mark.parametrize("text", ["", "{}", '{"format": "mpicoll-checkpoint", "version": 1}'])
+def test_a_damaged_checkpoint_can_be_overwritten(tmp_path, text):
+    (saved(tmp_path, x=numbered(3)) / "manifest.json").write_text(text)
+    assert_same(io.load(None, saved(tmp_path, x=numbered(4)))["x"], numbered(4))
+    assert entries(tmp_path) == ["data", "manifest.json"]
+
+
+def test_another_program_s_manifest_or_file_is_not_overwritten(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"name": "app"}')
+    with pytest.raises(CheckpointError, match="left alone"):
+        saved(tmp_path, x=1)
+    with pytest.raises(CheckpointError, match=r"manifest\.json"):
+        saved(tmp_path / "manifest.json", x=1)
+    assert (tmp_path / "manifest.json").read_text() == '{"name": "app"}'
+
+
+def test_a_manifest_too_long_to_read_is_not_committed(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "MOST_BYTES", 1000)
+    with pytest.raises(CheckpointError, match="several checkpoints"):
+        saved(saved(tmp_path, x=1), x=list(range(1000)))
+    assert io.load(None, tmp_path) == {"x": 1}
+
+
+# latest and keep
+
+
+def test_latest_goes_by_completion_and_not_by_name_or_file_time(tmp_path):
+    assert io.latest(None, tmp_path / "absent") is None
+    assert io.latest(None, tmp_path) is None
+    for name in ["step-9", "step-10", "a", "step-9"]:
+        saved(tmp_path / name, x=1)
+        os.utime(tmp_path / name / "manifest.json", (0, 0))
+        assert io.latest(None, tmp_path) == str(tmp_path / name)
+    assert io.latest(None, tmp_path / "a") == str(tmp_path / "a")
+
+
+def test_a_clock_behind_that_of_an_earlier_job_does_not_upset_the_order(tmp_path):
+    rewrite(saved(tmp_path / "old" / "b", x=1), lambda m: m.update(completed=2 * m["completed"]))
+    series = (tmp_path / "old").rename(tmp_path / "series")
+    for name in "ca":
+        saved(series / name, x=2)
+        assert io.latest(None, series) == str(series / name)
+
+
+def test_latest_skips_what_is_no_checkpoint_and_warns_of_damage(tmp_path):
+    for name in ["good", "unfinished", "damaged"]:
+        saved(tmp_path / name, x=numbered(2))
+    (tmp_path / "unfinished" / "manifest.json").unlink()
+    os.truncate(tmp_path / "damaged" / "manifest.json", 50)
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "manifest.json").write_text("{}")
+    (tmp_path / "log").write_text("")
+    (tmp_path / "link").symlink_to("good")
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.warns(RuntimeWarning, match="damaged/manifest.json is damaged") as caught:
+        assert io.latest(None, tmp_path) == str(tmp_path / "good")
+    assert len(caught) == 1
+
+
+def test_latest_does_not_pass_over_a_checkpoint_that_may_be_sound(tmp_path):
+    def refuse(path, mode):
+        if "/b/" in path:
+            raise PermissionError(errno.EACCES, "Permission denied")
+
+    saved(tmp_path / "a", x=1)
+    saved(tmp_path / "b", x=2)
+    with pytest.raises(CheckpointError, match=r"b/manifest\.json: .*denied"):
+        io.latest(None, tmp_path, fs=Watched(refuse))
+    rewrite(tmp_path / "b", lambda m: m.update(version=2))
+    with pytest.raises(CheckpointError, match="Upgrade"):
+        io.latest(None, tmp_path)
+
+
+def test_keep_removes_only_older_complete_checkpoints(tmp_path):
+    series, outside = tmp_path / "series", saved(tmp_path / "outside", x=numbered(2))
+    for name in ["unfinished", "damaged", "newer", "annotated"]:
+        saved(series / name, x=numbered(2))
+    (series / "unfinished" / "manifest.json").unlink()
+    flip(series / "damaged" / "manifest.json", -20)
+    rewrite(series / "newer", lambda m: m.update(version=2))
+    (series / "annotated" / "notes").write_text("mine")
+    (series / "link").symlink_to(outside)
+    for step in [8, 9, 10, 11, 11]:
+        io.save(None, series / f"step{step}", {"x": numbered(step)}, keep=2)
+    spared = ["damaged", "link", "newer", "step10", "step11", "unfinished"]
+    assert entries(series) == ["annotated", *spared]
+    assert entries(series / "annotated") == ["notes"]
+    assert [len(blocks(series / name)) for name in spared] == [1] * 6
+
+
+def test_what_cannot_be_pruned_gives_a_warning_and_the_save_stands(tmp_path, monkeypatch):
+    def busy(path):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    saved(tmp_path / "a", x=numbered(2))
+    monkeypatch.setattr(shutil, "rmtree", busy)
+    with pytest.warns(RuntimeWarning, match=f"{tmp_path}/a: .*busy"):
+        io.save(None, tmp_path / "b", {"x": np.int8(2)}, keep=1)
+    assert io.load(None, io.latest(None, tmp_path)) == {"x": 2}
+
+
+# Other file systems
+
+
+@pytest.mark.parametrize("kind", ["memory", "file", "dir", "pattern", "relative"])
+def test_a_series_on_other_file_systems(tmp_path, kind, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    series, fs = {
+        "memory": (f"memory://{tmp_path.name}/run", None),
+        "file": (f"file://{tmp_path}/run", None),
+        "dir": ("run", fsspec.filesystem("dir", path=str(tmp_path), target_protocol="file")),
+        "pattern": (f"memory://{tmp_path.name}/run[1]", None),
+        "relative": ("a::b [1]", None),
+    }[kind]
+    assert io.latest(None, series, fs=fs) is None
+    for step in [9, 10, 11, 11]:
+        io.save(None, f"{series}/{step}/", {"x": numbered(step, 2000)}, fs=fs, keep=2)
+    assert io.latest(None, series, fs=fs) == f"{series}/11"
+    assert_same(io.load(None, f"{series}/11", fs=fs)["x"], numbered(11, 2000))
+    fs, root = io._fs.resolve(series, fs)
+    assert len(fs.find(root)) == 4
+
+
+def test_a_checkpoint_loads_from_inside_an_archive(tmp_path):
+    saved(tmp_path / "tree" / "run" / "c", x=numbered(300, 100))
+    archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path / "tree")
+    path = io.latest(None, f"zip://run::{archive}")
+    assert path == f"zip://run/c::{archive}"
+    assert_same(io.load(None, path)["x"], numbered(300, 100))
+
+
+# In the background
+
+
+def test_a_background_save_stores_the_values_as_they_were_at_the_call(tmp_path):
+    go = threading.Event()
+    x, history = numbered(4, 4), [1]
+    held = Watched(lambda path, mode: go.wait(60))
+    handle = io.save(None, tmp_path / "c", {"x": x, "h": history}, fs=held, wait=False)
+    x[:], history[:] = 0, [2]
+    assert not handle.done()
+    with pytest.raises(TimeoutError, match="still running"):
+        handle.wait(0.01)
+    assert io.latest(None, tmp_path) is None
+    go.set()
+    assert mpicoll.wait_all([handle]) == [None]
+    assert handle.done()
+    np.testing.assert_equal(io.load(None, tmp_path / "c"), {"x": numbered(4, 4), "h": [1]})
+
+
+def test_saves_finish_in_the_order_of_their_calls(tmp_path):
+    slow = Watched(lambda path, mode: time.sleep(0.05))
+    first = io.save(None, tmp_path / "b", {"x": numbered(2)}, fs=slow, wait=False)
+    io.save(None, tmp_path / "a", {"x": 2}, keep=1)
+    assert first.done()
+    assert entries(tmp_path) == ["a"]
+
+
+def test_a_background_failure_is_raised_by_wait_or_else_logged(tmp_path, caplog):
+    (tmp_path / "file").write_text("")
+    with pytest.raises(CheckpointError, match="file/waited"):
+        io.save(None, tmp_path / "file" / "waited", {"x": 1}, wait=False).wait()
+    io.save(None, tmp_path / "file" / "dropped", {"x": 1}, wait=False)
+    saved(tmp_path / "next", x=1)
+    gc.collect()
+    [message] = caplog.messages
+    assert "nobody waited for failed" in message
+    assert "file/dropped" in message
