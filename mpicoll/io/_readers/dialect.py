@@ -20,8 +20,8 @@ _TOKEN = re.compile(r'"[^"]*"|[^\s,;\x1a]+')
 _QUOTED = re.compile(r'"[^"]*"')
 _BINARY = re.compile(r"[\0-\x08\x0e-\x19]")
 _NOTE = re.compile(r"\s*(?:[%!@]|//|\"?[^\W\d][^:=,;\t]*[:=])")  # "% made by", "grid: 3 4"
-_DATE_OR_TIME = re.compile(r"\d+([-/.])\d+\1\d+|\d+:\d\d")
-_NUMBER_START = re.compile(r"[-+(\[<>$€£']*\.?\d")
+_DATE_OR_TIME = re.compile(r"\W?(?:\d{1,4}([-/])\d\d?\1\d+|\d\d?\.\d\d?\.\d{4}\b|\d\d?:\d\d)")
+_NUMBER_START = re.compile(r"\W*\d|[^\W\d]\d+\.\d\d")
 _MISSING = re.compile(r"NA|N/A|n/a|NULL|null|None|missing|TRUE|FALSE|True|False|[?.-]|--|\*+")
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?\d*,\d+(?:[eEdD][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}(?:,\d{3})+")
@@ -133,7 +133,7 @@ def _is_value(token: str) -> bool:
 
 
 def _resembles_value(token: str) -> bool:
-    """Whether it is a number, or was meant to be: 2.O and 12kg, but not 2theta or a date."""
+    """Whether it is a number, or was meant to be: 2.O, $3 or 12kg, but not 2theta or a date."""
     token = token.strip('"')
     if not _NUMBER_START.match(token) or _DATE_OR_TIME.match(token):
         return is_number(token)
