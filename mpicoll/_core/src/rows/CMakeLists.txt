@@ -1,0 +1,1 @@
+mpicoll_extension(rows module.cpp rows.cpp)

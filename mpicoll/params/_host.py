@@ -1,0 +1,301 @@
+"""A host's side: takes requests, keeps each worker's in order, and holds the meetings."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from mpi4py import MPI
+
+from mpicoll import _ranks
+from mpicoll._arrays import Array
+from mpicoll.errors import CommTimeout, Error, MismatchError, PeerError
+from mpicoll.params import _tuning, _waiting, _wire
+from mpicoll.params._holdings import Holdings
+from mpicoll.params._replies import Replies
+from mpicoll.params._shard import Shard
+from mpicoll.params._wire import GET, HEADER, Fault
+
+if TYPE_CHECKING:
+    from mpicoll import Communicator
+
+
+class _Request:
+    """A request in a worker's queue. A body that did not ride along is fetched near its turn."""
+
+    __slots__ = ("arrival", "body", "header")
+
+    def __init__(self, header: tuple[int, ...], body: Array) -> None:
+        self.header = header
+        self.body = body
+        self.arrival: MPI.Request | None = None
+
+
+class Host:
+    """Any thread may call ``step``; it never waits for a worker to finish a message."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        mpi: MPI.Comm,
+        hosts: Collection[int],
+        workers: Collection[int],
+        shards: Mapping[int, Shard],
+        sync: bool,
+        save: Callable[[str, Any], None],
+    ) -> None:
+        self._comm = comm
+        self._mpi = mpi
+        self._others = [host for host in hosts if host != comm.rank]
+        self._shards = shards
+        self._save = save
+        self._lock = threading.Lock()
+        self._pool = _wire.Pool()
+        self._replies = Replies(mpi, self._pool)
+        self._holdings = Holdings(shards, sync, self._replies, self._pool)
+
+        self._queues: dict[int, deque[_Request]] = {worker: deque() for worker in workers}  # open
+        self._ready: dict[int, None] = {}  # the workers that have a queue and are not parked
+        self._parked: dict[int, tuple[int, bytes]] = {}  # each one's kind of meeting, and its note
+        self._leaving: set[int] = set()
+        self._senders: set[int] = set()  # in this step, whether or not they have left since
+
+        self._inbox = bytearray(HEADER.size + _tuning.INLINE_BYTES)
+        self._inline = np.frombuffer(self._inbox, np.uint8)[HEADER.size :]
+        self._status = MPI.Status()
+        self._listener = mpi.Recv_init(self._inbox, MPI.ANY_SOURCE, _wire.REQUEST)
+        self._listener.Start()
+
+        self._departures = _waiting.Departures(comm)
+        self._next_watch = 0.0
+        self._heard = False
+        self._last_heard = monotonic()
+        self.finished = False
+        self.tidy = True  # whether every message that was sent has been received
+        self.failure: Exception | None = None
+
+    def step(self) -> bool:
+        """Does what can be done now, and says whether there was anything."""
+        if not self._lock.acquire(False):
+            return False
+        try:
+            if self.finished:
+                return False
+            moved = self._listener.Test(self._status)
+            if moved:
+                self._accept(self._status.source)
+                self._listener.Start()
+            if self._ready:
+                for worker in list(self._ready):
+                    moved |= self._advance(worker)
+            if self._replies.pending:
+                moved |= self._replies.reap()
+            if not self._queues:
+                self._finish()
+            elif not moved and (now := monotonic()) > self._next_watch:
+                self._watch(now)
+            return moved
+        except BaseException as error:
+            self._fail(error)
+            if not isinstance(error, Exception):
+                raise
+            return False
+        finally:
+            self._lock.release()
+
+    def serve(self, call: str, limit: float) -> None:
+        """Steps until all workers have closed, or none has been heard for ``limit`` seconds."""
+        self._last_heard = monotonic()
+        pace = _waiting.Pace()
+        while not self.finished:
+            if self.step():
+                pace.misses = 0
+                continue
+            pace.pause()
+            if pace.misses > _tuning.BARE_POLLS and self._silence() > limit:
+                self._check_silence(call, limit)
+        if self.failure is not None:
+            raise _waiting.located(self._comm, self.failure)
+
+    def stop(self, error: BaseException) -> None:
+        """Gives this error to the workers that remain."""
+        with self._lock:
+            self._fail(error)
+
+    def _accept(self, rank: int) -> None:
+        header = kind, number, start, stop, _, nbytes = HEADER.unpack_from(self._inbox)
+        if kind == _wire.ASK:
+            absent = [worker for worker in self._queues if worker not in self._parked]
+            answer = _waiting.Answer(start, self._silence(), list(self._parked), absent)
+            return self._replies.tell(rank, _wire.ANSWER, answer)
+        if kind == _wire.BROKEN:
+            raise PeerError(
+                f"rank {rank} failed with updates under way, which may have been applied in part, "
+                "so the store has closed"
+            )
+        self._heard = True
+        queue = self._queues[rank]
+        if kind == GET and not nbytes and not queue and rank not in self._parked:
+            return self._replies.send_range(rank, self._shards[number], start, stop)
+        if kind == _wire.CLOSE:
+            self._leaving.add(rank)
+        inline = self._inline[:nbytes].copy() if nbytes <= _tuning.INLINE_BYTES else None
+        queue.append(_Request(header, inline))
+        if rank not in self._parked:
+            self._ready[rank] = None
+
+    def _advance(self, worker: int) -> bool:
+        """Carries out this worker's next request, if all of it has arrived."""
+        queue = self._queues[worker]
+        request = queue[0]
+        if request.body is None:
+            self._fetch_body(worker, request)
+        if request.arrival is not None and not request.arrival.Test():
+            return False
+        queue.popleft()
+        if not queue:
+            del self._ready[worker]
+        elif queue[0].body is None:
+            self._fetch_body(worker, queue[0])  # It can travel while this one is applied.
+        self._heard = True
+        self._carry_out(worker, request.header, request.body)
+        if request.arrival is not None:
+            self._pool.give(request.body)
+        return True
+
+    def _fetch_body(self, worker: int, request: _Request) -> None:
+        request.body = self._pool.take(request.header[-1])
+        request.arrival = self._mpi.Irecv((request.body, MPI.BYTE), worker, _wire.BODY)
+
+    def _carry_out(self, worker: int, header: tuple[int, ...], body: Array) -> None:
+        kind, number, start, stop, rows, _ = header
+        if kind not in (GET, _wire.SEND):
+            return self._arrive(worker, kind, start, body.tobytes())
+        try:
+            if kind == _wire.SEND:
+                self._holdings.update(worker, number, start, stop, rows, body)
+                self._replies.send(worker)
+            elif rows:
+                self._holdings.get_rows(worker, number, start, stop, body)
+            else:
+                self._replies.send_range(worker, self._shards[number], start, stop)
+        except MemoryError as error:
+            text = f"the host on rank {self._comm.rank} ran out of memory: {error}"
+            self._replies.refuse(worker, Fault(PeerError, text))
+
+    def _arrive(self, worker: int, kind: int, flags: int, note: bytes) -> None:
+        """Parks a worker or lets it go, and holds the meeting if nobody else is expected."""
+        if flags & _wire.HAS_SENT and kind in (_wire.BATCH, _wire.CLOSE):
+            self._senders.add(worker)
+        self._ready.pop(worker, None)
+        if kind != _wire.CLOSE:
+            self._parked[worker] = kind, note
+        elif flags & _wire.GAVE_UP:
+            del self._queues[worker]
+            self.tidy = False
+        else:
+            del self._queues[worker]
+            self._replies.send(worker)
+        if not self._parked or len(self._parked) < len(self._queues):
+            return
+        fault = self._hold_meeting()
+        for worker in self._parked:
+            if fault is None:
+                self._replies.send(worker)
+            else:
+                self._replies.refuse(worker, fault)
+            if self._queues[worker]:
+                self._ready[worker] = None
+        self._parked.clear()
+
+    def _hold_meeting(self) -> Fault | None:
+        first = min(self._parked)
+        notes = {w: pickle.loads(note) for w, (_, note) in sorted(self._parked.items()) if note}
+        for worker, note in notes.items():
+            if note.problem:
+                return Fault(PeerError, f"save failed on rank {worker}: {note.problem}", (), worker)
+        calls = [
+            (worker, (f"{_wire.MEETINGS[kind]}({repr(notes[worker].path) if note else ''})",))
+            for worker, (kind, note) in sorted(self._parked.items())
+        ]
+        if len({call for _, call in calls}) > 1:
+            text = (
+                f"workers disagree in a call to the store\n{_ranks.table(calls)}\n"
+                "Every worker must make the same barriers and saves, in the same order."
+            )
+            return Fault(MismatchError, text, (), first)
+        if self._parked[first][0] == _wire.BATCH:
+            self._holdings.finish_step(len(self._senders.union(self._parked)))
+            self._senders.clear()
+        elif notes:
+            try:
+                self._save(notes[first].path, notes[first].fs)
+            except Exception as error:
+                return Fault.of(error)._replace(reporter=first)
+        return None
+
+    def _silence(self) -> float:
+        now = monotonic()
+        if self._heard:
+            self._heard, self._last_heard = False, now
+        return now - self._last_heard
+
+    def _watch(self, now: float) -> None:
+        self._next_watch = now + _tuning.WATCH_SECONDS
+        self._silence()
+        if notice := self._mpi.improbe(tag=_wire.HOST_NOTICE):
+            self._end_with(notice.recv().error(self._comm.rank))
+        elif gone := self._departures.among(self._queues.keys() - self._leaving, now):
+            raise PeerError(
+                f"{_ranks.spell(gone)} left without closing the store; use it in a `with` block"
+            )
+
+    def _check_silence(self, call: str, limit: float) -> None:
+        """Fails, unless the workers have only been busy with other hosts."""
+        answers = _waiting.ask(self._mpi, self._others, self.step)
+        with self._lock:
+            silence = min([self._silence(), *(each.silent_seconds for each in answers.values())])
+            self.tidy &= len(answers) == len(self._others)
+            if self.finished or silence < limit:
+                self._last_heard = monotonic() - silence
+                return
+            missing = [host for host in self._others if host not in answers]
+            missing = missing or [worker for worker in self._queues if worker not in self._parked]
+            what = f"store.{call}() on rank {self._comm.rank} waited {limit:g} s for"
+            remedy = "Every worker must close the store. If one is only slow, raise the timeout."
+            self._fail(CommTimeout(f"{what} {_ranks.spell(missing)}\n{remedy}", missing))
+
+    def _fail(self, error: BaseException) -> None:
+        if self.finished:
+            return
+        rank = self._comm.rank
+        failure = error
+        if not isinstance(failure, Error):
+            failure = PeerError(f"the host on rank {rank} stopped serving: {error!r}")
+            failure.__cause__ = error
+        fault = Fault.of(failure)._replace(reporter=rank)
+        for worker in self._queues:
+            self._replies.tell(worker, _wire.WORKER_NOTICE, fault)
+        for host in self._others:
+            self._replies.tell(host, _wire.HOST_NOTICE, fault)
+        self._end_with(failure)
+
+    def _end_with(self, failure: Error) -> None:
+        self.failure, self.tidy = failure, False
+        _wire.orphans.append(self._queues)
+        self._finish()
+
+    def _finish(self) -> None:
+        try:
+            self.tidy &= self._replies.flush()
+            if not self._listener.Test():
+                self._listener.Cancel()
+                self._listener.Wait()
+            self._listener.Free()
+        finally:
+            self.finished = True

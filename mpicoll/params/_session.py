@@ -1,0 +1,138 @@
+"""The life of a store on one rank: its communicators, its client, its host and their thread."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from mpi4py import MPI
+
+from mpicoll._launch import hooks
+from mpicoll.errors import PeerError
+from mpicoll.params import _checkpoint, _tuning, _waiting
+from mpicoll.params._client import Client
+from mpicoll.params._host import Host
+from mpicoll.params._placement import Placed
+from mpicoll.params._shard import Shard
+
+if TYPE_CHECKING:
+    from mpicoll import Communicator
+
+
+class Session:
+    """Making one is collective."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        workers: range,
+        hosts: range,
+        variables: Mapping[str, Placed],
+        shards: Mapping[int, Shard],
+        sync: bool,
+    ) -> None:
+        works, hosts_blocks = comm.rank in workers, comm.rank in hosts
+        self._rank = comm.rank
+        self._pid = os.getpid()
+        self._closed = False
+        self._stopping = False
+        role = comm.split(int(works))
+        self.workers = role if works else None
+        self.servers = None if works else role
+        # Saves have a communicator of their own, as they may run beside the user's collectives.
+        self._hosts = comm.split(0 if hosts_blocks else None)
+        self._mpi = comm.mpi.Dup()
+
+        self.host = self.client = self._thread = None
+        if self._hosts is not None:
+            save = partial(_checkpoint.save, self._hosts, hosts, variables, shards)
+            self.host = Host(comm, self._mpi, hosts, workers, shards, sync, save)
+        if works:
+            step_host = self.host.step if self.host else None
+            self.client = Client(comm, self._mpi, hosts, len(workers), step_host)
+            if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+                self._thread = threading.Thread(
+                    target=self._run, args=[self.client], name="mpicoll-params", daemon=True
+                )
+                self._thread.start()
+        atexit.register(self._at_exit)
+
+    def close(self, limit: float) -> None:
+        """Finishes this rank's calls, then hosts its blocks until all workers have closed."""
+        if self._closed:
+            return
+        try:
+            if self.client is not None:
+                if farewell := self.client.leave(limit):
+                    farewell.wait()
+                self._close_role()  # Workers that wait for this one in a collective now find out.
+                if self.host and self.client.failure is None:
+                    self.host.serve("close", limit)
+                self.client.raise_unseen()
+            elif self.host and not self.host.finished:
+                self.host.serve("close", limit)
+        finally:
+            self.abandon()
+
+    def abandon(self, reason: str = "") -> None:
+        """Closes without raising, and without waiting long for anyone.
+
+        A worker's blocks stay available in the background while others need them.
+        """
+        if self._closed:
+            return
+        if self.client is not None:
+            self.client.abandon()
+        elif self.host is not None:
+            self.host.stop(PeerError(f"the server on rank {self._rank} left the store{reason}"))
+        self._closed = True
+        self._close_role()
+        host = self.host
+        if host and not _waiting.wait_until(lambda: host.finished, _tuning.LEAVE_SECONDS):
+            return
+        self._stop_thread()
+        atexit.unregister(self._at_exit)
+        if self._hosts is not None:
+            self._hosts.close()
+        # MPI could hand a message that nobody received to the next communicator that it makes.
+        if (host is None or host.tidy) and (self.client is None or self.client.failure is None):
+            self._mpi.Free()
+
+    def _run(self, client: Client) -> None:
+        """Keeps transfers and this rank's host going while the user's threads do other things."""
+        host = self.host
+        pace = _waiting.Pace(_tuning.BACKGROUND_SPIN_SECONDS, bare_polls=1)
+        while not (self._stopping or (self._closed and host and host.finished)):
+            moved = client.step()
+            moved |= host is not None and host.step()
+            if client.attended:
+                time.sleep(_tuning.LONGEST_NAP_SECONDS)
+            elif moved:
+                pace.misses = 0
+            else:
+                pace.pause()
+
+    def _stop_thread(self) -> None:
+        self._stopping = True
+        if self._thread is not None:
+            self._thread.join()
+
+    def _close_role(self) -> None:
+        for role in (self.workers, self.servers):
+            if role is not None:
+                role.close()
+
+    def _at_exit(self) -> None:
+        """The thread must not outlive MPI."""
+        if os.getpid() != self._pid or hooks.failing():
+            return
+        if not MPI.Is_finalized():
+            self.abandon(" without serving it")
+            if self.host is not None:
+                self.host.stop(PeerError(f"rank {self._rank} has exited, and its blocks with it"))
+        self._stop_thread()
