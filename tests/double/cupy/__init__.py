@@ -22,8 +22,8 @@ _UFUNCS = """absolute add bitwise_and bitwise_or bitwise_xor conjugate cos divid
 floor_divide fmax fmin gcd greater greater_equal hypot invert isfinite isnan lcm less less_equal
 log logaddexp logaddexp2 logical_and logical_not logical_or logical_xor maximum minimum multiply
 negative not_equal power remainder sin sqrt square subtract true_divide"""
-_EAGER = """all allclose any arange argmax argmin array_equal concatenate cumsum dot eye linspace max
-mean min nonzero prod stack sum take unique vdot where"""
+_EAGER = """all allclose any arange argmax argmin array_equal concatenate cumsum dot eye linspace
+max mean min nonzero prod stack sum take unique vdot where"""
 _TYPES = """bool_ complex64 complex128 dtype float16 float32 float64 inf int8 int16 int32 int64 nan
 newaxis pi uint8 uint16 uint32 uint64"""
 
@@ -69,17 +69,21 @@ def zeros_like(prototype, dtype=None):
     return zeros(prototype.shape, dtype or prototype.dtype)
 
 
+def _imported(host, owner, device=-1):
+    low, high = np.lib.array_utils.byte_bounds(host)
+    memory = cuda.UnownedMemory(low, high - low, owner, device)
+    pointer = cuda.MemoryPointer(memory, host.ctypes.data - low)
+    return ndarray(host.shape, host.dtype, pointer, host.strides)
+
+
 def asarray(a, dtype=None, order=None):
     if isinstance(a, ndarray):
         return (a if a.device == cuda.Device() else a.copy()).astype(
             dtype or a.dtype, order or "K", copy=False
         )
     if interface := getattr(a, "__cuda_array_interface__", None):
-        probe = types.SimpleNamespace(__array_interface__=interface)
-        host = np.asarray(probe)
-        low, high = np.lib.array_utils.byte_bounds(host)
-        memory = cuda.MemoryPointer(cuda.UnownedMemory(low, high - low, a), host.ctypes.data - low)
-        return asarray(ndarray(host.shape, host.dtype, memory, host.strides), dtype, order)
+        host = np.asarray(types.SimpleNamespace(__array_interface__=interface))
+        return asarray(_imported(host, a), dtype, order)
     return _array.upload(np.asarray(a, dtype), order or "K")
 
 
@@ -114,7 +118,8 @@ def from_dlpack(array):
     if kind != 2:
         raise TypeError("CPU arrays cannot be directly imported to CuPy.")
     with cuda.Device(device):
-        return array.__dlpack__(stream=cuda.get_current_stream().ptr or 1).tensor.view()
+        tensor = array.__dlpack__(stream=cuda.get_current_stream().ptr or 1).tensor
+    return _imported(tensor._host, tensor, device)
 
 
 def broadcast_to(array, shape):
@@ -127,8 +132,9 @@ def moveaxis(a, source, destination):
 
 
 def may_share_memory(a, b):
+    """Like CuPy's, it misses an overlap between arrays that were imported one by one."""
     both = isinstance(a, ndarray) and isinstance(b, ndarray)
-    return both and np.may_share_memory(a._host, b._host)
+    return both and a.data.mem.ptr == b.data.mem.ptr and np.may_share_memory(a._host, b._host)
 
 
 def ndim(a):

@@ -12,7 +12,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __noinline__
+#define __builtin_assume(condition)
 #define __shared__ static
 #define __grid_constant__
 #define __launch_bounds__(...)

@@ -84,7 +84,7 @@ def free(ptr):
     if ptr not in _exportable:
         raise CUDARuntimeError(1)
     deviceSynchronize()
-    _memory.unregister(ptr)[:] = 0xDD  # for a peer that still reads it
+    _memory.unregister(ptr)
     os.close(_exportable.pop(ptr)[0])
 
 

@@ -1,0 +1,5 @@
+"""Tests of one process with CuPy. tests/test_gpu.py runs them, on the double or on a GPU."""
+
+import gpus
+
+collect_ignore_glob = gpus.UNCOLLECTED
