@@ -1,0 +1,1 @@
+"""Device arrays: copy kernels, and the transports between GPUs. CuPy is imported on first use."""

@@ -1,0 +1,151 @@
+"""The agreement on how a communicator's device arrays travel.
+
+Every step that can fail on one rank ends with all ranks hearing how it went, so that they go on,
+fall back or raise together.
+"""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from mpicoll import _ranks
+from mpicoll._arrays import cupy
+from mpicoll._gpu import devices, library
+from mpicoll._gpu.base import Alone
+from mpicoll._gpu.ipc import Ipc
+from mpicoll._gpu.nccl import Nccl
+from mpicoll._gpu.staged import Staged
+from mpicoll._transport.base import HostTransport, Transport
+from mpicoll._transport.steps import Steps
+from mpicoll.errors import Error, LaunchError, MismatchError, NcclError
+
+Everyone: TypeAlias = Callable[[Any], Steps[list[Any]]]
+
+_log = logging.getLogger("mpicoll")
+_said: set[str] = set()
+
+
+class _Unfit(Exception):
+    """Raised on all ranks alike, with the reason why a transport cannot serve."""
+
+
+class _Place(NamedTuple):
+    node: int
+    gpu: devices.Identity
+    nccl_host: str | None  # NCCL takes ranks that differ in this for ranks on different nodes.
+    choice: str
+
+
+def connect(
+    host: HostTransport, everyone: Everyone, choice: str, nodes: Sequence[int]
+) -> Steps[Transport]:
+    """The transport for the current device. ``nodes`` gives each rank's node."""
+    if host.size == 1:
+        return Alone()
+
+    def place() -> _Place:
+        gpu = devices.identity(cupy().cuda.runtime.getDevice())
+        return _Place(nodes[host.rank], gpu, os.environ.get("NCCL_HOSTID"), choice)
+
+    try:
+        places: list[_Place] = yield from _on_all(everyone, place)
+    except _Unfit as why:
+        raise LaunchError(f"the ranks cannot all use a GPU. {why}") from None
+    if any(other.choice != choice for other in places):
+        rows = _ranks.table((r, (f'gpu_transport="{p.choice}"',)) for r, p in enumerate(places))
+        raise MismatchError(f"ranks disagree in gpu_transport\n{rows}\nGive all the same value.")
+
+    sharing = _sharing([(p.node, p.gpu) for p in places])
+    reasons = []
+    for name in (["ipc"] if sharing else ["nccl", "ipc"]) if choice == "auto" else [choice]:
+        if name == "host":
+            return Staged(host)
+        try:
+            transport = yield from (_nccl if name == "nccl" else _ipc)(host, everyone, places)
+        except _Unfit as why:
+            reasons.append(f"{'NCCL' if name == 'nccl' else 'CUDA IPC'} cannot serve. {why}")
+        else:
+            _say(host, "CUDA IPC", reasons)
+            return transport
+    if choice != "auto":
+        raise (NcclError if choice == "nccl" else LaunchError)(
+            f'gpu_transport is "{choice}", but {reasons[0]}\nWith "auto" the ranks fall back.'
+        )
+    _say(host, "host memory", [f"NCCL cannot serve. {sharing}", *reasons] if sharing else reasons)
+    return Staged(host)
+
+
+def _nccl(host: Transport, everyone: Everyone, places: Sequence[_Place]) -> Steps[Transport]:
+    sharing = _sharing([((p.node, p.nccl_host), p.gpu) for p in places])
+    transport = None
+
+    def prepare() -> object:
+        nonlocal transport
+        if sharing and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+            raise NcclError(sharing)
+        nccl, transport = library.load(), Nccl(host.rank, host.size)
+        with library.failures("making its unique id"):
+            return None if host.rank else nccl.get_unique_id()
+
+    unique_id, *_ = yield from _on_all(everyone, prepare)
+    assert transport is not None
+    try:
+        problem = None
+        try:
+            yield from transport.open(unique_id)
+        except Exception as error:
+            problem = _text(error)
+        yield from _verdict(everyone, problem)
+    except BaseException:
+        transport.close(failed=True)
+        raise
+    return transport
+
+
+def _ipc(host: Transport, everyone: Everyone, places: Sequence[_Place]) -> Steps[Transport]:
+    if (count := len({place.node for place in places})) > 1:
+        raise _Unfit(f"The ranks are on {count} nodes.")
+    transport = Ipc(host)
+    try:
+        handles = yield from _on_all(everyone, transport.export)
+        yield from _on_all(everyone, lambda: transport.open(handles))
+    except _Unfit:
+        transport.close(failed=False)
+        raise
+    return transport
+
+
+def _on_all(everyone: Everyone, step: Callable[[], object]) -> Steps[list[Any]]:
+    """Every rank's result of the step."""
+    try:
+        value, problem = step(), None
+    except Exception as error:
+        value, problem = None, _text(error)
+    return (yield from _verdict(everyone, problem, value))
+
+
+def _verdict(everyone: Everyone, problem: str | None, value: object = None) -> Steps[list[Any]]:
+    problems, values = zip(*(yield from everyone((problem, value))), strict=True)
+    if failed := _ranks.group((rank, text) for rank, text in enumerate(problems) if text):
+        raise _Unfit("\n".join(f"On {_ranks.spell(r)}: {text}" for text, r in failed.items()))
+    return list(values)
+
+
+def _text(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+def _sharing(seats: Sequence[tuple[object, devices.Identity]]) -> str:
+    """Names the first ranks that share a GPU, if any do."""
+    for (_, gpu), ranks in _ranks.group(enumerate(seats)).items():
+        if len(ranks) > 1:
+            return f"{gpu} is shared by {_ranks.spell(ranks)}; comm.select_device() spreads ranks."
+    return ""
+
+
+def _say(host: Transport, way: str, reasons: Sequence[str]) -> None:
+    message = "\n".join([f"mpicoll: GPU arrays go through {way}.", *reasons])
+    if reasons and host.rank == 0 and way not in _said:
+        _said.add(way)
+        _log.warning(message)

@@ -1,0 +1,77 @@
+"""Which GPUs this process sees, and which of them a rank should use."""
+
+import os
+import uuid
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mpicoll._arrays import cupy
+from mpicoll._gpu import library
+from mpicoll.errors import LaunchError
+
+_UUID_BYTES = 16
+
+
+class Identity(NamedTuple):
+    """Tells a node's GPUs apart, whatever numbers they have in each process."""
+
+    uuid: bytes
+    bus: str
+
+    def __str__(self) -> str:
+        whole = len(self.uuid) == _UUID_BYTES
+        return f"GPU-{uuid.UUID(bytes=self.uuid)}" if whole else f"the GPU at {self.bus}"
+
+
+def identity(device: int) -> Identity:
+    # CuPy reads the UUID as a C string, which may end early or late. The bus covers for a short one.
+    runtime = cupy().cuda.runtime
+    name = runtime.getDeviceProperties(device)["uuid"][:_UUID_BYTES]
+    return Identity(name, runtime.deviceGetPCIBusId(device))
+
+
+def visible() -> list[Identity]:
+    """The GPUs by device number. Raises ``LaunchError``, with the reason, if there are none."""
+    try:
+        return [identity(device) for device in range(cupy().cuda.runtime.getDeviceCount())]
+    except TypeError as error:
+        raise LaunchError(str(error)) from None
+    except RuntimeError as error:
+        chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+        setting = "is not set" if chosen is None else f"is {chosen!r}"
+        raise LaunchError(
+            f"no GPU is visible ({error}) and CUDA_VISIBLE_DEVICES {setting}; check it and the "
+            "driver with nvidia-smi, and under Slurm ask for GPUs with --gpus-per-node"
+        ) from None
+
+
+def choose(views: Sequence[Sequence[Identity]]) -> list[int]:
+    """A device number for each of a node's ranks, given the GPUs that each sees.
+
+    Ranks with the fewest to choose from go first, and each takes its least used one. When all see
+    the same GPUs, that is the local rank modulo their number.
+    """
+    users = dict.fromkeys((gpu for view in views for gpu in view), 0)
+    devices = [0] * len(views)
+    for rank, view in sorted(enumerate(views), key=lambda entry: len(entry[1])):
+        loads = [users[gpu] for gpu in view]
+        devices[rank] = loads.index(min(loads))
+        users[view[devices[rank]]] += 1
+    return devices
+
+
+def describe() -> dict[str, Any]:
+    """The versions of ``cupy`` and ``nccl``, a line for each of ``devices``, and ``problems``."""
+    facts: dict[str, Any] = {"cupy": None, "nccl": None, "devices": [], "problems": []}
+    try:
+        facts["cupy"] = cupy().__version__
+        for device, gpu in enumerate(visible()):
+            about = cupy().cuda.runtime.getDeviceProperties(device)
+            facts["devices"].append(
+                f"{about['name'].decode()}, sm_{about['major']}{about['minor']}, "
+                f"{about['totalGlobalMem'] / 2**30:.0f} GiB, {gpu}"
+            )
+        facts["nccl"] = ".".join(map(str, library.version()))
+    except Exception as error:  # A broken CUDA installation can raise anything.
+        facts["problems"].append(str(error))
+    return facts
