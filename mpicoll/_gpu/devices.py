@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mpicoll import _ranks
 from mpicoll._arrays import cupy
 from mpicoll._gpu import library
 from mpicoll.errors import LaunchError
@@ -24,7 +25,7 @@ class Identity(NamedTuple):
 
 
 def identity(device: int) -> Identity:
-    # CuPy reads the UUID as a C string, which may end early or late. The bus covers for a short one.
+    # CuPy reads the UUID as a C string, which may end early or late. The bus makes up for it.
     runtime = cupy().cuda.runtime
     name = runtime.getDeviceProperties(device)["uuid"][:_UUID_BYTES]
     return Identity(name, runtime.deviceGetPCIBusId(device))
@@ -45,19 +46,25 @@ def visible() -> list[Identity]:
         ) from None
 
 
-def choose(views: Sequence[Sequence[Identity]]) -> list[int]:
-    """A device number for each of a node's ranks, given the GPUs that each sees.
+def view() -> list[Identity] | str:
+    """What this rank sees, or why it sees nothing, for ``select`` on all ranks."""
+    try:
+        return visible()
+    except LaunchError as error:
+        return str(error)
 
-    Ranks with the fewest to choose from go first, and each takes its least used one. When all see
-    the same GPUs, that is the local rank modulo their number.
-    """
-    users = dict.fromkeys((gpu for view in views for gpu in view), 0)
-    devices = [0] * len(views)
-    for rank, view in sorted(enumerate(views), key=lambda entry: len(entry[1])):
-        loads = [users[gpu] for gpu in view]
-        devices[rank] = loads.index(min(loads))
-        users[view[devices[rank]]] += 1
-    return devices
+
+def select(views: Sequence[list[Identity] | str], nodes: Sequence[int], rank: int) -> int:
+    """Makes this rank's GPU the current device, given every rank's ``view`` and node."""
+    if blind := _ranks.group((r, why) for r, why in enumerate(views) if isinstance(why, str)):
+        lines = (f"On {_ranks.spell(ranks)}: {why}" for why, ranks in blind.items())
+        raise LaunchError("\n".join(["select_device: every rank needs a GPU.", *lines]))
+    local = {
+        r: gpus for r, gpus in enumerate(views) if nodes[r] == nodes[rank] and isinstance(gpus, list)
+    }
+    device = _choose(list(local.values()))[list(local).index(rank)]
+    cupy().cuda.Device(device).use()
+    return device
 
 
 def describe() -> dict[str, Any]:
@@ -75,3 +82,18 @@ def describe() -> dict[str, Any]:
     except Exception as error:  # A broken CUDA installation can raise anything.
         facts["problems"].append(str(error))
     return facts
+
+
+def _choose(views: Sequence[Sequence[Identity]]) -> list[int]:
+    """A device number for each of a node's ranks, given the GPUs that each sees.
+
+    Ranks with the fewest to choose from go first, and each takes its least used one. When all see
+    the same GPUs, that is the local rank modulo their number.
+    """
+    users = dict.fromkeys((gpu for gpus in views for gpu in gpus), 0)
+    devices = [0] * len(views)
+    for rank, gpus in sorted(enumerate(views), key=lambda entry: len(entry[1])):
+        loads = [users[gpu] for gpu in gpus]
+        devices[rank] = loads.index(min(loads))
+        users[gpus[devices[rank]]] += 1
+    return devices

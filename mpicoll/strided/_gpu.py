@@ -85,9 +85,9 @@ def join_alike(parts: Sequence[Any], axis: Any, out: Any) -> Array | None:
         fresh = out is None
         if fresh:
             out = _spare(first, tuple(shape))
-        elif type(out) is not kind or 0 in out.strides or out.device != first.device:
+        elif type(out) is not kind or 0 in out.strides:
             return None
-        elif out.shape != tuple(shape) or out.dtype != first.dtype:
+        if (out.shape, out.dtype, out.device) != (tuple(shape), first.dtype, first.device):
             return None
         start, step = out.data.ptr, out.strides[axis] * first.shape[axis]
         batch = Batch(
