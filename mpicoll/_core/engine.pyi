@@ -1,0 +1,68 @@
+from collections.abc import Callable, Sequence
+from mmap import mmap
+from typing import Any
+
+import numpy as np
+
+def kernel(op: str, dtype: np.dtype[Any], /) -> int | None:
+    """The vectorised kernel for a named op on a native dtype, if there is one."""
+
+def fold(kernel: int, out: Any, sources: Sequence[Any], /) -> None:
+    """Folds contiguous arrays from left to right. ``out`` may be one of them."""
+
+def fold_bytes(kernel: int, bodies: Sequence[bytes], /) -> bytes: ...
+def pack(parts: Sequence[Any], buffer: Any, /) -> None:
+    """Fills a contiguous array with the bytes of the parts, each in C order."""
+
+def unpack(parts: Sequence[Any], buffer: Any, /) -> None: ...
+def segment_bytes(size: int, ring: int, /) -> int:
+    """The shared memory that a ``Node`` of this many ranks needs."""
+
+def set_arena(fd: int, address: int, nbytes: int, /) -> None:
+    """Lets peers map the first bytes of this file, which this process has mapped at ``address``."""
+
+def give_way() -> None:
+    """``sched_yield`` without the GIL."""
+
+class Node:
+    def __new__(
+        cls, memory: mmap, rank: int, size: int, ring: int, group: int, crowded: bool, /
+    ) -> Node: ...
+    def arrive(self, digest: int, body: bytes, /) -> None: ...
+    def arrived(self, spin: bool, /) -> bool: ...
+    def absent(self) -> list[int]:
+        """The ranks that this one is polling in vain."""
+
+    def bodies(self) -> list[Any] | None:
+        """None if digests differ. A body too long for its slot is replaced by its length."""
+
+    # These four plan a job. The caller keeps the arrays alive until `advance` has finished it.
+    def move(self, sends: dict[int, Any], recvs: dict[int, Any], cast: bool, /) -> None:
+        """With ``cast``, this rank's sends to itself go to all, and receives come from casts."""
+
+    def reduce(self, kernel: int, x: Any, out: Any, root: int, /) -> None:
+        """A root of -1 means all ranks."""
+
+    def reduce_scatter(self, kernel: int, pieces: Sequence[Any], out: Any, /) -> None: ...
+    def scan(self, kernel: int, x: Any, out: Any, exclusive: bool, /) -> None: ...
+    def advance(self) -> int:
+        """0 if the job is finished, 1 if it has advanced, and 2 if it is stuck."""
+
+class Lane:
+    """``wait(moving)`` sees out a long meeting or job; ``fail(error)`` hears of a broken call."""
+
+    def __new__(
+        cls, node: Node, wait: Callable[[bool], None], fail: Callable[[BaseException], None], /
+    ) -> Lane: ...
+    @property
+    def completed(self) -> int: ...
+    @property
+    def busy(self) -> bool: ...
+    def hold(self) -> bool:
+        """Keeps new calls off the lane until ``release``, and tells whether one is on it."""
+
+    def release(self) -> None: ...
+
+class Shortcut:
+    def __new__(cls, lane: Lane, name: str, method: Callable[..., Any], /) -> Shortcut: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -1,0 +1,151 @@
+#include "engine/fold.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+namespace mpicoll {
+namespace {
+
+using Apply = void (*)(char*, const char*, const char*, std::size_t);
+using Types = std::tuple<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t, std::int8_t,
+                         std::int16_t, std::int32_t, std::int64_t, float, double>;
+constexpr int first_signed = 4, first_float = 8, type_count = std::tuple_size_v<Types>;
+using Table = std::array<Apply, type_count * op_count>;
+
+// Folds `width` bytes at a time while they last. Vectors of one element serve as scalars, which
+// keeps narrow integers from being promoted to int, where a product could overflow.
+template <class T, Op op, std::size_t width>
+[[gnu::always_inline]] inline std::size_t sweep(char* out, const char* left, const char* right,
+                                                std::size_t at, std::size_t bytes) {
+    typedef T Vector __attribute__((vector_size(width)));
+    for (; at + width <= bytes; at += width) {
+        Vector a, b;
+        std::memcpy(&a, left + at, width);
+        std::memcpy(&b, right + at, width);
+        if constexpr (op == Op::sum) a += b;
+        else if constexpr (op == Op::prod) a *= b;
+        else if constexpr (op == Op::min) a = a != a ? a : (a < b ? a : b);
+        else if constexpr (op == Op::max) a = a != a ? a : (a > b ? a : b);
+        else if constexpr (op == Op::bit_and) a &= b;
+        else if constexpr (op == Op::bit_or) a |= b;
+        else a ^= b;
+        std::memcpy(out + at, &a, width);
+    }
+    return at;
+}
+
+template <class T, Op op, std::size_t width>
+[[gnu::always_inline]] inline void fold(char* out, const char* a, const char* b, std::size_t n) {
+    sweep<T, op, sizeof(T)>(out, a, b, sweep<T, op, width>(out, a, b, 0, n), n);
+}
+
+struct Portable {
+    template <class T, Op op>
+    static void apply(char* out, const char* a, const char* b, std::size_t n) {
+        fold<T, op, 16>(out, a, b, n);
+    }
+};
+
+#ifdef __x86_64__
+struct Avx2 {
+    template <class T, Op op>
+    [[gnu::target("avx2")]] static void apply(char* out, const char* a, const char* b,
+                                              std::size_t n) {
+        fold<T, op, 32>(out, a, b, n);
+    }
+};
+
+struct Avx512 {
+    template <class T, Op op>
+    [[gnu::target("avx512f,avx512bw,avx512dq")]] static void apply(char* out, const char* a,
+                                                                   const char* b, std::size_t n) {
+        fold<T, op, 64>(out, a, b, n);
+    }
+};
+#endif
+
+// Signed integers need kernels of their own only to compare: the rest is unsigned arithmetic.
+constexpr bool exists(int type, Op op) {
+    if (type >= first_float) return op <= Op::max;
+    return type < first_signed || op == Op::min || op == Op::max;
+}
+
+template <class Level, std::size_t kernel>
+constexpr Apply entry() {
+    constexpr auto op = static_cast<Op>(kernel % op_count);
+    if constexpr (!exists(kernel / op_count, op)) return nullptr;
+    else return &Level::template apply<std::tuple_element_t<kernel / op_count, Types>, op>;
+}
+
+template <class Level, std::size_t... kernels>
+constexpr Table table(std::index_sequence<kernels...>) {
+    return {entry<Level, kernels>()...};
+}
+
+Table widest_table() {
+    constexpr std::make_index_sequence<type_count * op_count> all;
+#ifdef __x86_64__
+    __builtin_cpu_init();
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+        return table<Avx512>(all);
+    if (__builtin_cpu_supports("avx2")) return table<Avx2>(all);
+#endif
+    return table<Portable>(all);
+}
+
+const Table kernels = widest_table();
+
+template <class T>
+void divide(char* data, int divisor, std::size_t bytes) {
+    for (std::size_t at = 0; at < bytes; at += sizeof(T)) {
+        T value;
+        std::memcpy(&value, data + at, sizeof(T));
+        value /= static_cast<T>(divisor);
+        std::memcpy(data + at, &value, sizeof(T));
+    }
+}
+
+}  // namespace
+
+int find_kernel(Op op, char kind, std::size_t itemsize) {
+    if (kind == 'c' && op == Op::sum) kind = 'f', itemsize /= 2;
+    if (kind == 'b' && op != Op::sum) kind = 'u';
+    if (itemsize == 0 || itemsize > 8) return -1;
+    int type = __builtin_ctzl(itemsize);
+    if (kind == 'f' && itemsize >= 4) type += first_float - 2;
+    else if (kind == 'i') type += exists(first_signed, op) ? first_signed : 0;
+    else if (kind != 'u') return -1;
+    return exists(type, op) ? type * op_count + static_cast<int>(op) : -1;
+}
+
+bool is_kernel(long kernel) {
+    return kernel >= 0 && kernel < type_count * op_count && kernels[kernel];
+}
+
+Reducer::Reducer(int kernel, int divisor)
+    : apply_(kernels[kernel]),
+      divide_(kernel / op_count == first_float ? divide<float> : divide<double>),
+      divisor_(divisor) {}
+
+// Partial results stay in a block that fits the first-level cache, so `out` is written once.
+void Reducer::fold_many(char* out, const char* const* sources, int count,
+                        std::size_t bytes) const {
+    if (count == 1) {
+        if (out != sources[0]) std::memcpy(out, sources[0], bytes);
+        return;
+    }
+    alignas(64) char partial[4096];
+    for (std::size_t at = 0; at < bytes; at += sizeof partial) {
+        const std::size_t n = std::min(bytes - at, sizeof partial);
+        apply_(partial, sources[0] + at, sources[1] + at, n);
+        for (int i = 2; i < count - 1; ++i) apply_(partial, partial, sources[i] + at, n);
+        apply_(out + at, partial, sources[count - 1] + at, n);
+    }
+}
+
+}  // namespace mpicoll

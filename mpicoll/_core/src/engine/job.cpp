@@ -1,0 +1,181 @@
+#include "engine/job.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "engine/spin.h"
+
+namespace mpicoll {
+namespace {
+
+constexpr std::size_t least_step = 4 << 10, usual_step = 32 << 10;
+constexpr std::size_t bytes_per_run = 64 << 20;
+constexpr std::ptrdiff_t least_rows = 64;  // Keeps the tiles of a transposing copy whole.
+
+// Short messages go in several steps too, so that reading overlaps writing. Strided ones go in long
+// steps, which use more of each cache line that they touch.
+std::size_t step_for(const Stream& stream, const RingEnd& ring) {
+    const std::size_t step = std::clamp(round_up(stream.bytes() / 4, line), least_step,
+                                        stream.strided() ? 4 * usual_step : usual_step);
+    return std::min(step, ring.capacity() / 4);
+}
+
+}  // namespace
+
+void Job::begin(std::size_t written) {
+    stores_ = written > usual_step ? stores_for(written) : Stores::cached;
+    sends_.clear();
+    receives_.clear();
+    runs_.clear();
+    boxes_.clear();
+    combine_.bytes = combined_ = unfinished_ = 0;
+}
+
+void Job::send(Writer& ring, Stream from) {
+    if (!from.bytes()) return;
+    sends_.push_back({&ring, from, from.bytes(), step_for(from, ring)});
+    ++unfinished_;
+}
+
+void Job::receive(Reader& ring, Stream into) {
+    if (!into.bytes()) return;
+    receives_.push_back({&ring, into, into.bytes(), step_for(into, ring)});
+    ++unfinished_;
+}
+
+void Job::copy(char* dst, const char* src, std::size_t bytes) {
+    if (dst == src) return;
+    if (bytes <= least_step) {
+        std::memcpy(dst, src, bytes);
+        return;
+    }
+    runs_.push_back({dst, src, bytes});
+    ++unfinished_;
+}
+
+void Job::copy(const LocalCopy& copy, std::ptrdiff_t dst_shift, std::ptrdiff_t src_shift) {
+    char* dst = copy.dst + dst_shift;
+    const char* src = copy.src + src_shift;
+    if (copy.shape.empty()) return this->copy(dst, src, copy.itemsize);
+    std::size_t row = copy.itemsize;
+    for (std::size_t axis = 1; axis < copy.shape.size(); ++axis) row *= copy.shape[axis];
+    const bool outermost = static_cast<std::size_t>(std::min(
+                               std::abs(copy.dst_strides[0]), std::abs(copy.src_strides[0]))) >= row;
+    const auto step = std::max<std::ptrdiff_t>(4 * usual_step / row, outermost ? 1 : least_rows);
+    boxes_.push_back({&copy, dst, src, copy.shape[0], step});
+    ++unfinished_;
+}
+
+Combine& Job::combine(const Reducer& reducer, std::size_t bytes) {
+    combine_.reducer = reducer;
+    combine_.bytes = bytes;
+    combine_.sources.clear();
+    combine_.outs.clear();
+    combine_.forward = nullptr;
+    combine_.exclusive = combine_.behind_send = false;
+    unfinished_ += bytes != 0;
+    return combine_;
+}
+
+Job::State Job::run() {
+    worked_ = 0;
+    while (unfinished_ && worked_ < bytes_per_run) {
+        if (!pass() && !spin(crowded_, [this] { return pass(); })) break;
+    }
+    return finished() ? State::finished : worked_ ? State::advanced : State::stuck;
+}
+
+bool Job::pass() {
+    const std::size_t before = worked_;
+    for (auto& task : sends_) worked_ += step(task);
+    for (auto& task : runs_) worked_ += step(task);
+    for (auto& task : boxes_) worked_ += step(task);
+    worked_ += step(combine_);
+    for (auto& task : receives_) worked_ += step(task);
+    return worked_ != before;
+}
+
+std::size_t Job::step(Transfer<Writer>& task) {
+    const std::size_t bytes = task.left ? task.ring->room(std::min(task.left, task.step)) : 0;
+    if (!bytes) return 0;
+    task.stream.read(task.ring->cursor(), bytes);
+    task.ring->pass(bytes);
+    unfinished_ -= (task.left -= bytes) == 0;
+    return bytes;
+}
+
+std::size_t Job::step(Transfer<Reader>& task) {
+    const std::size_t bytes = task.left ? task.ring->ready(std::min(task.left, task.step)) : 0;
+    if (!bytes) return 0;
+    task.stream.write(task.ring->cursor(), bytes, stores_);
+    task.ring->pass(bytes);
+    unfinished_ -= (task.left -= bytes) == 0;
+    return bytes;
+}
+
+std::size_t Job::step(RunCopy& task) {
+    const std::size_t bytes = std::min(task.left, usual_step);
+    if (!bytes) return 0;
+    copy_run(task.dst, task.src, bytes, stores_);
+    task.dst += bytes;
+    task.src += bytes;
+    unfinished_ -= (task.left -= bytes) == 0;
+    return bytes;
+}
+
+std::size_t Job::step(BoxCopy& task) {
+    if (!task.rows_left) return 0;
+    const LocalCopy& copy = *task.copy;
+    std::ptrdiff_t shape[most_axes];
+    std::copy(copy.shape.begin(), copy.shape.end(), shape);
+    shape[0] = std::min(task.rows_left, task.step);
+    copy_box({task.dst, task.src, copy.dst_strides.data(), copy.src_strides.data(), shape,
+              static_cast<int>(copy.shape.size()), copy.itemsize},
+             stores_);
+    task.dst += shape[0] * copy.dst_strides[0];
+    task.src += shape[0] * copy.src_strides[0];
+    unfinished_ -= (task.rows_left -= shape[0]) == 0;
+    return usual_step;
+}
+
+std::size_t Job::step(Combine& task) {
+    std::size_t bytes = std::min(task.bytes - combined_, usual_step);
+    if (bytes && task.behind_send) bytes = std::min(bytes, task.bytes - sends_[0].left - combined_);
+    for (const Source& source : task.sources)
+        if (bytes && source.ring) bytes = source.ring->ready(bytes);
+    if (bytes && task.forward) bytes = task.forward->room(bytes);
+    if (!bytes) return 0;
+
+    operands_.clear();
+    for (const Source& source : task.sources)
+        operands_.push_back(source.ring ? source.ring->cursor() : source.data + combined_);
+    const int count = static_cast<int>(operands_.size());
+    if (task.forward) {
+        char* result = task.forward->cursor();
+        task.reducer(result, operands_.data(), count, bytes);
+        task.forward->pass(bytes);
+        deliver(task.exclusive ? operands_[0] : result, combined_, bytes, 0);
+    } else if (stores_ == Stores::cached) {
+        task.reducer(task.outs[0] + combined_, operands_.data(), count, bytes);
+        deliver(task.outs[0] + combined_, combined_, bytes, 1);
+    } else {
+        alignas(line) char result[2048];
+        for (std::size_t at = 0; at < bytes; at += sizeof result) {
+            const std::size_t n = std::min(bytes - at, sizeof result);
+            task.reducer(result, operands_.data(), count, n);
+            deliver(result, combined_ + at, n, 0);
+            for (const char*& operand : operands_) operand += n;
+        }
+    }
+    for (const Source& source : task.sources)
+        if (source.ring) source.ring->pass(bytes);
+    unfinished_ -= (combined_ += bytes) == task.bytes;
+    return bytes;
+}
+
+void Job::deliver(const char* result, std::size_t at, std::size_t bytes, std::size_t first_out) {
+    for (std::size_t i = first_out; i < combine_.outs.size(); ++i)
+        copy_run(combine_.outs[i] + at, result, bytes, stores_);
+}
+
+}  // namespace mpicoll

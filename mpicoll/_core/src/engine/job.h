@@ -1,0 +1,104 @@
+// The data movement of one collective on one rank: tasks that each advance a step at a time.
+//
+// No task blocks, and they take turns. So a job cannot deadlock, a step's bytes are still in the
+// cache when the next task reads them, and the job can stop at any moment and be resumed.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "copy/copy.h"
+#include "engine/fold.h"
+#include "engine/ring.h"
+#include "engine/stream.h"
+
+namespace mpicoll {
+
+// A copy between two arrays of one shape, which owns its description.
+struct LocalCopy {
+    char* dst;
+    const char* src;
+    std::size_t itemsize;
+    std::vector<std::ptrdiff_t> shape, dst_strides, src_strides;
+};
+
+// An operand of a fold: bytes that arrive on a ring, or that can be read where they are.
+struct Source {
+    Source(Reader& ring) : ring(&ring) {}
+    Source(const char* data) : data(data) {}
+
+    Reader* ring = nullptr;
+    const char* data = nullptr;
+};
+
+// A job has at most one. Its result goes to all of `outs`, and to `forward` if there is one.
+struct Combine {
+    Reducer reducer;
+    std::size_t bytes = 0;
+    std::vector<Source> sources;
+    std::vector<char*> outs;
+    Writer* forward = nullptr;
+    // `outs` get the first source instead of the result.
+    bool exclusive = false;
+    // `outs` overwrite what the job's first send reads, and so must stay behind it.
+    bool behind_send = false;
+};
+
+class Job {
+public:
+    enum class State { finished, advanced, stuck };
+
+    explicit Job(bool crowded) : crowded_(crowded) {}
+
+    // `written` is the size of the whole result, which decides whether stores bypass the cache.
+    void begin(std::size_t written);
+    void send(Writer& ring, Stream from);
+    void receive(Reader& ring, Stream into);
+    void copy(char* dst, const char* src, std::size_t bytes);
+    void copy(const LocalCopy& copy, std::ptrdiff_t dst_shift, std::ptrdiff_t src_shift);
+    Combine& combine(const Reducer& reducer, std::size_t bytes);
+
+    bool finished() const { return unfinished_ == 0; }
+    // Works until the job is finished, or has waited or worked for long enough that the caller
+    // should look at signals and deadlines.
+    State run();
+
+private:
+    template <class End>
+    struct Transfer {
+        End* ring;
+        Stream stream;
+        std::size_t left, step;
+    };
+    struct RunCopy {
+        char* dst;
+        const char* src;
+        std::size_t left;
+    };
+    struct BoxCopy {
+        const LocalCopy* copy;
+        char* dst;
+        const char* src;
+        std::ptrdiff_t rows_left, step;
+    };
+
+    bool pass();
+    std::size_t step(Transfer<Writer>& task);
+    std::size_t step(Transfer<Reader>& task);
+    std::size_t step(RunCopy& task);
+    std::size_t step(BoxCopy& task);
+    std::size_t step(Combine& task);
+    void deliver(const char* result, std::size_t at, std::size_t bytes, std::size_t first_out);
+
+    const bool crowded_;
+    Stores stores_ = Stores::cached;
+    std::vector<Transfer<Writer>> sends_;
+    std::vector<Transfer<Reader>> receives_;
+    std::vector<RunCopy> runs_;
+    std::vector<BoxCopy> boxes_;
+    Combine combine_;
+    std::vector<const char*> operands_;
+    std::size_t combined_ = 0, unfinished_ = 0, worked_ = 0;
+};
+
+}  // namespace mpicoll

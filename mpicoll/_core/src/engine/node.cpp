@@ -1,0 +1,106 @@
+#include "engine/node.h"
+
+#include <cstring>
+
+namespace mpicoll {
+namespace {
+
+constexpr std::size_t page = 4096;
+constexpr std::size_t pair_budget = 4 << 20, least_ring = 16 << 10;
+
+struct Control {
+    Slot slots[2];
+    Counter group_flag, cast_written;
+};
+
+// What a rank tells one peer. The control block is followed by one for each rank.
+struct Link {
+    Counter written, read, cast_read, arena_mapped;
+};
+
+}  // namespace
+
+std::size_t Node::Shape::pair_ring() const {
+    std::size_t bytes = ring;
+    while (bytes > least_ring && bytes * (size - 1) > pair_budget) bytes /= 2;
+    return bytes;
+}
+
+std::size_t Node::Shape::control_bytes() const {
+    return round_up(sizeof(Control) + size * sizeof(Link), page);
+}
+
+std::size_t Node::Shape::region_bytes() const {
+    return control_bytes() + ring + (size - 1) * pair_ring();
+}
+
+Node::Node(char* memory, int rank, Shape shape, bool crowded)
+    : rank(rank), size(shape.size), crowded(crowded), peers_(shape.size) {
+    const std::size_t pair = shape.pair_ring();
+    const auto region = [&](int owner) { return memory + owner * shape.region_bytes(); };
+    const auto control = [&](int owner) { return reinterpret_cast<Control*>(region(owner)); };
+    const auto link = [&](int owner, int peer) {
+        return reinterpret_cast<Link*>(control(owner) + 1) + peer;
+    };
+    const auto cast_ring = [&](int owner) { return region(owner) + shape.control_bytes(); };
+    const auto pair_ring = [&](int owner, int peer) {
+        return cast_ring(owner) + shape.ring + (peer - (peer > owner)) * pair;
+    };
+
+    std::memset(region(rank), 0, shape.control_bytes());  // The first touch places the pages.
+    cast_ = Writer(cast_ring(rank), shape.ring, &control(rank)->cast_written);
+    for (int p = 0; p < size; ++p) {
+        Peer& peer = peers_[p];
+        peer.slots[0] = &control(p)->slots[0];
+        peer.slots[1] = &control(p)->slots[1];
+        if (p == rank) continue;
+        Link *mine = link(rank, p), *theirs = link(p, rank);
+        peer.to = Writer(pair_ring(rank, p), pair, &mine->written);
+        peer.to.add_reader(&theirs->read);
+        peer.from = Reader(pair_ring(p, rank), pair, &mine->read, &theirs->written);
+        peer.cast = Reader(cast_ring(p), shape.ring, &mine->cast_read, &control(p)->cast_written);
+        cast_.add_reader(&theirs->cast_read);
+        peer.mapped_by_me = &mine->arena_mapped;
+        peer.mapped_by_peer = &theirs->arena_mapped;
+    }
+
+    const bool grouped = size > shape.group;
+    const int first = rank - rank % shape.group;
+    if (!grouped || rank == first) {
+        for (int p = first; p < std::min(first + shape.group, size); ++p)
+            if (p != rank) watched_.push_back({p, nullptr});
+    }
+    if (grouped) {
+        // A rank's own group comes first, so that it raises that flag before it waits for others.
+        watched_.push_back({first, &control(first)->group_flag});
+        for (int p = 0; p < size; p += shape.group)
+            if (p != first) watched_.push_back({p, &control(p)->group_flag});
+    }
+}
+
+std::vector<int> Node::absent() const {
+    std::vector<int> ranks;
+    for (const Watched& watched : watched_)
+        if (watched.rank != rank && !has_arrived(watched)) ranks.push_back(watched.rank);
+    return ranks;
+}
+
+void Node::accept_arena(int peer, const ArenaOffer& offer) {
+    PeerArena& arena = peers_[peer].arena;
+    arena.accept(offer);
+    peers_[peer].mapped_by_me->value.store(arena.bytes(), std::memory_order_release);
+}
+
+bool Node::arena_mapped(std::size_t bytes) {
+    if (bytes > arena_mapped_) {
+        std::uint64_t least = own_arena.offer.bytes;
+        for (int p = 0; p < size; ++p) {
+            if (p == rank) continue;
+            least = std::min(least, peers_[p].mapped_by_peer->value.load(std::memory_order_acquire));
+        }
+        arena_mapped_ = least;
+    }
+    return bytes <= arena_mapped_;
+}
+
+}  // namespace mpicoll

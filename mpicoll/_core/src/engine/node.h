@@ -1,0 +1,109 @@
+// One rank's view of the memory that a communicator's ranks on one node share.
+//
+// Each rank writes only to its own region, so the pages lie on its own NUMA node. A region holds
+// two slots for meetings, a ring to each peer, and one ring, the cast, that all peers read.
+//
+// To meet, a rank fills a slot and stamps it with the meeting's number. It cannot come back to that
+// slot before it has seen all peers at the next meeting, and by then they have finished reading it.
+// On a large node the ranks form groups: the first of each polls its members and raises a flag, and
+// everyone polls those flags.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "engine/arena.h"
+#include "engine/ring.h"
+
+namespace mpicoll {
+
+inline constexpr std::size_t payload_bytes = 4096;
+
+// The header and the first 32 bytes of the payload share a cache line.
+struct alignas(2 * line) Slot {
+    std::atomic<std::uint32_t> meeting;
+    std::uint32_t flags;
+    std::uint64_t digest;
+    std::uint64_t length, expected;
+    char payload[payload_bytes];
+    // For peers that have to make an array like this rank's.
+    std::int32_t type_num, ndim;
+    std::ptrdiff_t shape[8];
+};
+
+// Marks the digests of the native lane, which never equal those of the general path.
+inline constexpr std::uint64_t lane_bit = std::uint64_t{1} << 63;
+
+class Node {
+public:
+    struct Shape {
+        int size;
+        std::size_t ring;  // The capacity of the cast, and at most of the other rings.
+        int group;         // Ranks that one rank polls.
+
+        std::size_t pair_ring() const;
+        std::size_t control_bytes() const;
+        std::size_t region_bytes() const;
+    };
+
+    // The memory starts out zero, and holds `size` regions.
+    Node(char* memory, int rank, Shape shape, bool crowded);
+
+    const int rank, size;
+    const bool crowded;
+
+    Slot& next_slot() { return *peers_[rank].slots[(meeting_ + 1) & 1]; }
+    void arrive() {
+        Slot& slot = next_slot();
+        slot.meeting.store(++meeting_, std::memory_order_release);
+        polled_ = 0;
+    }
+    bool all_arrived() {
+        while (polled_ < watched_.size() && has_arrived(watched_[polled_])) ++polled_;
+        return polled_ == watched_.size();
+    }
+    std::vector<int> absent() const;
+    const Slot& slot(int peer) const { return *peers_[peer].slots[meeting_ & 1]; }
+
+    Writer& to(int peer) { return peers_[peer].to; }
+    Reader& from(int peer) { return peers_[peer].from; }
+    Writer& cast() { return cast_; }
+    Reader& cast_of(int peer) { return peers_[peer].cast; }
+
+    void accept_arena(int peer, const ArenaOffer& offer);
+    char* arena(int peer) const { return peers_[peer].arena.base(); }
+    // Whether all peers have mapped this many bytes of this process's arena.
+    bool arena_mapped(std::size_t bytes);
+
+private:
+    struct Peer {
+        Slot* slots[2];
+        Writer to;
+        Reader from, cast;
+        PeerArena arena;
+        Counter* mapped_by_me;
+        const Counter* mapped_by_peer;
+    };
+    // Something to poll: a peer's slot, or a group's flag, which this rank may have to raise.
+    struct Watched {
+        int rank;
+        Counter* flag;
+    };
+
+    bool has_arrived(const Watched& watched) const {
+        if (!watched.flag) return slot(watched.rank).meeting.load(std::memory_order_acquire) == meeting_;
+        if (watched.rank == rank) watched.flag->value.store(meeting_, std::memory_order_release);
+        const auto raised = watched.flag->value.load(std::memory_order_acquire);
+        return static_cast<std::int32_t>(raised - meeting_) >= 0;
+    }
+
+    std::vector<Peer> peers_;
+    std::vector<Watched> watched_;
+    Writer cast_;
+    std::uint32_t meeting_ = 0;
+    std::size_t polled_ = 0, arena_mapped_ = 0;
+};
+
+}  // namespace mpicoll

@@ -1,0 +1,243 @@
+// What all calls on the lane have in common, and the type engine.Lane.
+#include "engine/python/lane.h"
+
+#include <cstring>
+
+#include "engine/spin.h"
+
+namespace mpicoll {
+namespace {
+
+enum Flag : std::uint32_t {
+    input_rides = 1,
+    input_in_arena = 2,
+    output_in_arena = 4,
+    in_place = 8,
+    // Not all peers have mapped the arena yet. This call uses the rings, and they map it meanwhile.
+    arena_offered = 16,
+};
+
+// The payload of a rank whose input lies in its arena.
+struct InArena {
+    std::uint64_t input, output;
+    ArenaOffer offer;
+};
+
+InArena in_arena(const Slot& slot) {
+    InArena place;
+    std::memcpy(&place, slot.payload, sizeof place);
+    return place;
+}
+
+// Every rank reads every payload, so on a large node they must be shorter.
+std::size_t riding_limit(int size) { return std::clamp<std::size_t>(65536 / size, line, payload_bytes); }
+
+}  // namespace
+
+bool Result::adopt(PyObject* out, const Plain& like) {
+    if (!given(out)) return true;
+    if (!read_output(out) || ndim != like.ndim || !std::equal(shape + (ndim > 0), shape + ndim, like.shape + (ndim > 0)))
+        return false;
+    if (dtype != like.dtype && row_digest() != like.row_digest()) return false;
+    object.reset(Py_NewRef(out));
+    return true;
+}
+
+bool Result::provide(const Plain& like, std::size_t count) {
+    if (object) return rows == count;
+    npy_intp extents[NPY_MAXDIMS];
+    std::copy_n(like.shape, like.ndim, extents);
+    extents[0] = count;
+    Py_INCREF(like.dtype);
+    object.reset(PyArray_NewFromDescr(&PyArray_Type, like.dtype, like.ndim, extents, nullptr,
+                                      nullptr, 0, nullptr));
+    if (object) return read(object.get());
+    PyErr_Clear();
+    return false;
+}
+
+Lane::Lane(NodeObject::State& state, PyObject* wait)
+    : node(state.node), job(state.job), rank(node.rank), size(node.size),
+      riding(riding_limit(size)), wait_(wait) {}
+
+void Lane::offer(Span x, bool shareable, const char* out) {
+    char* payload = node.next_slot().payload;
+    if (x.bytes <= riding) {
+        // Peers poll the header's cache line, so its share of the payload is written last.
+        constexpr std::size_t beside_header = line - offsetof(Slot, payload);
+        if (x.bytes > beside_header) {
+            std::memcpy(payload + beside_header, x.data + beside_header, x.bytes - beside_header);
+            std::memcpy(payload, x.data, beside_header);
+        } else {
+            std::memcpy(payload, x.data, x.bytes);
+        }
+        own_flags_ = input_rides;
+    } else if (shareable && size > 1 && own_arena.holds(x.data, x.bytes)) {
+        const InArena place{own_arena.offset(x.data), own_arena.offset(out), own_arena.offer};
+        std::memcpy(payload, &place, sizeof place);
+        const bool output = own_arena.holds(out, x.bytes);
+        if (!node.arena_mapped(std::max(place.input, output ? place.output : 0) + x.bytes))
+            own_flags_ = arena_offered;
+        else
+            own_flags_ = input_in_arena | output * output_in_arena | (out == x.data) * in_place;
+    }
+}
+
+bool Lane::open(const Digest& digest, std::uint64_t length, std::uint64_t expected) {
+    Slot& slot = node.next_slot();
+    slot.flags = any_flags_ = all_flags_ = std::exchange(own_flags_, 0);
+    slot.digest = digest.value();
+    slot.length = length;
+    slot.expected = expected;
+    opened = true;
+    meet();
+    for (int p = 0; p < size; ++p) {
+        if (p == rank) continue;
+        const Slot& theirs = node.slot(p);
+        if (theirs.digest != digest.value()) return false;
+        any_flags_ |= theirs.flags;
+        all_flags_ &= theirs.flags;
+        if (theirs.flags & arena_offered) node.accept_arena(p, in_arena(theirs).offer);
+    }
+    return true;
+}
+
+const char* Lane::input(int peer) const {
+    const Slot& slot = node.slot(peer);
+    if (slot.flags & input_rides) return slot.payload;
+    if (!(slot.flags & input_in_arena)) return nullptr;
+    return (peer == rank ? reinterpret_cast<char*>(own_arena.base) : node.arena(peer)) +
+           in_arena(slot).input;
+}
+
+const InArenas& Lane::arrays(std::size_t start) {
+    arrays_.inputs.clear();
+    arrays_.outputs.clear();
+    arrays_.any_in_place = any_flags_ & in_place;
+    for (int p = 0; p < size && all_flags_ & (input_rides | input_in_arena); ++p)
+        arrays_.inputs.push_back(input(p) + start);
+    for (int p = 0; p < size && all_flags_ & output_in_arena; ++p)
+        arrays_.outputs.push_back(p == rank ? nullptr : node.arena(p) + in_arena(node.slot(p)).output);
+    return arrays_;
+}
+
+void Lane::run_job() {
+    if (job.finished()) return;
+    {
+        WithoutGil released;
+        job.run();
+    }
+    if (!job.finished()) wait(true);
+}
+
+void Lane::finish() {
+    run_job();
+    if (any_flags_ & input_in_arena) {
+        node.next_slot().digest = Digest(closing_call).value();
+        meet();
+    }
+    ++completed;
+}
+
+void Lane::meet() {
+    constexpr int polls_with_gil = 64;
+    node.arrive();
+    for (int i = node.crowded ? 1 : polls_with_gil; i > 0; --i, relax())
+        if (node.all_arrived()) return;
+    bool all;
+    {
+        WithoutGil released;
+        all = spin(node.crowded, [this] { return node.all_arrived(); });
+    }
+    if (!all) wait(false);
+}
+
+void Lane::wait(bool moving) { owned(PyObject_CallOneArg(wait_, moving ? Py_True : Py_False)); }
+
+Owned lane_barrier(Lane& lane, Arguments) {
+    if (!lane.open(Digest(barrier_call))) return nullptr;
+    ++lane.completed;
+    return none();
+}
+
+namespace {
+
+Lane& lane_of(PyObject* self) { return *reinterpret_cast<LaneObject*>(self)->lane; }
+
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
+    return guarded([&] {
+        PyObject *node, *wait, *fail;
+        parse(args, "O!OO", node_type, &node, &wait, &fail);
+        Owned self = owned(type->tp_alloc(type, 0));
+        auto* object = reinterpret_cast<LaneObject*>(self.get());
+        object->node = Py_NewRef(node);
+        object->wait = Py_NewRef(wait);
+        object->fail = Py_NewRef(fail);
+        object->lane = new Lane(*reinterpret_cast<NodeObject*>(node)->state, wait);
+        return self.release();
+    });
+}
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+    auto* object = reinterpret_cast<LaneObject*>(self);
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(object->wait);
+    Py_VISIT(object->fail);
+    return 0;
+}
+
+void destroy(PyObject* self) {
+    auto* object = reinterpret_cast<LaneObject*>(self);
+    PyObject_GC_UnTrack(self);
+    delete object->lane;
+    Py_XDECREF(object->node);
+    Py_XDECREF(object->wait);
+    Py_XDECREF(object->fail);
+    PyTypeObject* type = Py_TYPE(self);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+PyObject* hold(PyObject* self, PyObject*) {
+    ++lane_of(self).holds;
+    return PyBool_FromLong(lane_of(self).busy);
+}
+
+PyObject* release(PyObject* self, PyObject*) {
+    --lane_of(self).holds;
+    Py_RETURN_NONE;
+}
+
+PyObject* completed(PyObject* self, void*) {
+    return PyLong_FromUnsignedLongLong(lane_of(self).completed);
+}
+
+PyObject* busy(PyObject* self, void*) { return PyBool_FromLong(lane_of(self).busy); }
+
+PyMethodDef methods[] = {
+    {"hold", hold, METH_NOARGS, nullptr},
+    {"release", release, METH_NOARGS, nullptr},
+    {},
+};
+
+PyGetSetDef attributes[] = {
+    {"completed", completed, nullptr, nullptr, nullptr},
+    {"busy", busy, nullptr, nullptr, nullptr},
+    {},
+};
+
+PyType_Slot slots[] = {
+    {Py_tp_new, reinterpret_cast<void*>(create)},
+    {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+    {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+    {Py_tp_methods, methods},
+    {Py_tp_getset, attributes},
+    {},
+};
+
+}  // namespace
+
+PyType_Spec lane_spec = {"mpicoll._core.engine.Lane", sizeof(LaneObject), 0,
+                         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
+
+}  // namespace mpicoll

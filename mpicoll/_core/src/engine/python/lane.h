@@ -1,0 +1,163 @@
+// The lane serves plain calls on one node without entering Python.
+//
+// It is optimistic. A rank whose arguments are plain opens the call with a digest that has the lane
+// bit. If all ranks did so, and their digests and lengths agree, the call goes ahead. If not, each
+// of them sees that in the same slots, and they all start over on the general path, which knows how
+// to explain an error or to serve an unusual array. Nothing has been written by then.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/python/api.h"
+
+namespace mpicoll {
+
+class Digest {
+public:
+    explicit Digest(std::uint64_t seed) { *this << seed; }
+
+    Digest& operator<<(std::uint64_t value) {
+        state_ = (state_ ^ value) * 0x9e3779b97f4a7c15;
+        state_ ^= state_ >> 29;
+        return *this;
+    }
+    std::uint64_t value() const { return state_ | lane_bit; }
+
+private:
+    std::uint64_t state_ = 0x243f6a8885a308d3;
+};
+
+// A C-contiguous ndarray of a built-in numeric dtype in native byte order.
+struct Plain {
+    bool read(PyObject* object) {
+        if (!PyArray_CheckExact(object)) return false;
+        auto* array = reinterpret_cast<PyArrayObject*>(object);
+        dtype = PyArray_DESCR(array);
+        if (dtype->type_num >= NPY_OBJECT && dtype->type_num != NPY_HALF) return false;
+        if (!PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISNOTSWAPPED(array)) return false;
+        data = PyArray_BYTES(array);
+        ndim = PyArray_NDIM(array);
+        shape = PyArray_DIMS(array);
+        row_bytes = PyDataType_ELSIZE(dtype);
+        for (int axis = 1; axis < ndim; ++axis) row_bytes *= shape[axis];
+        rows = ndim ? shape[0] : 1;
+        bytes = rows * row_bytes;
+        return true;
+    }
+    bool read_output(PyObject* object) {
+        return read(object) && PyArray_ISWRITEABLE(reinterpret_cast<PyArrayObject*>(object));
+    }
+
+    // Stands for the dtype and for all of the shape but the number of rows.
+    std::uint64_t row_digest() const {
+        Digest digest(dtype->kind | PyDataType_ELSIZE(dtype) << 8 | ndim << 16);
+        for (int axis = 1; axis < ndim; ++axis) digest << shape[axis];
+        return digest.value();
+    }
+    bool overlaps(const Plain& other) const {
+        return data < other.data + other.bytes && other.data < data + bytes;
+    }
+
+    char* data = nullptr;
+    std::size_t bytes = 0, rows = 0, row_bytes = 0;
+    PyArray_Descr* dtype = nullptr;
+    int ndim = 0;
+    const npy_intp* shape = nullptr;
+};
+
+// The array that a call returns: the caller's `out`, or a new one.
+struct Result : Plain {
+    // False if `out` is given but is not plain, or has other rows than `like`.
+    bool adopt(PyObject* out, const Plain& like);
+    // Unless an `out` was adopted, makes an array of this many rows. False if memory is short.
+    bool provide(const Plain& like, std::size_t count);
+
+    Owned object;
+};
+
+// Where piece `index` of `count` starts when `rows` are cut as np.array_split cuts them.
+inline std::size_t piece_start(std::size_t rows, int index, int count) {
+    return rows / count * index + std::min<std::size_t>(index, rows % count);
+}
+
+struct LaneObject;
+
+class Lane {
+public:
+    Lane(NodeObject::State& state, PyObject* wait);
+
+    Node& node;
+    Job& job;
+    const int rank, size;
+    // Inputs up to this size ride in the slot.
+    const std::size_t riding;
+
+    // Says in the slot where this rank's input is: riding, in its arena, or still to be sent.
+    void offer(Span x, bool shareable = true, const char* out = nullptr);
+    // Meets the other ranks, and tells whether they are all here with this digest.
+    bool open(const Digest& digest, std::uint64_t length = 0, std::uint64_t expected = 0);
+    // A rank's input, if it can be read without a ring.
+    const char* input(int peer) const;
+    // All ranks' inputs from byte `start`, and their outputs, if all can be read without a ring.
+    const InArenas& arrays(std::size_t start = 0);
+
+    void run_job();
+    // Runs the job, waits until no peer reads this rank's arena, and counts the call.
+    void finish();
+
+    // Scratch space that keeps its capacity from call to call.
+    std::vector<Span> pieces;
+    std::vector<char> packed;
+
+    std::uint64_t completed = 0;
+    // Calls of the general path that are running or queued, and other reasons to stay off the lane.
+    int holds = 0;
+    bool busy = false, opened = false;
+
+private:
+    void meet();
+    void wait(bool moving);
+
+    PyObject* wait_;
+    InArenas arrays_;
+    std::uint32_t own_flags_ = 0, any_flags_ = 0, all_flags_ = 0;
+};
+
+struct LaneObject {
+    PyObject_HEAD
+    PyObject *node, *wait, *fail;
+    Lane* lane;
+};
+
+// The calls. Each takes its arguments in the order of shortcut.cpp's table, with null for those not
+// given, and returns null to ask for the general path.
+using Arguments = PyObject* const*;
+Owned lane_barrier(Lane&, Arguments);
+Owned lane_allreduce(Lane&, Arguments);
+Owned lane_reduce(Lane&, Arguments);
+Owned lane_scan(Lane&, Arguments);
+Owned lane_reduce_scatter(Lane&, Arguments);
+Owned lane_broadcast(Lane&, Arguments);
+Owned lane_scatter(Lane&, Arguments);
+Owned lane_allgather(Lane&, Arguments);
+Owned lane_gather(Lane&, Arguments);
+Owned lane_alltoall(Lane&, Arguments);
+
+enum Call : std::uint64_t {
+    barrier_call, reduce_call, reduce_dict_call, scan_call, reduce_scatter_call,
+    broadcast_call, scatter_call, gather_call, alltoall_call, route_call, closing_call,
+};
+
+inline bool given(PyObject* argument) { return argument && argument != Py_None; }
+inline Owned none() { return Owned(Py_NewRef(Py_None)); }
+
+// The value of a small int that is not negative, 0 if it was left out, and otherwise -1.
+inline int index_of(PyObject* argument) {
+    if (!argument) return 0;
+    if (!PyLong_CheckExact(argument)) return -1;
+    int overflow;
+    const long value = PyLong_AsLongAndOverflow(argument, &overflow);
+    return value >= 0 && value <= INT32_MAX ? static_cast<int>(value) : -1;
+}
+
+}  // namespace mpicoll

@@ -1,0 +1,277 @@
+// The lane's reductions: of arrays, of scalars, and of dicts of both.
+#include <cstring>
+
+#include "engine/python/lane.h"
+
+namespace mpicoll {
+namespace {
+
+constexpr int mean = op_count;
+constexpr std::size_t most_packed = 1 << 20;
+
+int op_in(PyObject* argument) { return argument ? op_of(argument) : static_cast<int>(Op::sum); }
+
+int kernel_for(int op, char kind, std::size_t itemsize) {
+    if (op < 0 || (op == mean && kind != 'f')) return -1;
+    return find_kernel(op == mean ? Op::sum : static_cast<Op>(op), kind, itemsize);
+}
+
+// One value to reduce, and the place for its result.
+class Operand {
+public:
+    // False unless the lane can reduce `x` into `out`. Not `wanted`: another rank gets the result.
+    bool read(const Lane& lane, int op, PyObject* x_object, PyObject* out, bool wanted = true) {
+        if (!x.read(x_object)) return !given(out) && read_scalar(lane, op, x_object);
+        kernel = kernel_for(op, x.dtype->kind, PyDataType_ELSIZE(x.dtype));
+        digest = x.row_digest() + x.rows;
+        if (kernel < 0 || !wanted) return kernel >= 0;
+        return result.adopt(out, x) && result.provide(x, x.rows) &&
+               (result.data == x.data || !result.overlaps(x));
+    }
+
+    const char* input() const { return kind_ == Kind::array ? x.data : value_; }
+    char* output() { return kind_ == Kind::array ? result.data : value_; }
+
+    Owned take_result() {
+        switch (kind_) {
+        case Kind::array: return std::move(result.object);
+        case Kind::floating: return owned(PyFloat_FromDouble(get<double>()));
+        case Kind::integer: return owned(PyLong_FromLongLong(get<long long>()));
+        case Kind::boolean: return owned(PyBool_FromLong(get<bool>()));
+        default: return owned(PyArray_Scalar(value_, x.dtype, nullptr));
+        }
+    }
+
+    Plain x;
+    Result result;
+    int kernel = -1;
+    std::uint64_t digest = 0;
+    std::size_t packed_at = 0;
+
+private:
+    enum class Kind { array, floating, integer, boolean, numpy };
+
+    bool read_scalar(const Lane& lane, int op, PyObject* object) {
+        char kind;
+        if (PyFloat_CheckExact(object)) {
+            kind_ = Kind::floating, kind = 'f', set(PyFloat_AS_DOUBLE(object));
+        } else if (PyBool_Check(object)) {
+            kind_ = Kind::boolean, kind = 'b', set(object == Py_True);
+            if (op == static_cast<int>(Op::prod)) return false;
+        } else if (PyLong_CheckExact(object)) {
+            // Only where no result can overflow, which Python's ints must never do unnoticed.
+            int overflow;
+            const long long value = PyLong_AsLongLongAndOverflow(object, &overflow);
+            const long long most = INT64_MAX / lane.size;
+            if (overflow || value > most || value < -most || op == static_cast<int>(Op::prod))
+                return false;
+            kind_ = Kind::integer, kind = 'i', set(value);
+        } else if (PyArray_IsScalar(object, Number) || PyArray_IsScalar(object, Bool)) {
+            x.dtype = PyArray_DescrFromScalar(object);
+            dtype_ = owned(reinterpret_cast<PyObject*>(x.dtype));
+            x.bytes = PyDataType_ELSIZE(x.dtype);
+            if (x.dtype->type_num >= NPY_OBJECT || x.bytes > sizeof value_) return false;
+            PyArray_ScalarAsCtype(object, value_);
+            kind_ = Kind::numpy, kind = x.dtype->kind;
+        } else {
+            return false;
+        }
+        digest = kind | x.bytes << 8 | (kind_ == Kind::integer) << 16;
+        kernel = kernel_for(op, kind, x.bytes);
+        return kernel >= 0;
+    }
+
+    template <class T>
+    void set(T value) {
+        std::memcpy(value_, &value, x.bytes = sizeof value);
+    }
+    template <class T>
+    T get() const {
+        T value;
+        std::memcpy(&value, value_, sizeof value);
+        return value;
+    }
+
+    Kind kind_ = Kind::array;
+    Owned dtype_;
+    alignas(16) char value_[16];
+};
+
+Reducer reducer_for(const Lane& lane, int op, int kernel) {
+    return Reducer(kernel, op == mean ? lane.size : 1);
+}
+
+// Folds part of what rode in the slots of the first `count` ranks.
+void fold_slots(Lane& lane, const Reducer& reducer, char* out, std::size_t start, std::size_t bytes,
+                int count) {
+    if (count == 2) {
+        const char* pair[] = {lane.node.slot(0).payload + start, lane.node.slot(1).payload + start};
+        reducer(out, pair, 2, bytes);
+    } else {
+        reducer(out, lane.arrays(start).inputs.data(), count, bytes);
+    }
+}
+
+Owned reduce(Lane& lane, PyObject* x_object, int op, PyObject* out, int root) {
+    const bool wanted = root == everyone || root == lane.rank;
+    Operand operand;
+    if (!operand.read(lane, op, x_object, out, wanted)) return nullptr;
+    const Span x{operand.input(), operand.x.bytes};
+    char* output = wanted ? operand.output() : nullptr;
+    lane.offer(x, true, root == everyone ? output : nullptr);
+    if (!lane.open(Digest(reduce_call) << (op | root * 16LL) << operand.digest)) return nullptr;
+
+    const Reducer reducer = reducer_for(lane, op, operand.kernel);
+    if (x.bytes <= lane.riding) {
+        if (wanted) fold_slots(lane, reducer, output, 0, x.bytes, lane.size);
+        ++lane.completed;
+    } else {
+        plan_reduce(lane.node, lane.job, reducer, x, output, root, lane.arrays());
+        lane.finish();
+    }
+    return wanted ? operand.take_result() : none();
+}
+
+bool digest_key(Digest& digest, PyObject* key) {
+    if (!PyUnicode_CheckExact(key) || !PyUnicode_IS_COMPACT_ASCII(key)) return false;
+    const auto* text = static_cast<const unsigned char*>(PyUnicode_DATA(key));
+    const Py_ssize_t length = PyUnicode_GET_LENGTH(key);
+    std::uint64_t word = length;
+    for (Py_ssize_t i = 0; i < length; ++i) {
+        if (i % 8 == 4) digest << std::exchange(word, 0);
+        word = word << 8 | text[i];
+    }
+    digest << word;
+    return true;
+}
+
+// The values are packed into one section for each kernel, and each section is reduced in place.
+Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
+    if (given(outs) && (!PyDict_CheckExact(outs) || PyDict_GET_SIZE(outs) != PyDict_GET_SIZE(dict)))
+        return nullptr;
+    struct Section {
+        int kernel;
+        std::size_t start, bytes;
+    };
+    std::vector<Section> sections;
+    const auto section_of = [&](int kernel) -> Section& {
+        for (Section& section : sections)
+            if (section.kernel == kernel) return section;
+        return sections.emplace_back(Section{kernel, 0, 0});
+    };
+    // A copy has the keys in order, and is out of reach of other threads while this one waits.
+    Owned results = given(outs) ? Owned(Py_NewRef(outs)) : owned(PyDict_Copy(dict));
+    const auto count = static_cast<std::size_t>(PyDict_GET_SIZE(dict));
+    const std::unique_ptr<Operand[]> operands(new Operand[count]);
+    Digest digest = Digest(reduce_dict_call) << op;
+    PyObject *key, *value;
+    std::size_t total = 0;
+    Operand* operand = operands.get();
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value); ++operand) {
+        if (!digest_key(digest, key)) return nullptr;
+        PyObject* out = given(outs) ? PyDict_GetItem(outs, key) : nullptr;
+        if (given(outs) && !given(out)) return nullptr;
+        if (!operand->read(lane, op, value, out) || (total += operand->x.bytes) > most_packed)
+            return nullptr;
+        digest << operand->digest;
+        Section& section = section_of(operand->kernel);
+        operand->packed_at = std::exchange(section.bytes, section.bytes + operand->x.bytes);
+    }
+    total = 0;
+    for (Section& section : sections)
+        section.start = std::exchange(total, total + round_up(section.bytes, 16));
+    if (lane.packed.size() <= total) lane.packed.resize(total + 1);
+    char* packed = lane.packed.data();
+    for (std::size_t i = 0; i < count; ++i) {
+        operands[i].packed_at += section_of(operands[i].kernel).start;
+        std::memcpy(packed + operands[i].packed_at, operands[i].input(), operands[i].x.bytes);
+    }
+
+    lane.offer({packed, total});
+    if (!lane.open(digest)) return nullptr;
+    for (const auto& [kernel, start, bytes] : sections) {
+        const Reducer reducer = reducer_for(lane, op, kernel);
+        if (total <= lane.riding) {
+            fold_slots(lane, reducer, packed + start, start, bytes, lane.size);
+        } else {
+            plan_reduce(lane.node, lane.job, reducer, {packed + start, bytes}, packed + start, everyone);
+            lane.run_job();
+        }
+    }
+    ++lane.completed;
+
+    for (std::size_t i = 0; i < count; ++i)
+        std::memcpy(operands[i].output(), packed + operands[i].packed_at, operands[i].x.bytes);
+    operand = operands.get();
+    for (Py_ssize_t at = 0; !given(outs) && PyDict_Next(results.get(), &at, &key, nullptr); ++operand)
+        if (PyDict_SetItem(results.get(), key, operand->take_result().get())) throw Raised{};
+    return results;
+}
+
+}  // namespace
+
+Owned lane_allreduce(Lane& lane, Arguments arguments) {
+    PyObject *x = arguments[0], *out = arguments[2];
+    const int op = op_in(arguments[1]);
+    if (!x || op < 0) return nullptr;
+    return PyDict_CheckExact(x) ? allreduce_dict(lane, x, op, out) : reduce(lane, x, op, out, everyone);
+}
+
+Owned lane_reduce(Lane& lane, Arguments arguments) {
+    const int root = index_of(arguments[3]);
+    if (!arguments[0] || root < 0 || root >= lane.size) return nullptr;
+    return reduce(lane, arguments[0], op_in(arguments[1]), arguments[2], root);
+}
+
+Owned lane_scan(Lane& lane, Arguments arguments) {
+    const int op = op_in(arguments[1]);
+    const bool exclusive = arguments[3] == Py_True;
+    if (!arguments[0] || op == mean || (arguments[3] && !PyBool_Check(arguments[3]))) return nullptr;
+    if (exclusive && op != static_cast<int>(Op::sum)) return nullptr;
+    Operand operand;
+    if (!operand.read(lane, op, arguments[0], arguments[2])) return nullptr;
+    const Span x{operand.input(), operand.x.bytes};
+    lane.offer(x, false);
+    if (!lane.open(Digest(scan_call) << (op | exclusive << 4) << operand.digest)) return nullptr;
+
+    const Reducer reducer(operand.kernel);
+    const int count = lane.rank + !exclusive;
+    if (x.bytes > lane.riding) plan_scan(lane.node, lane.job, reducer, x, operand.output(), exclusive);
+    else if (count) fold_slots(lane, reducer, operand.output(), 0, x.bytes, count);
+    lane.finish();
+    if (!count) std::memset(operand.output(), 0, x.bytes);
+    return operand.take_result();
+}
+
+Owned lane_reduce_scatter(Lane& lane, Arguments arguments) {
+    const int op = op_in(arguments[1]);
+    Plain x;
+    Result result;
+    if (!arguments[0] || !x.read(arguments[0]) || !x.ndim) return nullptr;
+    const int kernel = kernel_for(op, x.dtype->kind, PyDataType_ELSIZE(x.dtype));
+    if (kernel < 0 || index_of(arguments[3]) || given(arguments[4])) return nullptr;
+    const auto start_of = [&](int p) { return piece_start(x.rows, p, lane.size); };
+    const std::size_t first = start_of(lane.rank), start = first * x.row_bytes;
+    if (!result.adopt(arguments[2], x) || !result.provide(x, start_of(lane.rank + 1) - first))
+        return nullptr;
+    if (result.overlaps(x) && result.data != x.data + start) return nullptr;
+    lane.offer({x.data, x.bytes});
+    if (!lane.open(Digest(reduce_scatter_call) << op << x.row_digest() << x.rows)) return nullptr;
+
+    const Reducer reducer = reducer_for(lane, op, kernel);
+    if (x.bytes <= lane.riding) {
+        fold_slots(lane, reducer, result.data, start, result.bytes, lane.size);
+    } else {
+        lane.pieces.clear();
+        for (int p = 0; p < lane.size; ++p) {
+            lane.pieces.push_back(
+                {x.data + start_of(p) * x.row_bytes, (start_of(p + 1) - start_of(p)) * x.row_bytes});
+        }
+        plan_reduce_scatter(lane.node, lane.job, reducer, lane.pieces, result.data,
+                            lane.arrays(start).inputs);
+    }
+    lane.finish();
+    return std::move(result.object);
+}
+
+}  // namespace mpicoll

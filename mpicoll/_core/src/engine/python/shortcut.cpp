@@ -1,0 +1,157 @@
+// engine.Shortcut stands in for a method of a communicator: it tries the lane, then the method.
+#include <cstring>
+
+#include "engine/python/lane.h"
+
+#include <structmember.h>
+
+namespace mpicoll {
+namespace {
+
+constexpr int most_parameters = 6;
+
+struct Signature {
+    const char* name;
+    Owned (*serve)(Lane&, Arguments);
+    int positional;
+    const char* parameters[most_parameters];
+};
+
+constexpr Signature signatures[] = {
+    {"barrier", lane_barrier, 0, {}},
+    {"allreduce", lane_allreduce, 2, {"x", "op", "out"}},
+    {"reduce", lane_reduce, 2, {"x", "op", "out", "root"}},
+    {"scan", lane_scan, 2, {"x", "op", "out", "exclusive"}},
+    {"reduce_scatter", lane_reduce_scatter, 2, {"x", "op", "out", "axis", "sizes"}},
+    {"broadcast", lane_broadcast, 1, {"x", "root", "out"}},
+    {"scatter", lane_scatter, 1, {"x", "root", "out", "axis", "sizes"}},
+    {"allgather", lane_allgather, 1, {"x", "axis", "out", "return_sizes"}},
+    {"gather", lane_gather, 1, {"x", "axis", "out", "return_sizes", "root"}},
+    {"alltoall", lane_alltoall, 1, {"x", "out", "split_axis", "concat_axis", "sizes", "return_sizes"}},
+};
+
+struct Shortcut {
+    PyObject_HEAD
+    vectorcallfunc call;
+    const Signature* signature;
+    PyObject* keywords[most_parameters];
+    LaneObject* owner;
+    PyObject *method, *dict;
+};
+
+// Keywords are compared by identity, which holds for those written in source code.
+bool bind(const Shortcut& self, Arguments given, Py_ssize_t count, PyObject* names, PyObject** bound) {
+    if (count > self.signature->positional) return false;
+    for (Py_ssize_t i = 0; i < count; ++i) bound[i] = given[i];
+    for (Py_ssize_t i = 0; names && i < PyTuple_GET_SIZE(names); ++i) {
+        Py_ssize_t at = count;
+        while (at < most_parameters && self.keywords[at] != PyTuple_GET_ITEM(names, i)) ++at;
+        if (at == most_parameters) return false;
+        bound[at] = given[count + i];
+    }
+    return true;
+}
+
+// Tells the gate that this rank dropped out of a call that its peers may have begun.
+void report_failure(const LaneObject& owner) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallOneArg(owner.fail, error));
+    PyErr_Restore(type, error, traceback);
+}
+
+PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyObject* names) {
+    const auto& self = *reinterpret_cast<Shortcut*>(object);
+    Lane& lane = *self.owner->lane;
+    PyObject* bound[most_parameters] = {};
+    if (!lane.holds && !lane.busy &&
+        bind(self, given, PyVectorcall_NARGS(flagged_count), names, bound)) {
+        lane.busy = true;
+        lane.opened = false;
+        PyObject* result = guarded([&] { return self.signature->serve(lane, bound).release(); });
+        lane.busy = false;
+        if (result) return result;
+        if (PyErr_Occurred() && lane.opened) return report_failure(*self.owner), nullptr;
+        PyErr_Clear();
+    }
+    return PyObject_Vectorcall(self.method, given, flagged_count, names);
+}
+
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
+    return guarded([&] {
+        PyObject *owner, *method;
+        const char* name;
+        parse(args, "O!sO", lane_type, &owner, &name, &method);
+        Owned object = owned(type->tp_alloc(type, 0));
+        auto& self = *reinterpret_cast<Shortcut*>(object.get());
+        for (const Signature& signature : signatures)
+            if (!std::strcmp(signature.name, name)) self.signature = &signature;
+        if (!self.signature) raise(PyExc_ValueError, "the lane has no such call");
+        for (int i = 0; i < most_parameters && self.signature->parameters[i]; ++i)
+            self.keywords[i] = owned(PyUnicode_InternFromString(self.signature->parameters[i])).release();
+        self.call = call;
+        self.owner = reinterpret_cast<LaneObject*>(Py_NewRef(owner));
+        self.method = Py_NewRef(method);
+        return object.release();
+    });
+}
+
+int traverse(PyObject* object, visitproc visit, void* arg) {
+    const auto& self = *reinterpret_cast<Shortcut*>(object);
+    Py_VISIT(Py_TYPE(object));
+    Py_VISIT(self.owner);
+    Py_VISIT(self.method);
+    Py_VISIT(self.dict);
+    return 0;
+}
+
+void destroy(PyObject* object) {
+    const auto& self = *reinterpret_cast<Shortcut*>(object);
+    PyObject_GC_UnTrack(object);
+    for (PyObject* keyword : self.keywords) Py_XDECREF(keyword);
+    Py_XDECREF(self.owner);
+    Py_XDECREF(self.method);
+    Py_XDECREF(self.dict);
+    PyTypeObject* type = Py_TYPE(object);
+    type->tp_free(object);
+    Py_DECREF(type);
+}
+
+PyObject* represent(PyObject* object) {
+    return PyObject_Repr(reinterpret_cast<Shortcut*>(object)->method);
+}
+
+// With this, `inspect` and `help` take a shortcut for a routine.
+PyObject* get(PyObject* object, PyObject*, PyObject*) { return Py_NewRef(object); }
+
+PyMemberDef members[] = {
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(Shortcut, call), READONLY, nullptr},
+    {"__dictoffset__", T_PYSSIZET, offsetof(Shortcut, dict), READONLY, nullptr},
+    {},
+};
+
+PyGetSetDef attributes[] = {
+    {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, nullptr, nullptr},
+    {},
+};
+
+PyType_Slot slots[] = {
+    {Py_tp_new, reinterpret_cast<void*>(create)},
+    {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+    {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+    {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+    {Py_tp_repr, reinterpret_cast<void*>(represent)},
+    {Py_tp_descr_get, reinterpret_cast<void*>(get)},
+    {Py_tp_members, members},
+    {Py_tp_getset, attributes},
+    {},
+};
+
+}  // namespace
+
+PyType_Spec shortcut_spec = {
+    "mpicoll._core.engine.Shortcut", sizeof(Shortcut), 0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL, slots};
+
+}  // namespace mpicoll

@@ -1,0 +1,93 @@
+// A ring of bytes in shared memory, with one writer and any number of readers.
+//
+// Each party publishes how many bytes it has passed, a count that only grows. Messages are padded
+// to whole cache lines, so an element is never cut and no line is in use on both sides at once.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace mpicoll {
+
+inline constexpr std::size_t line = 64;
+
+constexpr std::size_t round_up(std::size_t n, std::size_t unit) {
+    return (n + unit - 1) / unit * unit;
+}
+
+// Two lines wide, because processors fetch lines in pairs.
+struct alignas(2 * line) Counter {
+    std::atomic<std::uint64_t> value;
+};
+static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
+
+class RingEnd {
+public:
+    RingEnd() = default;
+    // The capacity is a power of two.
+    RingEnd(char* data, std::size_t capacity, Counter* own)
+        : data_(data), capacity_(capacity), own_(own) {}
+
+    std::size_t capacity() const { return capacity_; }
+    char* cursor() const { return data_ + (passed_ & (capacity_ - 1)); }
+
+    void pass(std::size_t bytes) {
+        passed_ += round_up(bytes, line);
+        own_->value.store(passed_, std::memory_order_release);
+    }
+
+protected:
+    std::size_t before_wrap(std::size_t bytes) const {
+        return std::min<std::size_t>(bytes, capacity_ - (passed_ & (capacity_ - 1)));
+    }
+
+    char* data_ = nullptr;
+    std::size_t capacity_ = 0;
+    Counter* own_ = nullptr;
+    // `limit_` is how far this end may go by what it last saw of the others.
+    std::uint64_t passed_ = 0, limit_ = 0;
+};
+
+class Writer : public RingEnd {
+public:
+    using RingEnd::RingEnd;
+
+    void add_reader(const Counter* reader) { readers_.push_back(reader); }
+
+    // How many of the bytes wanted can be written at the cursor now.
+    std::size_t room(std::size_t wanted) {
+        wanted = before_wrap(wanted);
+        if (limit_ - passed_ < wanted) {
+            std::uint64_t slowest = passed_;
+            for (const Counter* reader : readers_)
+                slowest = std::min(slowest, reader->value.load(std::memory_order_acquire));
+            limit_ = slowest + capacity_;
+        }
+        return std::min<std::size_t>(wanted, limit_ - passed_);
+    }
+
+private:
+    std::vector<const Counter*> readers_;
+};
+
+class Reader : public RingEnd {
+public:
+    Reader() = default;
+    Reader(char* data, std::size_t capacity, Counter* own, const Counter* writer)
+        : RingEnd(data, capacity, own), writer_(writer) {}
+
+    // How many of the bytes wanted can be read at the cursor now.
+    std::size_t ready(std::size_t wanted) {
+        wanted = before_wrap(wanted);
+        if (limit_ - passed_ < wanted) limit_ = writer_->value.load(std::memory_order_acquire);
+        return std::min<std::size_t>(wanted, limit_ - passed_);
+    }
+
+private:
+    const Counter* writer_ = nullptr;
+};
+
+}  // namespace mpicoll
