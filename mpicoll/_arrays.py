@@ -13,6 +13,7 @@ Array: TypeAlias = Any
 
 PYTHON_SCALARS = (bool, int, float, complex)
 
+_OVERLAP_EFFORT = 100  # Enough to tell the columns of a matrix apart.
 _DLPACK_HOST = (1, 3)  # Ordinary and pinned memory.
 _DLPACK_CUDA = (2, 13)  # Device and managed memory.
 
@@ -70,10 +71,17 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def overlap(a: Array, b: Array) -> bool:
-    """Whether the two may share memory, judged by their bounds."""
-    if on_device(a) != on_device(b):
-        return False
-    return bool((cupy() if on_device(a) else np).may_share_memory(a, b))
+    """Whether the two may share memory. Where that is hard to decide, the answer is yes."""
+    if on_device(a) or on_device(b):
+        return on_device(a) and on_device(b) and bool(cupy().may_share_memory(a, b))
+    return bool(np.may_share_memory(a, b, _OVERLAP_EFFORT))  # type: ignore[arg-type, unused-ignore]
+
+
+def bounds(array: Array) -> tuple[int, int]:
+    """The lowest address of an array that is not empty, and the one past its highest."""
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    low = _address(array) + sum(reach for reach in reaches if reach < 0)
+    return low, low + sum(map(abs, reaches)) + array.itemsize
 
 
 def same_elements(a: Array, b: Array) -> bool:

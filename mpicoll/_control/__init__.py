@@ -1,0 +1,1 @@
+"""Tells a waiting rank why it waits: who has left, who is absent, and where they are."""

@@ -1,0 +1,128 @@
+"""Bytes and arrays as MPI point-to-point messages, none of which ever blocks."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from mpicoll._arrays import Array
+from mpicoll._core import engine
+from mpicoll._transport.base import batches
+from mpicoll._transport.steps import Steps, Waiting
+
+_CHUNK = 4 << 20  # Bytes in one message, far below the limit of MPIs without large counts.
+# What may be in flight in each direction.
+_WINDOW_BYTES, _WINDOW_MESSAGES = 12 << 20, 32
+_POLLS = range(16)  # Tests of a request before the wait loop gets a turn.
+
+# Requests of abandoned calls. MPI may still touch their buffers, which the requests keep alive.
+_abandoned: list[Any] = []
+
+# A rank of the MPI communicator, and what goes to it or comes from it.
+Leg = tuple[int, Sequence[Array]]
+
+
+class Wire:
+    """A private MPI communicator, and the tags of its kinds of traffic.
+
+    MPI recycles communicators, and with them messages that nobody received. So the tags depend on
+    ``salt``, which differs from one communicator to the next.
+    """
+
+    def __init__(self, comm: MPI.Intracomm, salt: int) -> None:
+        self.comm = comm
+        self.meet_tag, self.data_tag, self.envelope_tag = (salt % 4096 * 3 + i for i in range(3))
+        self.spare_tags = range(4096 * 3, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767)
+        self._status = MPI.Status()
+
+    def take(self, peer: int, waiting: Waiting) -> Steps[bytes]:
+        """The peer's next message of a meeting, however long it is."""
+        probe, tag, status = self.comm.Improbe, self.meet_tag, self._status
+        while True:
+            for _ in _POLLS:
+                if (message := probe(peer, tag, status)) is not None:
+                    buffer = bytearray(status.Get_count())
+                    request = message.Irecv(buffer)
+                    if not request.Test():
+                        yield from complete([request], [peer])
+                    return bytes(buffer)
+            yield waiting
+
+    def transfer(self, sends: Iterable[Leg], recvs: Iterable[Leg], tag: int) -> Steps[None]:
+        """Works through both lists in order, with a bounded amount in flight.
+
+        This cannot deadlock if one order of all the ranks' legs agrees with each of the lists.
+        """
+        flows = [_Flow(self.comm.Irecv, recvs, tag, True), _Flow(self.comm.Isend, sends, tag, False)]
+        waiting = None
+        try:
+            while flows := [flow for flow in flows if flow.pending or flow.posted]:
+                for _ in _POLLS:
+                    if any([flow.advance() for flow in flows]):  # noqa: C419 - all must advance
+                        waiting = None
+                        break
+                else:
+                    waiting = waiting or Waiting([leg[0] for f in flows for leg in f.posted])
+                    yield waiting
+        finally:
+            for flow in flows:
+                flow.abandon()
+
+
+def complete(requests: list[MPI.Request], peers: Sequence[int]) -> Steps[None]:
+    waiting = Waiting(peers)
+    try:
+        while not MPI.Request.Testall(requests):
+            yield waiting
+    except BaseException:
+        abandon(requests)
+        raise
+
+
+def abandon(requests: Iterable[MPI.Request]) -> None:
+    _abandoned.extend(request for request in requests if request)
+
+
+class _Flow:
+    """The messages of one direction. A contiguous array goes as it is; the rest are packed."""
+
+    def __init__(self, post: Any, legs: Iterable[Leg], tag: int, incoming: bool) -> None:
+        self._post, self._tag, self._incoming = post, tag, incoming
+        self.pending: deque[tuple[int, Sequence[Array], int]] = deque()
+        self.posted: deque[tuple[int, MPI.Request, Sequence[Array] | None, Array]] = deque()
+        self._bytes = 0
+        for peer, parts in legs:
+            nbytes = sum([part.nbytes for part in parts])
+            if nbytes > _CHUNK:
+                for batch in batches(parts, _CHUNK):
+                    if nbytes := sum(part.nbytes for part in batch):
+                        self.pending.append((peer, batch, nbytes))
+            elif nbytes:
+                self.pending.append((peer, parts, nbytes))
+
+    def advance(self) -> bool:
+        """Posts what the window allows, and tells whether the oldest message has completed."""
+        while self.pending and self._bytes < _WINDOW_BYTES and len(self.posted) < _WINDOW_MESSAGES:
+            peer, parts, nbytes = self.pending.popleft()
+            direct = len(parts) == 1 and parts[0].flags.c_contiguous
+            buffer = parts[0].reshape(-1).view(np.uint8) if direct else np.empty(nbytes, np.uint8)
+            if not direct and not self._incoming:
+                engine.pack(parts, buffer)
+            request = self._post((buffer, MPI.BYTE), peer, self._tag)
+            self.posted.append((peer, request, None if direct else parts, buffer))
+            self._bytes += nbytes
+        if not self.posted[0][1].Test():
+            return False
+        _, _, packed, buffer = self.posted.popleft()
+        self._bytes -= len(buffer)
+        if packed and self._incoming:
+            engine.unpack(packed, buffer)
+        return True
+
+    def abandon(self) -> None:
+        for _, request, _, _ in self.posted:
+            if self._incoming and request:
+                request.Cancel()
+            abandon([request])
