@@ -73,7 +73,11 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def overlap(a: Array, b: Array) -> bool:
     """Whether the two may share memory. Where that is hard to decide, the answer is yes."""
     if on_device(a) or on_device(b):
-        return on_device(a) and on_device(b) and bool(cupy().may_share_memory(a, b))
+        # CuPy's own test misses views of one allocation that came separately through DLPack.
+        if on_device(a) != on_device(b) or not a.nbytes or not b.nbytes:
+            return False
+        (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+        return a_low < b_high and b_low < a_high
     return bool(np.may_share_memory(a, b, _OVERLAP_EFFORT))  # type: ignore[arg-type, unused-ignore]
 
 

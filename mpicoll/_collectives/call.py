@@ -12,6 +12,8 @@ import numpy as np
 from mpicoll import _places
 from mpicoll._collectives import disputes
 from mpicoll._collectives.disputes import Statement, Terms
+from mpicoll._collectives.mailbox import Mailbox
+from mpicoll._launch.settings import UNSET, checked_timeout
 from mpicoll._layout import Layout
 from mpicoll._transport import notes
 from mpicoll._transport.base import HostTransport, Merge, Transport
@@ -19,9 +21,19 @@ from mpicoll._transport.steps import Steps, Waiting
 from mpicoll._transport.topology import Topology
 
 _T = TypeVar("_T")
+_Operation = TypeVar("_Operation", bound=Callable[..., Any])
 
 # Yielded by a call that has read its arguments, and waits for its turn in the queue.
 QUEUED = Waiting((), moving=False)
+
+
+# Operations that involve only some ranks, and do not queue behind collectives.
+PAIRWISE: set[Callable[..., Any]] = set()
+
+
+def pairwise(operation: _Operation) -> _Operation:
+    PAIRWISE.add(operation)
+    return operation
 
 
 class Settled(Exception):
@@ -37,7 +49,9 @@ class Context(Protocol):
     rank: int
     size: int
     check: bool
+    timeout: float | None
     guards: int
+    mailbox: Mailbox
     host: HostTransport
     topology: Topology
 
@@ -59,7 +73,12 @@ class Call:
 
     def __init__(self, context: Context, name: str, arguments: Mapping[str, Any]) -> None:
         self.context, self.name, self.arguments = context, name, arguments
-        self.rank, self.size = context.rank, context.size
+        self.rank, self.size, self.timeout = context.rank, context.size, context.timeout
+
+    def limit(self, timeout: Any) -> None:
+        """Takes the call's own ``timeout`` argument."""
+        if timeout is not UNSET:
+            self.timeout = checked_timeout(timeout, self.name)
 
     def rank_in(self, value: Any, name: str) -> int:
         try:
@@ -71,6 +90,12 @@ class Call:
                 f"{self.name}: {name} is {rank}, but the ranks are 0 to {self.size - 1}"
             )
         return rank
+
+    def begin(self) -> Steps[None]:
+        """Takes the place of ``open`` in a call that needs no agreement."""
+        self.opened = True
+        if self.place is not None:
+            yield QUEUED
 
     def open(self, terms: Terms, body: bytes = b"", merge: Merge = b"".join) -> Steps[bytes]:
         """Meets the other ranks, and gives the merge of their bodies if all agree on the terms."""
@@ -91,8 +116,8 @@ class Call:
 
     def refuse(self, error: Exception) -> Steps[NoReturn]:
         """Takes the place of ``open`` or ``confirm`` on a rank whose own arguments are bad."""
-        if not self.opened and self.place is not None:
-            yield QUEUED
+        if not self.opened:
+            yield from self.begin()
         yield from self.context.host.meet(0, b"", b"".join)
         return (yield from self.dispute(error=error))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from mpicoll import _ranks
 from mpicoll._arrays import as_array, on_device
+from mpicoll._launch.settings import UNSET
 from mpicoll.errors import Error, MismatchError, PeerError
 
 # What ranks must agree on, by name.
@@ -94,7 +95,7 @@ def show(call: str, arguments: Mapping[str, Any]) -> str:
     words = [
         _show(value) if name == "x" else f"{name}={_show(value)}"
         for name, value in arguments.items()
-        if value is not None and value is not False and not name.startswith("_")
+        if value is not None and value is not False and value is not UNSET and name[0] != "_"
     ]
     return f"{call}({', '.join(words)})"
 

@@ -1,12 +1,10 @@
 """The gate that every call passes: order, agreement, deadline and trace, each in one place."""
 
-import contextlib
 import logging
-import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,21 +12,18 @@ from mpi4py import MPI
 
 from mpicoll import _places
 from mpicoll._collectives import disputes, queue
-from mpicoll._collectives.call import Call, Settled
+from mpicoll._collectives.call import PAIRWISE, Call, Settled
 from mpicoll._collectives.mailbox import Mailbox
-from mpicoll._collectives.queue import Queue, Task
-from mpicoll._control.channel import Cause, Channel, Group, threaded, waiting_in
-from mpicoll._control.stalls import Departed, Watch
+from mpicoll._collectives.waits import TaskHandle, Wait
+from mpicoll._control.channel import Cause, Channel, Group, threaded
 from mpicoll._core import engine
-from mpicoll._handles import Handle, seconds
-from mpicoll._launch.settings import UNSET, Settings, checked_timeout
-from mpicoll._pacing import pause
+from mpicoll._launch.settings import Settings
 from mpicoll._trace import recorder
 from mpicoll._transport import choice, notes
 from mpicoll._transport.base import HostTransport, Transport
 from mpicoll._transport.mpi import MpiTransport
 from mpicoll._transport.shm import ShmTransport
-from mpicoll._transport.steps import Steps, Waiting
+from mpicoll._transport.steps import Steps
 from mpicoll._transport.topology import Topology
 from mpicoll._transport.wire import Wire
 from mpicoll.errors import Error
@@ -41,7 +36,7 @@ open_gates: dict["Gate", None] = {}
 
 
 class Gate:
-    """The state of one communicator. It owns both MPI communicators that it is given."""
+    """The state of one communicator. ``members`` are its ranks' numbers on the channel."""
 
     def __init__(
         self,
@@ -49,7 +44,7 @@ class Gate:
         public: MPI.Intracomm,
         channel: Channel,
         key: int,
-        members: list[int],
+        members: Sequence[int],
         topology: Topology,
         settings: Settings,
     ) -> None:
@@ -61,38 +56,231 @@ class Gate:
         self.wire = Wire(private, key)
         self.mailbox = Mailbox(self.wire)
         self.host: HostTransport = MpiTransport(self.wire, range(self.size))
-        self.report = ""
         self.lane: engine.Lane | None = None
         self._device: Transport | None = None
-        # Collectives of the general path. The lane counts its own.
-        self._issued = self._settled = 0
+        # Collectives of the general path, of which the set-up is number 0. The lane counts its own.
+        self._issued = self._settled = -1
         self._in_use = threading.Lock()
-        self._queue = Queue(self._release_lane, self.abandon)
+        self._queue = queue.Queue(self._release_lane, self.abandon)
         self._recorder = recorder(MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size())
         self.group = Group(channel, key, members, self._counts)
         open_gates[self] = None
 
-    def connect(self) -> None:
-        """Moves from MPI alone to the best transport. Collective."""
-
         def init(call: Call) -> Steps[tuple[HostTransport, str]]:
-            call.opened = True
-            return choice.choose(self.host, self.wire, self.topology, self.settings.transport)
+            call.opened, call.timeout = True, settings.init_timeout
+            return choice.choose(self.host, self.wire, topology, settings.transport)
 
-        self.host, self.report = self._run(init, {}, self.settings.init_timeout, number=0)
+        self.host, self.report = self.run(init)
         if isinstance(self.host, ShmTransport) and self._recorder is None:
-            self.lane = engine.Lane(self.host.node, partial(self._await_lane, self.host), self.abandon)
+            self.lane = engine.Lane(self.host.node, self._await_lane, self.abandon)
 
-    def run(self, operation: Operation, timeout: Any = UNSET, /, **arguments: Any) -> Any:
-        """Makes a collective call, and gives its result."""
-        return self._run(operation, arguments, timeout, number=None)
+    def run(self, operation: Operation, /, **arguments: Any) -> Any:
+        """Makes a call, and gives its result."""
+        call = self._admit(operation, arguments)
+        try:
+            if not (self._queue.messages if call.number is None else self._queue.collectives):
+                return self._drive(call, self._steps(call, operation))
+            handle = self._enqueue(call, operation)
+            try:
+                return handle.wait()
+            except BaseException as error:
+                if not handle.task.finished:
+                    self.abandon(error)
+                raise
+        finally:
+            self._dismiss()
 
-    def run_alone(self, operation: Operation, timeout: Any = UNSET, /, **arguments: Any) -> Any:
-        """Makes a call that involves only some ranks, and does not queue behind collectives."""
-        return self._run(operation, arguments, timeout, number=-1)
+    def start(self, operation: Operation, /, **arguments: Any) -> TaskHandle:
+        call = self._admit(operation, arguments)
+        try:
+            handle = self._enqueue(call, operation)
+            if call.nbytes <= _EAGER_BYTES or not threaded():
+                self._queue.advance()
+            if not handle.task.finished:
+                queue.wake_worker()
+            return handle
+        finally:
+            self._dismiss()
 
-    def start(self, operation: Operation, timeout: Any = UNSET, /, **arguments: Any) -> Handle:
-        return self._start(operation, arguments, timeout, number=None)
+    def device_transport(self) -> Steps[Transport]:
+        if self._device is None:
+            from mpicoll._gpu.connect import connect
 
-    def start_alone(self, operation: Operation, timeout: Any = UNSET, /, **arguments: Any) -> Handle:
-        return self._start(operation, arguments, timeout, number=-1)
+            everyone = partial(notes.everyone, self.host)
+            choice, nodes = self.settings.gpu_transport, self.topology.node_of
+            try:
+                self._device = yield from connect(self.host, everyone, choice, nodes)
+            except Error as error:
+                error._echo = self.rank != 0
+                raise Settled(error) from None
+        return self._device
+
+    def close(self, how: str, reported: bool = False) -> None:
+        """Finishes the calls that have been started, and tells any rank that waits for this one."""
+        if self.closed:
+            return
+        self._take(how)
+        try:
+            if not reported:
+                self._drain()
+            self._shut(Cause(self.rank, how, reported), Error(f"rank {self.rank} {how}"), False)
+        finally:
+            self._dismiss()
+
+    def abandon(self, error: BaseException) -> None:
+        """Closes at once, because a call has broken off and the ranks are out of step."""
+        how = f"gave up after {disputes.summary(error).splitlines()[0]}"
+        self._shut(Cause(self.rank, how, True), error, True)
+
+    def check_open(self, name: str) -> None:
+        if self.closed:
+            raise Error(f"{name}: the communicator is closed, because {self.closed}")
+
+    def _admit(self, operation: Operation, arguments: dict[str, Any]) -> Call:
+        call = Call(self, operation.__name__, arguments)
+        if self.closed:
+            self.check_open(call.name)
+        self._take(call.name)
+        self.group.thread = threading.get_ident()
+        if operation not in PAIRWISE:
+            self._issued += 1
+            call.number = self._issued + self.lane.completed if self.lane else self._issued
+        return call
+
+    def _take(self, name: str) -> None:
+        if self._in_use.acquire(blocking=False):
+            if self.lane is None or not self.lane.hold():
+                return
+            self._dismiss()
+        raise Error(
+            f"{name}: another thread, or a signal handler, is in a call on this communicator. "
+            "Give each thread its own, from comm.split(0)."
+        )
+
+    def _dismiss(self) -> None:
+        self._release_lane()
+        self._in_use.release()
+
+    def _release_lane(self) -> None:
+        if self.lane is not None:
+            self.lane.release()
+
+    def _steps(self, call: Call, operation: Operation) -> Steps[Any]:
+        entered = self._recorder and time.monotonic()
+        try:
+            try:
+                result = yield from operation(call, **call.arguments)
+            except Exception as error:
+                if call.opened:
+                    raise
+                if call.number is not None:
+                    yield from call.refuse(error)
+                yield from call.begin()
+                raise Settled(error) from None
+        except Settled:
+            self._settled += call.number is not None
+            raise
+        self._settled += call.number is not None
+        if self._recorder and entered:
+            file, line, _ = call.place or _places.caller()
+            number, left = -1 if call.number is None else call.number, time.monotonic()
+            self._recorder.record(
+                self.group.key, number, call.name, file, line, call.nbytes,
+                entered, call.met or entered, left,
+            )  # fmt: skip
+        return result
+
+    def _drive(self, call: Call, steps: Steps[Any]) -> Any:
+        wait = None
+        try:
+            while True:
+                waiting = next(steps)
+                wait = wait or Wait(self.group, call)
+                queue.advance_all()
+                if self.closed:
+                    self.check_open(call.name)
+                wait.pause(waiting)
+        except StopIteration as stop:
+            return stop.value
+        except Settled as settled:
+            error = settled.error
+        except BaseException as broken:
+            steps.close()
+            self.abandon(broken)
+            raise
+        finally:
+            if wait:
+                wait.end()
+        raise error
+
+    def _await_lane(self, moving: bool) -> None:
+        host, lane = self.host, self.lane
+        if isinstance(host, ShmTransport) and lane is not None:
+            call = Call(self, lane.serving or "", {})
+            call.number = self._counts()[0]
+            self.group.thread = threading.get_ident()
+            self._drive(call, host.transfer() if moving else host.arrival())
+
+    def _enqueue(self, call: Call, operation: Operation) -> TaskHandle:
+        call.place = _places.caller()
+        task = queue.Task(call, self._steps(call, operation))
+        try:
+            task.step()  # Reads the arguments now, while they are as the caller meant them.
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        if self.lane is not None and call.number is not None:
+            self.lane.hold()
+        self._queue.add(task)
+        return TaskHandle(task, self._queue, self.group, self.abandon)
+
+    def _counts(self) -> tuple[int, int]:
+        lane = self.lane
+        if lane is None:
+            return self._issued, self._settled
+        return self._issued + lane.completed + bool(lane.serving), self._settled + lane.completed
+
+    def _drain(self) -> None:
+        """A receive that no message has matched is not waited for."""
+        self._queue.advance()
+        for task in self._queue.tasks():
+            if task.call.name != "recv" or task.waiting.moving:
+                try:
+                    TaskHandle(task, self._queue, self.group, self.abandon).wait()
+                except Exception as error:
+                    logging.getLogger("mpicoll").warning(
+                        "mpicoll: the %s started at %s failed on rank %d while closing: %s",
+                        *(task.call.name, task.call.place, self.rank, disputes.summary(error)),
+                    )
+
+    def _shut(self, cause: Cause, error: BaseException, failed: bool) -> None:
+        with self._queue.lock:
+            if self.closed:
+                return
+            self.closed = f"rank {cause.rank} {cause.text}"
+            if self.lane is not None:
+                self.lane.hold()
+            failed = failed or any(task.call.name != "recv" or task.waiting.moving for task in self._queue.tasks())
+            self._queue.cancel(error)
+        del open_gates[self]
+        self.group.leave(cause)
+        self.lane, self.host = None, MpiTransport(self.wire, range(self.size))
+        if self._device is not None:
+            self._device.close(failed)
+        # After a failure, messages may be in flight that a recycled communicator would receive.
+        if not failed:
+            self.wire.comm.Free()
+            if self.public:
+                self.public.Free()
+
+
+def _after_fork() -> None:
+    for gate in open_gates:
+        gate.closed = "this process was forked from a rank, and only the rank itself may use it"
+        if gate.lane is not None:
+            gate.lane.hold()
+    open_gates.clear()
+    queue.forget_all()
+
+
+os.register_at_fork(after_in_child=_after_fork)

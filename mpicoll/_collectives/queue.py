@@ -24,6 +24,7 @@ class Task:
         self.finished = False
         self.result: Any = None
         self.error: BaseException | None = None
+        self.wait: Any = None  # Made when someone first waits for it, which starts its deadline.
         self._stream = _current_stream()
 
     def step(self) -> None:
@@ -150,3 +151,7 @@ def _current_stream() -> tuple[Any, Any] | None:
         with contextlib.suppress(Exception):  # CuPy can be imported where there is no GPU.
             return cupy.cuda.Device(), cupy.cuda.get_current_stream()
     return None
+
+
+def forget_all() -> None:
+    _busy.clear()

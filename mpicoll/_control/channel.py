@@ -35,7 +35,7 @@ class Cause(NamedTuple):
 
 
 class Departure(NamedTuple):
-    completed: float  # Collectives that the rank had finished.
+    completed: int  # Collectives that the rank had finished.
     cause: Cause
 
 
@@ -65,6 +65,8 @@ class Group:
         self.rolls: dict[tuple[int, bool], tuple[int, float]] = {}
         # The collective, the report and the missing ranks of a roll call at a deadline.
         self.verdict: tuple[int, str, list[int]] | None = None
+        # Why a wait of this rank's had to end, if that was another rank's doing.
+        self.cause: Cause | None = None
         self._watched = {self.rank}
         with channel.lock:
             channel.groups[key] = self
@@ -86,7 +88,7 @@ class Group:
 
     def leave(self, cause: Cause) -> None:
         channel = self.channel
-        notice = self.key, self.rank, Departure(self.counts()[1], cause)
+        notice = self.key, self.rank, Departure(self.counts()[1], self.cause or cause)
         with channel.lock:
             del channel.groups[self.key]
             channel.left[self.key] = notice
@@ -177,7 +179,7 @@ class Channel:
         group = self.groups.get(key)
         if group is None:
             place = self.left[key][2].cause.text if key in self.left else "not in this communicator"
-            answer = Answer(0, None, place)
+            answer = Answer(-1, None, place)
         else:
             if roll is not None and asker < group.rolls.get(roll, (group.size,))[0]:
                 group.rolls[roll] = asker, time.monotonic()

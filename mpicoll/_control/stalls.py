@@ -28,13 +28,6 @@ _VERDICT_TIME = 6.0
 NO_ANSWER = "gave no answer"
 
 
-class Departed(PeerError):
-    """Keeps the first cause, so that ranks which close in turn all name it."""
-
-    __module__, __name__, __qualname__ = "mpicoll", "PeerError", "PeerError"
-    cause: Cause | None = None
-
-
 class Watch:
     def __init__(
         self, group: Group, call: str, number: int | None, timeout: float | None, raised: str | None
@@ -57,7 +50,7 @@ class Watch:
         group, waited = self._group, now - self._began
         group.watch(waiting.peers)
         group.channel.serve()
-        if self._raised and self._number and waited > _ANNOUNCE_AFTER:
+        if self._raised and self._number is not None and waited > _ANNOUNCE_AFTER:
             group.channel.announce(group.key, self._number, self._raised)
             self._raised = None
 
@@ -85,14 +78,12 @@ class Watch:
 
     def _hopeless(self, waiting: Waiting, now: float) -> PeerError | None:
         group, number = self._group, self._number
-        gone = [
-            peer
-            for peer in waiting.peers
-            if peer in group.departures and group.departures[peer].completed < (number or math.inf)
-        ]
+        needed = math.inf if number is None else number
+        left = group.departures
+        gone = [peer for peer in waiting.peers if peer in left and left[peer].completed < needed]
         if waiting.either and len(gone) < len(waiting.peers):
             gone = []
-        cause = group.departures[gone[0]].cause if gone else self._raised_in_guard(waiting.peers)
+        cause = left[gone[0]].cause if gone else self._raised_in_guard(waiting.peers)
         if cause is None:
             return None
         if number is None or not gone:
@@ -101,12 +92,12 @@ class Watch:
                 self._doomed = waiting, now
             if now - self._doomed[1] < _IN_FLIGHT:
                 return None
-        error = Departed(
+        error = PeerError(
             f"{self._title} cannot finish on rank {group.rank}: rank {cause.rank} {cause.text}\n"
             "The communicator is now closed. Every rank has to make the calls that its peers "
             "wait for before it leaves."
         )
-        error.cause = cause
+        group.cause = cause
         error._echo = cause.reported or (number is not None and group.rank != (cause.rank == 0))
         return error
 
@@ -153,7 +144,7 @@ class Watch:
         group, number = self._group, self._number
         ranks = sorted({group.rank, *waiting.peers}) if number is None else range(group.size)
         answers = group.ask(ranks, None if number is None else (number, fatal))
-        present = [r for r, answer in answers.items() if number and answer.issued >= number]
+        present = [r for r, answer in answers.items() if number is not None and answer.issued >= number]
         missing = sorted(set(ranks) - {group.rank, *present})
         if number is None:
             missing = missing or [group.rank]

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from mmap import mmap
 from typing import Any
 
@@ -37,7 +37,7 @@ class Node:
         """None if digests differ. A body too long for its slot is replaced by its length."""
 
     # These four plan a job. The caller keeps the arrays alive until `advance` has finished it.
-    def move(self, sends: dict[int, Any], recvs: dict[int, Any], cast: bool, /) -> None:
+    def move(self, sends: Mapping[int, Any], recvs: Mapping[int, Any], cast: bool, /) -> None:
         """With ``cast``, this rank's sends to itself go to all, and receives come from casts."""
 
     def reduce(self, kernel: int, x: Any, out: Any, root: int, /) -> None:
@@ -57,7 +57,9 @@ class Lane:
     @property
     def completed(self) -> int: ...
     @property
-    def busy(self) -> bool: ...
+    def serving(self) -> str | None:
+        """The name of the call that is on the lane."""
+
     def hold(self) -> bool:
         """Keeps new calls off the lane until ``release``, and tells whether one is on it."""
 

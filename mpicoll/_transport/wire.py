@@ -71,8 +71,8 @@ class Wire:
                 flow.abandon()
 
 
-def complete(requests: list[MPI.Request], peers: Sequence[int]) -> Steps[None]:
-    waiting = Waiting(peers)
+def complete(requests: list[MPI.Request], peers: Sequence[int], moving: bool = True) -> Steps[None]:
+    waiting = Waiting(peers, moving)
     try:
         while not MPI.Request.Testall(requests):
             yield waiting

@@ -200,7 +200,7 @@ void destroy(PyObject* self) {
 
 PyObject* hold(PyObject* self, PyObject*) {
     ++lane_of(self).holds;
-    return PyBool_FromLong(lane_of(self).busy);
+    return PyBool_FromLong(lane_of(self).serving != nullptr);
 }
 
 PyObject* release(PyObject* self, PyObject*) {
@@ -212,7 +212,7 @@ PyObject* completed(PyObject* self, void*) {
     return PyLong_FromUnsignedLongLong(lane_of(self).completed);
 }
 
-PyObject* busy(PyObject* self, void*) { return PyBool_FromLong(lane_of(self).busy); }
+PyObject* serving(PyObject* self, void*) { return Py_BuildValue("z", lane_of(self).serving); }
 
 PyMethodDef methods[] = {
     {"hold", hold, METH_NOARGS, nullptr},
@@ -222,7 +222,7 @@ PyMethodDef methods[] = {
 
 PyGetSetDef attributes[] = {
     {"completed", completed, nullptr, nullptr, nullptr},
-    {"busy", busy, nullptr, nullptr, nullptr},
+    {"serving", serving, nullptr, nullptr, nullptr},
     {},
 };
 

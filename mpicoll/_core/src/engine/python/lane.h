@@ -112,7 +112,8 @@ public:
     std::uint64_t completed = 0;
     // Calls of the general path that are running or queued, and other reasons to stay off the lane.
     int holds = 0;
-    bool busy = false, opened = false;
+    const char* serving = nullptr;  // The name of the call that is on the lane.
+    bool opened = false;
 
 private:
     void meet();

@@ -65,12 +65,12 @@ PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyO
     const auto& self = *reinterpret_cast<Shortcut*>(object);
     Lane& lane = *self.owner->lane;
     PyObject* bound[most_parameters] = {};
-    if (!lane.holds && !lane.busy &&
+    if (!lane.holds && !lane.serving &&
         bind(self, given, PyVectorcall_NARGS(flagged_count), names, bound)) {
-        lane.busy = true;
+        lane.serving = self.signature->name;
         lane.opened = false;
         PyObject* result = guarded([&] { return self.signature->serve(lane, bound).release(); });
-        lane.busy = false;
+        lane.serving = nullptr;
         if (result) return result;
         if (PyErr_Occurred() && lane.opened) return report_failure(*self.owner), nullptr;
         PyErr_Clear();
