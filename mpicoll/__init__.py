@@ -1,7 +1,14 @@
 """Fast, checked collectives for NumPy and CuPy arrays under MPI."""
 
+import importlib as _importlib
+import typing as _typing
+
+from mpicoll import strided
+from mpicoll._comm import Communicator
 from mpicoll._handles import Handle, wait_all, wait_any
+from mpicoll._init import init
 from mpicoll._layout import Layout
+from mpicoll._wildcard import ANY
 from mpicoll.errors import (
     CheckpointError,
     CommTimeout,
@@ -12,9 +19,14 @@ from mpicoll.errors import (
     PeerError,
 )
 
+if _typing.TYPE_CHECKING:
+    from mpicoll import io, nccl, params
+
 __all__ = [
+    "ANY",
     "CheckpointError",
     "CommTimeout",
+    "Communicator",
     "Error",
     "Handle",
     "LaunchError",
@@ -22,6 +34,20 @@ __all__ = [
     "MismatchError",
     "NcclError",
     "PeerError",
+    "init",
+    "io",
+    "nccl",
+    "params",
+    "strided",
     "wait_all",
     "wait_any",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Loads on first use what many programs never need."""
+    if name in ("io", "nccl", "params"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version(__name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

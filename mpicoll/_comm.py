@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -14,22 +13,20 @@ import numpy.typing as npt
 
 from mpicoll import _places
 from mpicoll._collectives import agreements, disputes, from_root, messages, objects
-from mpicoll._collectives.gate import Gate
 from mpicoll._collectives.messages import Message
-from mpicoll._control import stalls
 from mpicoll._core import engine
-from mpicoll._launch.library import load_mpi
 from mpicoll._launch.settings import UNSET, checked_timeout
 from mpicoll._launch.signals import SignalWatch
 from mpicoll._layout import checked_shape
 from mpicoll._methods import ArrayMethods
 from mpicoll._transport import arena
-from mpicoll._transport.topology import Topology
 from mpicoll._wildcard import ANY, Wildcard
 from mpicoll.errors import Error
 
 if TYPE_CHECKING:
     from mpi4py import MPI
+
+    from mpicoll._collectives.gate import Gate
 
 _ON_THE_LANE = (
     *("barrier", "allreduce", "reduce", "scan", "reduce_scatter"),
@@ -54,10 +51,11 @@ class Communicator(ArrayMethods):
         self._start = Starter(gate)
         self._transport_name, self._transport_report = gate.host.name, gate.report
         # A shortcut hides its method, and calls it for whatever the lane cannot serve.
-        for name in _ON_THE_LANE if gate.lane is not None else ():
-            method = getattr(self, name)
-            shortcut = engine.Shortcut(gate.lane, name, method)
-            setattr(self, name, functools.update_wrapper(shortcut, method))
+        if gate.lane is not None:
+            for name in _ON_THE_LANE:
+                method = getattr(self, name)
+                shortcut = engine.Shortcut(gate.lane, name, method)
+                setattr(self, name, functools.update_wrapper(shortcut, method))
 
     @property
     def rank(self) -> int:
@@ -120,7 +118,9 @@ class Communicator(ArrayMethods):
 
         Without a ``timeout``, the communicator's own applies, and raises ``CommTimeout``.
         """
-        found: Message | None = self._submit(messages.probe, source=source, tag=tag, timeout=timeout)
+        found: Message | None = self._submit(
+            messages.probe, source=source, tag=tag, timeout=timeout
+        )
         return found
 
     def broadcast_object(self, obj: Any = None, *, root: int = 0) -> Any:
@@ -218,32 +218,9 @@ class Communicator(ArrayMethods):
 
     def split(self, color: int | str | None, key: int = 0) -> Communicator | None:
         """A communicator of the ranks with this color, in order of ``key``. None gives None."""
-        gate, mpi = self._gate, load_mpi()
-        number, ranks = gate.run(agreements.split, color=color, key=key)
-        place = (ranks[0], ranks.index(gate.rank)) if ranks else (mpi.UNDEFINED, 0)
-        try:
-            private = gate.wire.comm.Split(*place)
-            if not ranks:
-                return None
-            public = private.Dup()
-        except mpi.Exception as error:
-            raise Error(
-                "split: MPI cannot make another communicator. Close those that are no longer "
-                f"needed; each uses two of MPI's.\n{error}"
-            ) from None
-        name = hashlib.blake2b(repr((gate.group.key, number, ranks[0])).encode(), digest_size=7)
-        labels = [gate.topology.node_of[rank] for rank in ranks]
-        child = Gate(
-            private,
-            public,
-            gate.group.channel,
-            int.from_bytes(name.digest()),
-            [gate.group.members[rank] for rank in ranks],
-            Topology(labels, place[1], gate.topology.crowded),
-            gate.settings,
-        )
-        child.timeout = gate.timeout
-        return Communicator(child)
+        number, ranks = self._gate.run(agreements.split, color=color, key=key)
+        child = self._gate.child(number, ranks)
+        return child and Communicator(child)
 
     def close(self) -> None:
         """Finishes started calls and frees the communicator. It never finalises MPI."""
@@ -279,7 +256,7 @@ class Communicator(ArrayMethods):
         """Where each rank's code is now. It waits a short time for the answers."""
         ranks = list(ranks)
         answers = self._gate.group.ask(ranks)
-        return {rank: stalls.whereabouts(answers.get(rank)) for rank in ranks}
+        return {rank: str(answers.get(rank, "gave no answer")) for rank in ranks}
 
     def _departed(self, ranks: Iterable[int]) -> list[int]:
         """Those known to have left. The news takes a moment, so a long wait asks repeatedly."""

@@ -1,15 +1,11 @@
 """``mpicoll.init``. Nothing that needs an MPI library is imported before it is called."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
+from mpicoll._comm import Communicator
 from mpicoll._launch import hooks
 from mpicoll._launch.settings import UNSET, Settings, resolve
 from mpicoll._launch.start import start_mpi
-
-if TYPE_CHECKING:
-    from mpicoll._comm import Communicator
 
 
 def init(
@@ -53,7 +49,6 @@ def init(
     if started if settings.abort_on_error is None else settings.abort_on_error:
         hooks.install()
 
-    from mpicoll._comm import Communicator
     from mpicoll._join import join
 
     return Communicator(join(mpi_comm, settings, refusal))

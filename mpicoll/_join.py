@@ -109,5 +109,7 @@ def _leave() -> None:
     # `python -m mpi4py` ends a failed job only after this, and does not tell whether it will.
     failing = error is not None or "mpi4py.run" in sys.modules
     if not linger(_LINGER_IF_FAILING if failing else math.inf):
-        sys.stderr.write("mpicoll: some ranks still give no answer, so the job cannot end cleanly\n")
+        sys.stderr.write(
+            "mpicoll: some ranks still give no answer, so the job cannot end cleanly\n"
+        )
         hooks.abort(1)

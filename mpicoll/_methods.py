@@ -183,4 +183,6 @@ class ArrayMethods:
 
         Corners are filled too. Cells outside a boundary that is not periodic are left alone.
         """
-        return self._submit(blocks.exchange_halo, x=x, layout=layout, width=width, periodic=periodic)
+        return self._submit(
+            blocks.exchange_halo, x=x, layout=layout, width=width, periodic=periodic
+        )

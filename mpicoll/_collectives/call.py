@@ -5,20 +5,22 @@ import operator
 import time
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
 from mpicoll import _places
 from mpicoll._collectives import disputes
 from mpicoll._collectives.disputes import Statement, Terms
-from mpicoll._collectives.mailbox import Mailbox
 from mpicoll._launch.settings import UNSET, checked_timeout
 from mpicoll._layout import Layout
 from mpicoll._transport import notes
 from mpicoll._transport.base import HostTransport, Merge, Transport
 from mpicoll._transport.steps import Steps, Waiting
 from mpicoll._transport.topology import Topology
+
+if TYPE_CHECKING:
+    from mpicoll._collectives.mailbox import Mailbox
 
 _T = TypeVar("_T")
 _Operation = TypeVar("_Operation", bound=Callable[..., Any])
@@ -51,7 +53,7 @@ class Context(Protocol):
     check: bool
     timeout: float | None
     guards: int
-    mailbox: Mailbox
+    mailbox: "Mailbox"
     host: HostTransport
     topology: Topology
 

@@ -153,7 +153,9 @@ def _deal(
     boxes = yield from indices(whole, cuts, [note[2] for note in others])
 
     def form_of(rank: int) -> Form:
-        lengths = [len(range(*s.indices(n))) for s, n in zip(boxes[rank], whole.shape, strict=False)]
+        lengths = [
+            len(range(*s.indices(n))) for s, n in zip(boxes[rank], whole.shape, strict=False)
+        ]
         return Form((*lengths, *whole.shape[len(lengths) :]), whole.dtype, whole.device)
 
     def prepare() -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """The gate that every call passes: order, agreement, deadline and trace, each in one place."""
 
+import dataclasses
+import hashlib
 import logging
 import os
 import threading
@@ -101,6 +103,27 @@ class Gate:
             return handle
         finally:
             self._dismiss()
+
+    def child(self, number: int, ranks: Sequence[int]) -> "Gate | None":
+        """The communicator of these ranks, as split ``number`` has agreed. Collective."""
+        first, rank = (ranks[0], ranks.index(self.rank)) if ranks else (MPI.UNDEFINED, 0)
+        try:
+            private = self.wire.comm.Split(first, rank)
+            if not ranks:
+                return None
+            public = private.Dup()
+        except MPI.Exception as error:
+            raise Error(
+                "split: MPI cannot make another communicator. Close those that are no longer "
+                f"needed; each uses two of MPI's.\n{error}"
+            ) from None
+        name = hashlib.blake2b(repr((self.group.key, number, first)).encode(), digest_size=7)
+        members = [self.group.members[each] for each in ranks]
+        labels = [self.topology.node_of[each] for each in ranks]
+        topology = Topology(labels, rank, self.topology.crowded)
+        settings = dataclasses.replace(self.settings, timeout=self.timeout)
+        key = int.from_bytes(name.digest())
+        return Gate(private, public, self.group.channel, key, members, topology, settings)
 
     def device_transport(self) -> Steps[Transport]:
         if self._device is None:
@@ -260,7 +283,9 @@ class Gate:
             self.closed = f"rank {cause.rank} {cause.text}"
             if self.lane is not None:
                 self.lane.hold()
-            failed = failed or any(task.call.name != "recv" or task.waiting.moving for task in self._queue.tasks())
+            failed = failed or any(
+                task.call.name != "recv" or task.waiting.moving for task in self._queue.tasks()
+            )
             self._queue.cancel(error)
         del open_gates[self]
         self.group.leave(cause)

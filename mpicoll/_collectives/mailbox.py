@@ -43,7 +43,9 @@ class Mailbox:
         return self.wire.spare_tags[self._tags_used % len(self.wire.spare_tags)]
 
     def post(self, dest: int, tag: int, about: Any, data: bytes | int) -> Steps[None]:
-        request = self.wire.comm.Isend(marshal.dumps((tag, about, data)), dest, self.wire.envelope_tag)
+        request = self.wire.comm.Isend(
+            marshal.dumps((tag, about, data)), dest, self.wire.envelope_tag
+        )
         return complete([request], [dest], moving=False)
 
     def claim(self, source: int | Wildcard, tag: int | Wildcard) -> Steps[Envelope]:
@@ -74,7 +76,9 @@ class Mailbox:
         while (message := comm.Improbe(MPI.ANY_SOURCE, self.wire.envelope_tag, status)) is not None:
             buffer = bytearray(status.Get_count())
             message.Recv(buffer)
-            self._deliver(Envelope(status.Get_source(), *marshal.loads(buffer)), len(self._unclaimed))
+            self._deliver(
+                Envelope(status.Get_source(), *marshal.loads(buffer)), len(self._unclaimed)
+            )
 
     def _deliver(self, envelope: Envelope, position: int) -> None:
         for want in self._wants:

@@ -19,7 +19,9 @@ def fits(out: Sequence[Any] | None, form: Form) -> bool:
 
 
 def on_each_side(
-    call: Call, devices: Sequence[bool], move: Callable[[Transport, Callable[..., Any]], Steps[None]]
+    call: Call,
+    devices: Sequence[bool],
+    move: Callable[[Transport, Callable[..., Any]], Steps[None]],
 ) -> Steps[None]:
     """Runs ``move(transport, select)`` for the host's values, then for the GPU's.
 

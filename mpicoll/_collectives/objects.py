@@ -32,7 +32,9 @@ def scatter_object(call: Call, _objs: Any, root: Any) -> Steps[Any]:
     joined = sizes = None
     if call.rank_in(root, "root") == call.rank:
         if not np.iterable(_objs):
-            raise TypeError(f"{call.name}: the root must pass one object per rank, not {_objs!r:.80}")
+            raise TypeError(
+                f"{call.name}: the root must pass one object per rank, not {_objs!r:.80}"
+            )
         pieces = [pickled(call, obj) for obj in _objs]
         if len(pieces) != call.size:
             raise ValueError(

@@ -73,7 +73,9 @@ def scan(call: Call, x: Any, op: Any, exclusive: Any, out: Any) -> Steps[Any]:
         results = []
         for used, fold in enumerate(folds[: call.size - exclusive] or folds, 1):
             results.append((yield from scalars.settle(call, op, fold, used, "")))
-        return operand.finish(results[count - 1] if count else identity(call.name, op, results[0].dtype))
+        return operand.finish(
+            results[count - 1] if count else identity(call.name, op, results[0].dtype)
+        )
 
     (source,) = apart([operand.x], [operand.value.target], [operand.room])
     yield from call.open(terms)
@@ -107,7 +109,9 @@ def reduce_scatter(call: Call, x: Any, op: Any, axis: Any, sizes: Any, out: Any)
     most = max(transport.segment // call.size, _LEAST_SEGMENT) // how.fold.dtype.itemsize
     nothing = _arrays.empty((0,), how.fold.dtype, device)
     for indices in itertools.zip_longest(*(segments(piece.shape, most) for piece in pieces)):
-        views = [nothing if i is None else piece[i] for piece, i in zip(pieces, indices, strict=True)]
+        views = [
+            nothing if i is None else piece[i] for piece, i in zip(pieces, indices, strict=True)
+        ]
         index = indices[call.rank]
         own = _Segment(how, views[call.rank], nothing if index is None else room[index])
         flat = [own.x if r == call.rank else _flat(view, how) for r, view in enumerate(views)]

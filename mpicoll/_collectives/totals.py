@@ -9,10 +9,10 @@ import numpy as np
 
 from mpicoll import _exact
 from mpicoll._arrays import as_array, on_device, segments
+from mpicoll._collectives import scalars
 from mpicoll._collectives.call import Call
 from mpicoll._collectives.ops import recipe
 from mpicoll._collectives.values import ARRAY, NUMPY_SCALAR, Value, as_kind
-from mpicoll._collectives import scalars
 from mpicoll._transport.steps import Steps
 
 _STAGED = 1 << 22  # Elements of a device array that are on the host at one time.
@@ -78,7 +78,9 @@ def _best(pick: Callable[..., Any], candidates: list[Any]) -> Any:
 
 
 def _exactly(call: Call, *operands: Any, conjugate: bool = False) -> Steps[float | complex]:
-    arrays = [as_array(operand, call.name, name) for operand, name in zip(operands, "xy", strict=False)]
+    arrays = [
+        as_array(operand, call.name, name) for operand, name in zip(operands, "xy", strict=False)
+    ]
     call.nbytes = sum(array.nbytes for array in arrays)
     shapes = [array.shape for array in arrays]
     if len(set(shapes)) > 1:

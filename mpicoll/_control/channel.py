@@ -44,6 +44,9 @@ class Answer(NamedTuple):
     waiting_in: str | None
     place: str
 
+    def __str__(self) -> str:
+        return f"waiting in {self.waiting_in} at {self.place}" if self.waiting_in else self.place
+
 
 class Group:
     """One communicator, as the channel knows it. Its methods number ranks as that one does."""

@@ -25,8 +25,6 @@ _ANNOUNCE_AFTER = 0.5
 _STAGGER = 0.05  # For each doubling of the rank.
 _VERDICT_TIME = 6.0
 
-NO_ANSWER = "gave no answer"
-
 
 class Watch:
     def __init__(
@@ -144,7 +142,9 @@ class Watch:
         group, number = self._group, self._number
         ranks = sorted({group.rank, *waiting.peers}) if number is None else range(group.size)
         answers = group.ask(ranks, None if number is None else (number, fatal))
-        present = [r for r, answer in answers.items() if number is not None and answer.issued >= number]
+        present = [
+            r for r, answer in answers.items() if number is not None and answer.issued >= number
+        ]
         missing = sorted(set(ranks) - {group.rank, *present})
         if number is None:
             missing = missing or [group.rank]
@@ -165,15 +165,9 @@ class Watch:
         return absence, table, missing, [rank for rank in present if rank != group.rank]
 
 
-def whereabouts(answer: Answer | None) -> str:
-    if answer is None:
-        return NO_ANSWER
-    return f"waiting in {answer.waiting_in} at {answer.place}" if answer.waiting_in else answer.place
-
-
 def _row(answer: Answer | None, present: bool) -> tuple[str, str]:
     if answer is None:
-        return NO_ANSWER, ""
+        return "gave no answer", ""
     if answer.waiting_in:
         return f"waiting in {answer.waiting_in}", answer.place
     return "has started it" if present else "absent", answer.place

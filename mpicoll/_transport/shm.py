@@ -59,7 +59,9 @@ class ShmTransport(HostTransport):
             return None
         if int in map(type, bodies):
             spilled = {
-                rank: [np.frombuffer(body, np.uint8) if rank == self.rank else np.empty(n, np.uint8)]
+                rank: [
+                    np.frombuffer(body, np.uint8) if rank == self.rank else np.empty(n, np.uint8)
+                ]
                 for rank, n in enumerate(bodies)
                 if isinstance(n, int)
             }

@@ -33,7 +33,9 @@ class TwoLevelTransport(HostTransport):
         self._strands = max(map(len, topology.nodes))
         # For each strand that this rank holds, the transport among its holders, ranked by node.
         self._across = {
-            strand: MpiTransport(wire, [node[self._holder(strand, node)] for node in topology.nodes])
+            strand: MpiTransport(
+                wire, [node[self._holder(strand, node)] for node in topology.nodes]
+            )
             for strand in range(self._strands)
             if self._holder(strand, topology.local) == local.rank
         }
@@ -100,11 +102,15 @@ class TwoLevelTransport(HostTransport):
         for strand, across in self._across.items():
             if strand < count:
                 span = total[edges[strand] : edges[strand + 1]]
-                yield from across.reduce(fold, span, span if node in (None, across.rank) else None, node)
+                yield from across.reduce(
+                    fold, span, span if node in (None, across.rank) else None, node
+                )
         if root is None:
             yield from local.allgather(None, [[total[share]] for share in shares])
         elif root == self.rank:
-            others = {rank: [total[share]] for rank, share in enumerate(shares) if rank != local.rank}
+            others = {
+                rank: [total[share]] for rank, share in enumerate(shares) if rank != local.rank
+            }
             yield from local.exchange({}, others)
         elif node == topology.node:
             yield from local.exchange({self._local_rank[root]: [own]}, {})

@@ -55,7 +55,10 @@ class Wire:
 
         This cannot deadlock if one order of all the ranks' legs agrees with each of the lists.
         """
-        flows = [_Flow(self.comm.Irecv, recvs, tag, True), _Flow(self.comm.Isend, sends, tag, False)]
+        flows = [
+            _Flow(self.comm.Irecv, recvs, tag, True),
+            _Flow(self.comm.Isend, sends, tag, False),
+        ]
         waiting = None
         try:
             while flows := [flow for flow in flows if flow.pending or flow.posted]:
