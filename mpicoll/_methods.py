@@ -75,7 +75,7 @@ class ArrayMethods:
         sizes: Sequence[int] | None = None,
         out: Any = None,
     ) -> Any:
-        """This rank's piece of the root's array, cut as ``np.array_split`` does or into ``sizes``."""
+        """This rank's piece of the root's array, cut as by ``np.array_split`` or ``sizes``."""
         return self._submit(from_root.scatter, x=x, axis=axis, root=root, sizes=sizes, out=out)
 
     def alltoall(
@@ -115,7 +115,7 @@ class ArrayMethods:
         return self._submit(totals.argmin, x=x)
 
     def exact_sum(self, x: Any) -> Any:
-        """The sum of all elements on all ranks, rounded once, so the same on any number of ranks."""
+        """The sum of all elements on all ranks, rounded once: the same on any number of ranks."""
         return self._submit(totals.exact_sum, x=x)
 
     def exact_dot(self, x: Any, y: Any) -> Any:
@@ -165,7 +165,7 @@ class ArrayMethods:
         return self._submit(from_root.distribute, x=x, layout=layout, root=root, out=out)
 
     def assemble(self, x: Any, layout: Layout, *, root: int | None = None, out: Any = None) -> Any:
-        """The whole array from the ranks' blocks: on all ranks, or on ``root`` and None elsewhere."""
+        """The whole array from the ranks' blocks: on all, or on ``root`` and None elsewhere."""
         return self._submit(blocks.assemble, x=x, layout=layout, root=root, out=out)
 
     def redistribute(self, x: Any, src: Layout, dst: Layout, *, out: Any = None) -> Any:

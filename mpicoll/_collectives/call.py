@@ -139,7 +139,7 @@ class Call:
         return prepared
 
     def dispute(self, term: str | None = None, error: Exception | None = None) -> Steps[NoReturn]:
-        """Raises on all ranks, once each has said what it called. ``term`` is what they differ in."""
+        """Raises on all ranks, once each has said what it called. They differ in ``term``."""
         mine = Statement(
             self.name,
             tuple((name, _canonical(value)) for name, value in self.terms),

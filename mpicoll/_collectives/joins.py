@@ -14,7 +14,7 @@ from mpicoll._collectives.values import Bundle, Form, Value, apart
 from mpicoll._pieces import checked_axis, checked_sizes, cut
 from mpicoll._transport.steps import Steps
 
-# What a rank tells of each value: its form, the form of its `out`, and whether it is a loose scalar.
+# What a rank tells of each value: its form, that of its `out`, and its masks if it is a scalar.
 _Piece = tuple[Any, Any, Any]
 
 

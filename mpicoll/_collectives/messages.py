@@ -1,5 +1,6 @@
 """Point-to-point calls. Device arrays travel through host memory."""
 
+import contextlib
 import operator
 import time
 from typing import Any, NamedTuple
@@ -57,10 +58,9 @@ def sendrecv(call: Call, x: Any, dest: Any, source: Any, tag: Any, out: Any) -> 
     if dest is not None:
         value = Value(call.name, x, None)
         array = _on_host(value)
-        try:
-            (array,) = apart([array], [_arrays.as_array(out, call.name)])
-        except TypeError:
-            pass  # There is no `out`, or a bad one, which the receiving half will report.
+        if out is not None:
+            with contextlib.suppress(Exception):  # The receiving half reports a bad `out`.
+                (array,) = apart([array], [_arrays.as_array(out, call.name)])
         halves.insert(0, _send(call, array, value.form(), dest, tag, False))
     yield from call.begin()
     yield from together(*halves)

@@ -170,7 +170,7 @@ def _rides(operand: _Operand) -> bool:
 
 
 def _prefixes(call: Call, terms: Any, op: Op, loose: Sequence[_Operand]) -> Steps[list[list[Any]]]:
-    """Opens the call, and gives for each scalar its folds over the first one, two and more ranks."""
+    """Opens the call, and gives each scalar's folds over the first one, two and more ranks."""
     mine = call.rank, [scalars.term_of(operand.value) for operand in loose]
     by_rank = [each for _, each in sorted((yield from call.open_with(terms, mine)))]
     return [scalars.prefixes(op, column) for column in zip(*by_rank, strict=True)]

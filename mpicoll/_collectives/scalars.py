@@ -27,9 +27,9 @@ TERM = "Python or 64-bit scalar"
 _DTYPES = [np.dtype(name) for name in ("bool", "int64", "uint64", "float64", "complex128")]
 _BITS = {dtype: 1 << index for index, dtype in enumerate(_DTYPES)}
 
-# A *term* stands for one rank's scalar, or for the fold of several. It holds the dtypes of the Python
-# numbers among them; those of the others; those that cannot be widened, being arrays or having an
-# `out`; and the value, which is None after an overflow.
+# A *term* stands for one rank's scalar, or for the fold of several. It holds the dtypes of the
+# Python numbers among them; those of the others; those that cannot be widened, being arrays or
+# having an `out`; and the value, which is None after an overflow.
 
 
 def is_loose(value: Value) -> bool:

@@ -196,7 +196,7 @@ def apart(
 ) -> list[Array]:
     """The sources, with a copy in the place of each that a target would overwrite.
 
-    ``in_place[i]`` says that source ``i`` may be exactly the elements of target ``i`` that it names.
+    Source ``i`` is kept if the one target that it overlaps is ``in_place[i]``, element for element.
     """
     targets = [target for target in targets if target is not None]
     if not targets:

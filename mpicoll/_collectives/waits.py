@@ -70,7 +70,8 @@ class TaskHandle(Handle):
         return task.result
 
     def __repr__(self) -> str:
-        return f"<mpicoll.Handle of {self.task.call.name}, {'done' if self.task.finished else 'running'}>"
+        state = "done" if self.task.finished else "running"
+        return f"<mpicoll.Handle of {self.task.call.name}, {state}>"
 
     def _poll(self, between: Callable[[Wait, Waiting], object]) -> bool:
         if not self.task.finished:

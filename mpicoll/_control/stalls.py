@@ -158,7 +158,7 @@ class Watch:
         table = _ranks.table((r, _row(answers.get(r), r in present)) for r in order)
         if len(answers) < len(ranks):
             table += "\n" + (
-                "A rank gives no answer if it is dead, cut off, or in native code that holds the GIL."
+                "A rank cannot answer if it is dead, cut off, or in C code that holds the GIL."
                 if threaded()
                 else "Without MPI_THREAD_MULTIPLE, a rank answers only while it is in mpicoll."
             )

@@ -1,7 +1,7 @@
 """Memory that the ranks of a node share, and that nobody else can open.
 
 It is a memfd, which the other ranks reach through /proc and which leaves nothing behind however the
-job ends. Where /proc does not allow that, it is a file in /dev/shm, unlinked once all have opened it.
+job ends. Where /proc does not allow that, it is a file in /dev/shm, unlinked once all have it.
 """
 
 import contextlib

@@ -1,8 +1,8 @@
 """The transport across nodes: shared memory within each node, and MPI between them.
 
 Large arrays are cut into as many *strands* as the fullest node has ranks. Every node deals the
-strands out to its ranks, and the ranks that hold the same strand carry it between the nodes. So each
-byte enters a node once, and all of a node's ranks share that work.
+strands out to its ranks, and the ranks that hold the same strand carry it between the nodes. So
+each byte enters a node once, and all of a node's ranks share that work.
 """
 
 import itertools
