@@ -13,6 +13,7 @@ from mpicoll._arrays import Array, native
 from mpicoll._layout import Layout
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _fs, _together
+from mpicoll.io._checkpoint.save import _checked_keep
 from mpicoll.params import _wire
 from mpicoll.params._placement import Placed
 from mpicoll.params._program import state_name
@@ -31,11 +32,12 @@ class _Entry(NamedTuple):
     local: Array  # this rank's block, or an empty array
 
 
-def note_for(path: _fs.Path, fs: _fs.FileSystem | None) -> _wire.SaveNote:
+def note_for(path: _fs.Path, fs: _fs.FileSystem | None, keep: int | None) -> _wire.SaveNote:
     """Where to save, in a form that means the same to a host with another working directory."""
     found, name = _fs.resolve(path, fs)
+    keep = _checked_keep(keep)
     try:
-        return _wire.SaveNote(name, pickle.dumps(found))
+        return _wire.SaveNote(name, keep, pickle.dumps(found))
     except Exception as error:
         raise TypeError(f"fs must be picklable, since the hosts use it: {error}") from None
 
@@ -45,18 +47,17 @@ def save(
     ranks: Sequence[int],
     variables: Mapping[str, Placed],
     shards: Mapping[int, Shard],
-    path: str,
-    pickled_fs: bytes,
+    note: _wire.SaveNote,
 ) -> None:
     """Collective on ``hosts``, whose ranks are ``ranks`` in the store's communicator."""
-    fs = _together.run(hosts, "save", lambda: pickle.loads(pickled_fs), error=CheckpointError)
+    fs = _together.run(hosts, "save", lambda: pickle.loads(note.fs), error=CheckpointError)
     values: dict[str, Any] = {}
     for name, placed, local in _entries(variables, shards):
         if placed.shape:
             values[name] = io.Block(local, _layout(placed, ranks))
         else:
             values[name] = hosts.broadcast(local, root=ranks.index(placed.blocks[0].rank))
-    io.save(hosts, path, values, fs=fs)
+    io.save(hosts, note.path, values, fs=fs, keep=note.keep)
 
 
 def restore(
@@ -70,11 +71,10 @@ def restore(
     stored = io.info(comm, path, fs=fs)
     entries = [e for e in _entries(variables, shards) if e.name in stored or e.name in variables]
     for name, placed, local in entries:
-        wanted = f"{local.dtype}{list(placed.shape)}"
+        wanted = _spell(placed.shape, local.dtype)
         if name not in stored:
             fault = f"it has no {name!r}, only {', '.join(map(repr, stored)):.400}"
-        elif (stored[name].shape, native(stored[name].dtype)) != (placed.shape, local.dtype):
-            found = f"{stored[name].dtype}{list(stored[name].shape)}"
+        elif (found := _spell(*stored[name])) != wanted:
             fault = f"{name!r} is {found} there, but {wanted} in the program"
         else:
             continue
@@ -84,6 +84,10 @@ def restore(
     layouts = {e.name: _layout(e.placed, range(comm.size)) for e in entries if e.placed.shape}
     out = {entry.name: entry.local for entry in entries}
     io.load(comm, path, layouts, names=list(out), out=out, fs=fs)
+
+
+def _spell(shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> str:
+    return "a plain Python value" if dtype is None else f"{native(dtype)}{list(shape)}"
 
 
 def _entries(variables: Mapping[str, Placed], shards: Mapping[int, Shard]) -> Iterator[_Entry]:

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from mpi4py import MPI
@@ -47,7 +47,7 @@ class Host:
         workers: Collection[int],
         shards: Mapping[int, Shard],
         sync: bool,
-        save: Callable[[str, Any], None],
+        save: Callable[[_wire.SaveNote], None],
     ) -> None:
         self._comm = comm
         self._mpi = mpi
@@ -220,8 +220,8 @@ class Host:
             if note.problem:
                 return Fault(PeerError, f"save failed on rank {worker}: {note.problem}", (), worker)
         calls = [
-            (worker, (f"{_wire.MEETINGS[kind]}({repr(notes[worker].path) if note else ''})",))
-            for worker, (kind, note) in sorted(self._parked.items())
+            (worker, (f"{_wire.MEETINGS[kind]}({notes.get(worker, '')})",))
+            for worker, (kind, _) in sorted(self._parked.items())
         ]
         if len({call for _, call in calls}) > 1:
             text = (
@@ -234,7 +234,7 @@ class Host:
             self._senders.clear()
         elif notes:
             try:
-                self._save(notes[first].path, notes[first].fs)
+                self._save(notes[first])
             except Exception as error:
                 return Fault.of(error)._replace(reporter=first)
         return None

@@ -96,16 +96,21 @@ class Store:
         self._client("wait").drain("wait", self._limit("wait", timeout))
 
     def save(
-        self, path: _fs.Path, *, fs: _fs.FileSystem | None = None, timeout: Timeout = ...
+        self,
+        path: _fs.Path,
+        *,
+        fs: _fs.FileSystem | None = None,
+        keep: int | None = None,
+        timeout: Timeout = ...,
     ) -> None:
         """Writes the variables and optimiser state as a checkpoint of ``mpicoll.io``.
 
         Every worker that has not closed calls it. It holds all updates sent before it, or in sync
-        mode all finished steps.
+        mode all finished steps. ``keep`` removes older checkpoints as it does in ``io.save``.
         """
         client, limit = self._client("save"), self._limit("save", timeout)
         try:
-            note, cause = _checkpoint.note_for(path, fs), None
+            note, cause = _checkpoint.note_for(path, fs, keep), None
         except Exception as error:
             note, cause = _wire.SaveNote(problem=str(error)), error
         try:

@@ -160,7 +160,7 @@ def _route(placed: Placed, rows: Any, call: str) -> tuple[_rows.Route, tuple[int
         raise TypeError(f"{call}: rows must be integers or a mask, but has dtype {given.dtype}")
     # The largest unsigned ids would turn into negative ones, which are in range.
     safe = given if np.can_cast(given.dtype, np.int64) else np.minimum(given, length)
-    ids = np.require(safe, np.int64, "CA").reshape(-1)
+    ids = np.require(safe, np.int64, ["C", "A"]).reshape(-1)
     found = kernels.route(ids, placed.row_edges)
     if isinstance(found, int):
         raise IndexError(

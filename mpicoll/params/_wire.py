@@ -49,8 +49,12 @@ class SaveNote(NamedTuple):
     """The body of SAVE, pickled."""
 
     path: str = ""
+    keep: int | None = None
     fs: bytes = b""  # pickled by itself, so that a host which cannot load it fails only the save
     problem: str = ""  # with this worker's arguments
+
+    def __str__(self) -> str:
+        return repr(self.path) + ("" if self.keep is None else f", keep={self.keep!r}")
 
 
 class Fault(NamedTuple):
