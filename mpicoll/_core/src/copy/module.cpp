@@ -1,10 +1,14 @@
-// mpicoll._core._copy: the planner for Python.
+// mpicoll._core._copy: the planner and the CPU executor for Python. Callers give the helpful
+// errors and see to overlap; the checks here only keep writes within bounds.
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
 
-#include "copy/plan.h"
+#include <new>
+
+#include "copy/join.h"
+#include "copy/kernels.h"
 
 namespace mpicoll::copy {
 namespace {
@@ -53,18 +57,137 @@ PyObject* plan(PyObject*, PyObject* args) {
                          plan.dst_offset, plan.src_offset, axes);
 }
 
+// Copies this small are over before another thread could make use of the GIL.
+constexpr Index kReleaseGilFrom = 32 << 10;
+
+// An array's geometry, kept apart from it because another thread may reshape it during the copy.
+const Index* keep_strides(PyArrayObject* array, std::vector<Index>& kept) {
+    const Index* strides = PyArray_STRIDES(array);
+    return &*kept.insert(kept.end(), strides, strides + PyArray_NDIM(array));
+}
+
+bool is_plain_array(PyObject* object) {
+    return PyArray_Check(object) &&
+           !PyDataType_REFCHK(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(object)));
+}
+
+// False unless the parts fill a writable destination exactly.
+bool describe(PyObject* target, PyObject* parts, int axis, Join& join, std::vector<Index>& kept) {
+    auto* dst = reinterpret_cast<PyArrayObject*>(target);
+    if (!is_plain_array(target) || !PyArray_ISWRITEABLE(dst)) return false;
+    const int ndim = PyArray_NDIM(dst);
+    if (axis < 0 || axis >= ndim) return false;
+    kept.reserve((PyTuple_GET_SIZE(parts) + 1) * ndim);
+    join = {PyArray_BYTES(dst),
+            keep_strides(dst, kept),
+            {PyArray_DIMS(dst), PyArray_DIMS(dst) + ndim},
+            axis,
+            PyArray_ITEMSIZE(dst),
+            {}};
+    Index left = join.shape[axis];
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(parts); ++i) {
+        if (!is_plain_array(PyTuple_GET_ITEM(parts, i))) return false;
+        auto* part = reinterpret_cast<PyArrayObject*>(PyTuple_GET_ITEM(parts, i));
+        if (PyArray_NDIM(part) != ndim || PyArray_ITEMSIZE(part) != join.itemsize) return false;
+        const Index* shape = PyArray_DIMS(part);
+        for (int other = 0; other < ndim; ++other) {
+            if (other != axis && shape[other] != join.shape[other]) return false;
+        }
+        if (shape[axis] > left) return false;
+        left -= shape[axis];
+        join.parts.push_back({PyArray_BYTES(part), keep_strides(part, kept), shape[axis]});
+    }
+    return !left && !join.parts.empty();
+}
+
+class WithoutGil {
+  public:
+    explicit WithoutGil(bool release) : state_(release ? PyEval_SaveThread() : nullptr) {}
+    ~WithoutGil() {
+        if (state_) PyEval_RestoreThread(state_);
+    }
+
+  private:
+    PyThreadState* state_;
+};
+
+PyObject* join(PyObject*, PyObject* args) try {
+    PyObject *dst, *parts;
+    int axis, streaming, threads;
+    if (!PyArg_ParseTuple(args, "OO!ipi", &dst, &PyTuple_Type, &parts, &axis, &streaming,
+                          &threads)) {
+        return nullptr;
+    }
+    Join join;
+    std::vector<Index> strides;
+    if (!describe(dst, parts, axis, join, strides)) {
+        PyErr_SetString(PyExc_ValueError,
+                        "join needs plain arrays that fill a writable one exactly");
+        return nullptr;
+    }
+    {
+        const WithoutGil scope(PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(dst)) >=
+                               kReleaseGilFrom);
+        copy_join(join, streaming ? Stores::streaming : Stores::cached, threads);
+    }
+    Py_RETURN_NONE;
+} catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+}
+
+PyObject* simd_levels(PyObject*, PyObject*) {
+    int count = 0;
+    while (supported_kernels(count)) ++count;
+    PyObject* names = PyTuple_New(count);
+    for (int i = 0; names && i < count; ++i) {
+        PyObject* name = PyUnicode_FromString(supported_kernels(i)->name);
+        if (name) {
+            PyTuple_SET_ITEM(names, i, name);
+        } else {
+            Py_CLEAR(names);
+        }
+    }
+    return names;
+}
+
+PyObject* use_simd(PyObject*, PyObject* name) {
+    for (int i = 0; PyUnicode_Check(name) && supported_kernels(i); ++i) {
+        if (PyUnicode_CompareWithASCIIString(name, supported_kernels(i)->name)) continue;
+        use_kernels(*supported_kernels(i));
+        Py_RETURN_NONE;
+    }
+    return PyErr_Format(PyExc_ValueError, "%R is not one of simd_levels()", name);
+}
+
 PyMethodDef functions[] = {
+    {"join", join, METH_VARARGS, "join(dst, parts, axis, streaming, threads)"},
+    {"simd_levels", simd_levels, METH_NOARGS, "The kernels that run here, the best last."},
+    {"use_simd", use_simd, METH_O, "Changes kernels, for tests. No copy may be running."},
     {"plan", plan, METH_VARARGS, "plan(shape, itemsize, dst_strides, src_strides)"},
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "mpicoll._core._copy", "Strided copies.", -1,
-                          functions, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT,
+                          "mpicoll._core._copy",
+                          "Strided copies.",
+                          -1,
+                          functions,
+                          nullptr,
+                          nullptr,
+                          nullptr,
+                          nullptr};
 
 }  // namespace
 }  // namespace mpicoll::copy
 
 PyMODINIT_FUNC PyInit__copy() {
+    using namespace mpicoll::copy;
     import_array();
-    return PyModule_Create(&mpicoll::copy::definition);
+    PyObject* module = PyModule_Create(&definition);
+    if (module && (PyModule_AddIntConstant(module, "STREAM_FROM", kStreamFrom) ||
+                   PyModule_AddIntConstant(module, "BYTES_PER_THREAD", kBytesPerThread) ||
+                   PyModule_AddIntConstant(module, "MOST_THREADS", kMostThreads))) {
+        Py_CLEAR(module);
+    }
+    return module;
 }
