@@ -1,0 +1,64 @@
+"""Runs the tests of device arrays: on the double, or with `make test-gpu` on real GPUs."""
+
+import re
+import shutil
+import sys
+
+import gpus
+import jobs
+import pytest
+
+from mpicoll.strided import _gpu
+
+LIMIT = 1800
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+pytestmark = pytest.mark.timeout(LIMIT + 60)
+
+
+def passes(command, folder, env, processes=1):
+    env = {**env, "MPICOLL_TEST_GPU_JOB": "1"}
+    done = jobs.run(command, cwd=folder, env=env, timeout=LIMIT, check=False)
+    if done.returncode:
+        pytest.fail(f"{done.stdout[-4000:]}\n{done.stderr}", pytrace=False)
+    assert len(re.findall(r"\d+ passed", done.stdout)) == processes, done.stdout
+    assert "double:" not in done.stderr, done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_the_kernel_compiles(architecture, tmp_path):
+    source = jobs.script(tmp_path, _gpu.source(), "copy.cu")
+    flags = [*_gpu.OPTIONS, f"-arch={architecture}", "-Werror=all-warnings", "-cubin"]
+    jobs.run(["nvcc", *flags, source], cwd=tmp_path, timeout=300)
+    assert b"copy_pieces" in (tmp_path / "copy.cubin").read_bytes()
+
+
+def test_one_process(tmp_path):
+    passes([sys.executable, *PYTEST, jobs.ROOT / "tests/gpu"], tmp_path, gpus.env())
+
+
+@gpus.needs_real
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_the_kernel_under_compute_sanitizer(tool, tmp_path):
+    tests = [jobs.ROOT / "tests/gpu/test_copies.py", "-k", "not 32_bits and not stream"]
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    passes([*sanitizer, sys.executable, *PYTEST, *tests], tmp_path, {})
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_on_ranks(ranks, tmp_path):
+    """On the double, 2 ranks imitate CuPy 14 with one GPU, and 3 ranks CuPy 13 with one each."""
+    env = gpus.env() if gpus.REAL else gpus.double(version=13 if ranks == 3 else 14)
+    tests = [jobs.ROOT / "tests/ranks/gpu", *(["--transports", "nccl"] if ranks == 1 else [])]
+    command = ["mpiexec", "-n", ranks, sys.executable, *PYTEST, "--with-mpi", *tests]
+    passes(command, tmp_path, env, ranks)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_benchmarks_run(ranks, tmp_path):
+    options = ["--device", "gpu", "--quick", "--turns", "1", "--seconds", "0"]
+    done = jobs.mpiexec(
+        ranks, "-m", "mpicoll", "bench", *options, cwd=tmp_path, env=gpus.env(), timeout=600
+    )
+    assert "concatenate 512 pieces" in done.stdout and "allreduce host time" in done.stdout
