@@ -209,6 +209,19 @@ def test_a_peer_that_never_joins_nccl_is_a_timeout(two):
     """)
 
 
+def test_the_progress_thread_wakes_no_other_gpu(two):
+    two("""
+        import time
+
+        world.select_device()
+        total(world)
+        handles = [world.start.allreduce(cupy.ones(1 << 18)), world.start.allreduce(np.ones(9))]
+        while not all(handle.task.finished for handle in handles):
+            time.sleep(0.01)
+        assert cupy._machine.woken == {rank}
+    """)
+
+
 def describe(env):
     source = "import json, mpicoll._gpu.devices as d; print(json.dumps(d.describe()))"
     return json.loads(jobs.run([sys.executable, "-c", source], env=env).stdout)

@@ -92,10 +92,9 @@ def _launch(ranks: Sequence[Rank]) -> None:
         _abort([rank.comm for rank in ranks])
         raise
     for rank in ranks:
-        with rank.x.device:
+        with streams.using(rank.x.data.device_id, rank.stream):
             if rank.finish:
-                with rank.stream:
-                    rank.finish()
+                rank.finish()
             streams.outlive((rank.x, rank.out), rank.stream)
 
 
@@ -177,7 +176,7 @@ class Call:
         count = self.count // self.size if name == "reduceScatter" else self.count
         with self.launching(given_streams, given_comms) as ranks:
             for rank in ranks:
-                with rank.x.device, rank.stream:
+                with streams.using(rank.x.data.device_id, rank.stream):
                     x, out, rank.finish = encoding.wrap(rank.x, rank.out)
                 rank.scratch += (x, out)
                 how, result = encoding.reduction, 0 if out is None else out.data.ptr

@@ -58,7 +58,7 @@ class Ipc(DeviceTransport):
         if failed:
             return  # A kernel here or on a peer may still be using any of the outboxes.
         cuda = cupy().cuda
-        with cuda.Device(self.device):
+        with streams.using(self.device, cuda.Stream.null):
             for peer, box in self._boxes.items():
                 if peer == self.rank:
                     _idle[self.device, self.segment].append(box.ptr)

@@ -22,7 +22,7 @@ _UFUNCS = """absolute add bitwise_and bitwise_or bitwise_xor conjugate cos divid
 floor_divide fmax fmin gcd greater greater_equal hypot invert isfinite isnan lcm less less_equal
 log logaddexp logaddexp2 logical_and logical_not logical_or logical_xor maximum minimum multiply
 negative not_equal power remainder sin sqrt square subtract true_divide"""
-_EAGER = """all allclose any arange argmax argmin array_equal concatenate cumsum dot eye linspace
+_EAGER = """all allclose any arange array_equal concatenate cumsum dot eye linspace
 max mean min nonzero prod stack sum take unique vdot where"""
 _TYPES = """bool_ complex64 complex128 dtype float16 float32 float64 inf int8 int16 int32 int64 nan
 newaxis pi uint8 uint16 uint32 uint64"""
@@ -39,6 +39,17 @@ def _add_at(array, index, values):
     _streams.launch(lambda: np.add.at(target, where, source))
 
 
+def _last_nan_first(pick):
+    """Of several NaNs, CuPy's argmax and argmin may give any."""
+
+    def index(host):
+        nans = np.flatnonzero(host != host)
+        return nans[-1] if len(nans) else pick(host)
+
+    return _array.eagerly(index)
+
+
+argmax, argmin = _last_nan_first(np.argmax), _last_nan_first(np.argmin)
 globals()["add"].at = _add_at
 
 

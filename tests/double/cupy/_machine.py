@@ -10,6 +10,8 @@ VERSION = int(os.environ.get("CUPY_DOUBLE_VERSION", "14"))
 # Any of: no-nccl, unique-id, init, launch, async-error, stall, ipc. A test may change the set.
 faults = set(filter(None, os.environ.get("CUPY_DOUBLE_FAULTS", "").split(",")))
 
+woken = set()  # for tests: the GPUs on which cudaSetDevice would have made a context
+
 _ERRORS = {
     1: "cudaErrorInvalidValue: invalid argument",
     2: "cudaErrorMemoryAllocation: out of memory",
@@ -78,7 +80,7 @@ def get_device():
 
 
 def set_device(device):
-    gpu_of(device)
+    woken.add(gpu_of(device))
     _thread.device = int(device)
 
 

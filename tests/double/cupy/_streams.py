@@ -146,7 +146,8 @@ def _stack(device):
 
 
 def get_current_stream(device_id=-1):
-    return _stack(_machine.get_device() if device_id == -1 else device_id)[-1]
+    device = _machine.get_device() if device_id == -1 else device_id
+    return vars(_thread).setdefault("current", {}).get(device, Stream.null)
 
 
 class Event:
@@ -198,19 +199,26 @@ class Stream:
     def __hash__(self):
         return self.ptr
 
-    def __enter__(self):
+    def use(self):
         device = _machine.get_device()
         if self.device_id not in (-1, device):
             raise RuntimeError(
                 f"The device that the stream is created on ({self.device_id}) does not match "
                 f"with the current device ({device})"
             )
-        _stack(device).append(self)
-        vars(_thread).setdefault("entered", []).append(device)
+        vars(_thread).setdefault("current", {})[device] = self
+        return self
+
+    def __enter__(self):
+        _stack(_machine.get_device()).append(self.use())
+        vars(_thread).setdefault("entered", []).append(_machine.get_device())
         return self
 
     def __exit__(self, *exc):
-        _stack(_thread.entered.pop()).pop()
+        """As in CuPy, this returns to the enclosing block's stream, not to one set by `use`."""
+        device = _thread.entered.pop()
+        _stack(device).pop()
+        _thread.current[device] = _stack(device)[-1]
 
     @property
     def done(self):

@@ -31,6 +31,20 @@ def test_a_call_follows_its_stream_and_outlives_its_input(comm, name, started):
     assert (later.get() == 7).all()
 
 
+def test_a_stream_chosen_with_use_stays_current(comm):
+    side = cupy.cuda.Stream().use()
+    try:
+        comm.start.allreduce(cupy.ones(3)).wait()
+        assert cupy.cuda.get_current_stream() == side
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+def test_the_first_of_several_nans_wins(comm):
+    x = cupy.asarray([1.0, np.nan, 2.0, np.nan])
+    assert comm.argmax(x)[1:] == comm.argmin(x)[1:] == (0, 1)
+
+
 def test_messages_follow_their_stream(comm):
     xs = samples(comm, 3000)
     right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
