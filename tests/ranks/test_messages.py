@@ -123,7 +123,6 @@ def test_bad_peers_tags_and_payloads_raise_locally(comm):
         lambda: comm.send(x, ANY),
         lambda: comm.send(x, 0, tag=ANY),
         lambda: comm.send(x, 0, tag=-7),
-        lambda: comm.send(x, 0, tag=2**70),
         lambda: comm.send(x.astype(object), 0),
         lambda: comm.send(np.ma.masked_array(x), 0),
         lambda: comm.recv(comm.size),

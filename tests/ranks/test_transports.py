@@ -31,7 +31,7 @@ def check_everything(comm, device):
         check(comm, device, name, samples(comm, length), INTO)
 
 
-@pytest.mark.parametrize("labels", placements(), ids=lambda labels: "".join(map(str, labels)))
+@pytest.mark.parametrize("labels", list(placements()), ids=lambda labels: "".join(map(str, labels)))
 def test_every_placement(open_comm, device, labels):
     comm = open_comm("auto", labels=[90 - label for label in labels])
     node = labels[RANK]
