@@ -1,7 +1,5 @@
 """What a suite is made of: cases, each a contest among ways to do the same work."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import platform
@@ -11,13 +9,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import mpicoll
 from mpicoll._bench import units
-
-if TYPE_CHECKING:
-    from mpi4py import MPI
+from mpicoll._comm import Communicator
 
 
 class Skip(Exception):
@@ -72,19 +67,20 @@ class Case:
 
 
 class Bench:
-    """What a suite is given. Using ``comm`` or ``folder`` for the first time is collective."""
+    """What a suite is given. ``mpi`` is a plain mpi4py communicator of the same ranks."""
 
     def __init__(
         self,
-        mpi: MPI.Intracomm,
+        comm: Communicator,
         *,
         quick: bool = False,
         sizes: Sequence[int] = (),
         scratch: Path = Path(),
     ) -> None:
-        self.mpi = mpi
-        self.rank = mpi.rank
-        self.size = mpi.size
+        self.comm = comm
+        self.mpi = comm.mpi
+        self.rank = comm.rank
+        self.size = comm.size
         self.quick = quick
         self._sizes = sizes
         self._scratch = scratch
@@ -102,13 +98,8 @@ class Bench:
             raise Skip(f"it needs {units.spell_bytes(nbytes)} of free memory for each rank")
 
     @functools.cached_property
-    def comm(self) -> mpicoll.Communicator:
-        """A communicator with default settings, over the ranks of ``mpi``."""
-        return mpicoll.init(self.mpi)
-
-    @functools.cached_property
     def folder(self) -> Path:
-        """An empty folder, the same on all ranks, which is removed after the run."""
+        """An empty folder for all ranks, removed after the run. Its first use is collective."""
         if self.rank == 0:
             self._made = Path(
                 tempfile.mkdtemp(prefix="mpicoll-bench-", dir=self._scratch)
@@ -118,11 +109,6 @@ class Bench:
     def remove_folder(self) -> None:
         if self._made:
             shutil.rmtree(self._made, ignore_errors=True)
-
-    def close(self) -> None:
-        self.remove_folder()
-        if "comm" in vars(self):
-            self.comm.close()
 
 
 def _free_memory() -> int:

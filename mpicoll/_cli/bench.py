@@ -10,10 +10,10 @@ import importlib.util
 import math
 import os
 import sys
-import traceback
 from pathlib import Path
 from types import ModuleType
 
+import mpicoll
 from mpicoll._bench import Bench, suites, units
 
 _TURNS, _SECONDS = 5, 0.25
@@ -74,21 +74,18 @@ def _seconds(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mpi4py import MPI
-
-    world = MPI.COMM_WORLD
-    bench = Bench(world.Dup(), quick=args.quick, sizes=args.sizes, scratch=args.folder)
+    try:
+        comm = mpicoll.init()
+    except mpicoll.LaunchError as error:
+        print(f"mpicoll bench: {error}", file=sys.stderr)
+        return 2
+    bench = Bench(comm, quick=args.quick, sizes=args.sizes, scratch=args.folder)
     try:
         status = _run(args, bench)
-        world.Barrier()
-        bench.close()
-    except BaseException:
-        if world.size == 1:
-            bench.close()
-            raise
-        traceback.print_exc()
+        comm.barrier()  # a rank that exits with a failure ends the job, printed or not
+    finally:
         bench.remove_folder()
-        world.Abort(1)
+    comm.close()
     return status
 
 

@@ -85,7 +85,9 @@ def _concatenate(torch: Any, dtype: str, count: int, shape: tuple[int, int], axi
     if torch:
         tensors = [torch.from_dlpack(part) for part in parts]
         ways["torch"] = partial(torch.cat, tensors, axis, out=torch.from_dlpack(out))
-    yield _contenders(ways, source, out, lambda: cupy().moveaxis(source, 0, axis).reshape(out.shape))
+    yield _contenders(
+        ways, source, out, lambda: cupy().moveaxis(source, 0, axis).reshape(out.shape)
+    )
 
 
 def _contenders(
