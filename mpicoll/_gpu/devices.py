@@ -60,7 +60,9 @@ def select(views: Sequence[list[Identity] | str], nodes: Sequence[int], rank: in
         lines = (f"On {_ranks.spell(ranks)}: {why}" for why, ranks in blind.items())
         raise LaunchError("\n".join(["select_device: every rank needs a GPU.", *lines]))
     local = {
-        r: gpus for r, gpus in enumerate(views) if nodes[r] == nodes[rank] and isinstance(gpus, list)
+        r: gpus
+        for r, gpus in enumerate(views)
+        if nodes[r] == nodes[rank] and isinstance(gpus, list)
     }
     device = _choose(list(local.values()))[list(local).index(rank)]
     cupy().cuda.Device(device).use()

@@ -1,5 +1,6 @@
 """Runs a communicator's call on the GPU of its arrays, and on the caller's stream there."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -30,39 +31,40 @@ def placed(call: Call, operation: Callable[..., Steps[Any]], bound: int | None) 
     elif bound is None and (call.place is None or not _has_gpu()):
         return operation(call, **call.arguments)
     call.on_device = bool(gpus) or bound is not None
-    return _on_gpu(call, operation, gpus.popitem()[0] if gpus else bound)
+    return _on_gpu(call, _holding(call, operation, bool(gpus)), next(iter(gpus), bound))
 
 
-def _on_gpu(call: Call, operation: Callable[..., Steps[Any]], device: int | None) -> Steps[Any]:
-    def deferred() -> Steps[Any]:
-        result = yield from operation(call, **call.arguments)
-        if call.on_device:
-            streams.outlive(call.arguments, stream)
-        return result
+def _holding(call: Call, operation: Callable[..., Steps[Any]], hold: bool) -> Steps[Any]:
+    result = yield from operation(call, **call.arguments)
+    if hold:
+        streams.outlive(call.arguments)
+    return result
 
-    cuda, steps = cupy().cuda, deferred()
+
+def _on_gpu(call: Call, steps: Steps[Any], device: int | None) -> Steps[Any]:
+    cuda = cupy().cuda
     current = cuda.runtime.getDevice()
     device = current if device is None else device
-    stream = cuda.get_current_stream(device)
     if call.place is None and device == current:
         return (yield from steps)
+    stream = cuda.get_current_stream(device)
     if stream.ptr == _PER_THREAD:
         stream = cuda.Stream.null  # It is ordered with that stream, and the same on every thread.
+
+    def there() -> contextlib.AbstractContextManager[None]:
+        """A call on host arrays must not wake the GPU."""
+        return streams.using(device, stream) if call.on_device else contextlib.nullcontext()
+
     try:
         while True:
-            # A call on host arrays must not wake the GPU.
-            if call.on_device:
-                with streams.using(device, stream):
-                    waiting = next(steps)
-            else:
+            with there():
                 waiting = next(steps)
             yield waiting
     except StopIteration as stop:
         return stop.value
     except GeneratorExit:
-        if call.on_device:
-            with streams.using(device, stream):
-                steps.close()
+        with there():
+            steps.close()
         raise
 
 

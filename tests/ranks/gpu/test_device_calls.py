@@ -27,7 +27,9 @@ def test_a_call_follows_its_stream_and_outlives_its_input(comm, name, started):
     gc.collect(0)
     later = cupy.full(3000, 7, "float32")
     assert (later.get() == 7).all()
-    assert_same((result.wait() if started else result).get(side), getattr(serial, name)(xs, comm.rank))
+    assert_same(
+        (result.wait() if started else result).get(side), getattr(serial, name)(xs, comm.rank)
+    )
     assert (later.get() == 7).all()
 
 
