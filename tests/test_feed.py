@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from mpicoll.io import _feed
-from mpicoll.io._feed import feed
+from mpicoll.io import _feed, feed
 from mpicoll.io._readers import npy
 
 X = np.arange(23 * 6.0).reshape(23, 2, 3) + 0.5
@@ -243,7 +242,7 @@ def test_it_reads_ahead_and_leaves_nothing_behind(saved, ending):
 def test_an_unfinished_feed_neither_blocks_exit_nor_starts_mpi(saved, tmp_path):
     program = f"""
         import sys
-        from mpicoll.io._feed import feed
+        from mpicoll.io import feed
         batches = feed({{"x": {str(saved(np.ones(10**6)))!r}}}, {{"x": 1}}, 2)
         print(next(batches)["x"].tolist(), "mpi4py.MPI" in sys.modules)
     """

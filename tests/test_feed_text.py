@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpicoll.io import _feed
-from mpicoll.io._feed import feed
+from mpicoll.io import _feed, feed
 from mpicoll.io._readers import text as text_reader
 
 TABLE = [[1.5, -2, 30], [4, 0.25, 6e3]]

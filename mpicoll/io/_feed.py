@@ -21,7 +21,7 @@ from mpicoll.io import _fs, _together
 from mpicoll.io._readers import Piece, Reader, Share, Variable, open_reader, source
 
 if TYPE_CHECKING:
-    from mpicoll._comm import Communicator  # type: ignore[import-not-found, unused-ignore]
+    from mpicoll._comm import Communicator
 
 _T = TypeVar("_T")
 _Batch: TypeAlias = dict[str, NDArray[Any]]

@@ -11,7 +11,7 @@ from mpicoll import _ranks
 from mpicoll.io import _fs, _together
 
 if TYPE_CHECKING:
-    from mpicoll._comm import Communicator  # type: ignore[import-not-found, unused-ignore]
+    from mpicoll._comm import Communicator
 
 _File = TypeVar("_File", bound=_fs.Path)
 _CALL = "shard_files"

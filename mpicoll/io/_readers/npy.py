@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mpicoll import strided
 from mpicoll.io._readers.reader import Piece, Share, Variable
 from mpicoll.io._readers.source import Source
 
@@ -145,7 +146,7 @@ class _Rows:
         columns = np.empty((self._columns, rows * itemsize), np.uint8)
         _fill_strided(self._fill, first * itemsize, length * itemsize, columns)
         shape, element = (rows, *self._shape[1:]), np.dtype((np.void, itemsize))
-        np.copyto(
+        strided.copy(
             self._window.view(element).reshape(shape), columns.view(element).reshape(shape[::-1]).T
         )
 

@@ -1,0 +1,146 @@
+"""Input shared out among ranks: each file and each sample goes to exactly one."""
+
+import gzip
+
+import numpy as np
+import pytest
+
+import mpicoll
+from mpicoll import io
+from mpicoll.io import _feed, feed
+from mpicoll.io._readers import npy
+
+pytestmark = pytest.mark.transports("shm", "cyclic")
+several = pytest.mark.mpi(min_size=2)
+
+
+@pytest.fixture
+def write(comm, shared_path, meet):
+    """write(name, content) makes a file of bytes, or of an array, that all ranks see."""
+
+    def write(name, content):
+        path = shared_path / name
+        if comm.rank == 0:
+            if isinstance(content, bytes):
+                path.write_bytes(content)
+            elif ".npy" in name:
+                with (gzip.open if name.endswith(".gz") else open)(path, "wb") as file:
+                    np.save(file, content)
+            else:
+                np.savetxt(path, content, delimiter=",", header="numbers", comments="")
+        meet()
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("count", [0, 2, 10])
+def test_files_go_out_in_runs_of_rank_0s_order(comm, count):
+    files = [f"part-{7 * i % 10}" for i in range(count)]
+    listed = np.random.default_rng(comm.rank).permutation(files).tolist() if comm.rank else files
+    assert io.shard_files(comm, listed) == np.array_split(files, comm.size)[comm.rank].tolist()
+
+
+def test_files_are_balanced_by_bytes(comm, write, gathered):
+    sizes = [1200, *[100] * 12 * (comm.size - 1), 0]
+    files = [write(f"{i}", bytes(size)) for i, size in enumerate(sizes)]
+    mine = io.shard_files(comm, files[::-1] if comm.rank else files, by="bytes")
+    assert sum(path.stat().st_size for path in mine) == 1200
+    assert sorted(path for share in gathered(mine) for path in share) == sorted(files)
+    with pytest.raises(FileNotFoundError, match=r"absent\.txt"):
+        io.shard_files(comm, [*files, "absent.txt"], by="bytes")
+
+
+@several
+def test_different_sets_of_files_raise(comm):
+    with pytest.raises(mpicoll.MismatchError, match=r"rank  1 +lacks b; adds c"):
+        io.shard_files(comm, ["a", "c" if comm.rank == 1 else "b"])
+    with pytest.raises(mpicoll.MismatchError, match="shard_files: by"):
+        io.shard_files(comm, ["a"], by="bytes" if comm.rank else "count")
+
+
+@pytest.mark.parametrize("length", [0, 1, 24, 25, 29, 47])
+def test_ranks_get_disjoint_samples_and_as_many_batches(comm, write, monkeypatch, length):
+    monkeypatch.setattr(_feed, "_CHUNK_VALUES", 90)
+    monkeypatch.setattr(npy, "_WINDOW", 250)
+    monkeypatch.setattr(npy, "_GAP", 200 * (comm.rank % 2))
+    x = np.arange(3.0 * length).reshape(-1, 3)
+    files = {
+        "c": write("c.npy", x),
+        "fortran": write("f.npy", np.asfortranarray(x, ">f4")),
+        "packed": write("c.npy.gz", x),
+        "text": write("x.csv.gz", x) if length else write("x.csv", b""),
+    }
+    if comm.rank % 2:
+        files = dict(reversed(files.items()))
+    for batch_size, drop_last in [(1, False), (3, False), (3, True), (100, False)]:
+        size = batch_size * comm.size
+        starts = range(0, length - (length % size if drop_last else 0), size)
+        batches = feed(files, dict.fromkeys(files, 3), batch_size, comm=comm, drop_last=drop_last)
+        for at, batch in zip(starts, batches, strict=True):
+            wanted = np.array_split(x[at : at + size], comm.size)[comm.rank]
+            for name in files:
+                np.testing.assert_array_equal(batch[name], wanted, strict=True)
+            assert comm.allreduce(len(wanted)) == len(x[at : at + size])
+
+
+@pytest.mark.parametrize("kind", ["text", "npy"])
+def test_the_first_bad_value_raises_on_all_ranks_after_the_same_batch(comm, write, kind):
+    for bad in range(12, 12 + comm.size):
+        x = np.arange(40.0)
+        x[bad : bad + 2] = 0.5
+        path = write(f"{bad}.{kind}", x)
+        place = f"line {bad + 2}" if kind == "text" else rf"element \[{bad}\]"
+        seen = []
+        with pytest.raises(ValueError, match=f"{path}, {place}") as caught:
+            for batch in feed({"x": path}, {"x": ()}, 1, comm=comm, dtype=int):
+                seen += comm.allgather(batch["x"]).tolist()
+        assert seen == list(range(12))
+        assert isinstance(caught.value, mpicoll.PeerError) == (comm.rank != bad - 12)
+
+
+def test_faults_of_the_whole_file_raise_on_all_ranks(comm, write):
+    files = {"x": write("x.txt", b"1 2\n3 4\n5\n"), "y": write("y.npy", np.arange(6))}
+    with pytest.raises(ValueError, match=r"x\.txt, line 3: the file ends with 1 of the 2"):
+        list(feed(files, {"x": 2, "y": 2}, 1, comm=comm))
+    with pytest.raises(ValueError, match=r"'x' ends in .*x\.txt, line 3, after 5 samples"):
+        list(feed(files, {"x": 1, "y": 1}, 1, comm=comm))
+
+
+@several
+def test_ranks_that_see_different_files_raise(comm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if comm.rank:
+        (tmp_path / "x.txt").write_text("1 2 3")
+    with pytest.raises(FileNotFoundError, match=r"failed on rank 0: .*x\.txt"):
+        feed({"x": "x.txt"}, {"x": 1}, 1, comm=comm)
+    if not comm.rank:
+        (tmp_path / "x.txt").write_text("1 2")
+    with pytest.raises(mpicoll.MismatchError, match=r"rank  0 +2 samples"):
+        list(feed({"x": "x.txt"}, {"x": 1}, 1, comm=comm))
+
+
+@several
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"files": {"x": "other.txt"}}, "path of 'x'"),
+        ({"files": {"y": "x.txt"}, "dims": {"y": 1}}, "names"),
+        ({"dims": {"x": 2}}, "dims of 'x'"),
+        ({"batch_size": 2}, "batch_size"),
+        ({"drop_last": True}, "drop_last"),
+        ({"dtype": int}, "dtype of 'x'"),
+    ],
+)
+def test_different_arguments_raise(comm, change, words):
+    arguments = {"files": {"x": "x.txt"}, "dims": {"x": 1}, "batch_size": 1, "comm": comm}
+    with pytest.raises(mpicoll.MismatchError, match=f"ranks disagree in feed: {words}"):
+        feed(**arguments | (change if comm.rank else {}))
+
+
+def test_a_loop_may_be_left_early(comm, write):
+    path = write("x.npy", np.arange(10**6))
+    for _ in range(2):
+        for batch in feed({"x": path}, {"x": ()}, 1, comm=comm):
+            assert comm.allgather(batch["x"]).tolist() == list(range(comm.size))
+            break
