@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from mpicoll import _ranks
 from mpicoll._handles import Handle, seconds
-from mpicoll.errors import CommTimeout, Error, PeerError
+from mpicoll.errors import CommTimeout, Error
 from mpicoll.params import _tuning, _waiting, _wire
 from mpicoll.params._exchanges import Exchange
 from mpicoll.params._link import Link
@@ -262,8 +262,8 @@ class Client:
             self._fail(_waiting.located(self._comm, notice))
         elif gone := self._departures.among([link.host for link in self._busy], now):
             operation = self._links[gone[0]].posted[0].operation
-            who = _ranks.spell(gone)
-            self._fail(PeerError(f"{operation} needs {who}, which left without closing the store"))
+            what = f"{operation} needs {_ranks.spell(gone)}, which"
+            self._fail(self._departures.error(what, gone))
 
     def _check_deadlines(self, now: float) -> None:
         first = min(self._operations(), key=lambda operation: operation.deadline)

@@ -131,7 +131,8 @@ class Host:
         header = kind, number, start, stop, _, nbytes = HEADER.unpack_from(self._inbox)
         if kind == _wire.ASK:
             absent = [worker for worker in self._queues if worker not in self._parked]
-            answer = _waiting.Answer(start, self._silence(), list(self._parked), absent)
+            parked = list(self._parked)
+            answer = _waiting.Answer(self._comm.rank, start, self._silence(), parked, absent)
             return self._replies.tell(rank, _wire.ANSWER, answer)
         if kind == _wire.BROKEN:
             raise PeerError(
@@ -251,9 +252,7 @@ class Host:
         if notice := self._mpi.improbe(tag=_wire.HOST_NOTICE):
             self._end_with(notice.recv().error(self._comm.rank))
         elif gone := self._departures.among(self._queues.keys() - self._leaving, now):
-            raise PeerError(
-                f"{_ranks.spell(gone)} left without closing the store; use it in a `with` block"
-            )
+            raise self._departures.error(_ranks.spell(gone), gone)
 
     def _check_silence(self, call: str, limit: float) -> None:
         """Fails, unless the workers have only been busy with other hosts."""

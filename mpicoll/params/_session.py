@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from mpi4py import MPI
 
 from mpicoll._launch import hooks
-from mpicoll.errors import PeerError
+from mpicoll.errors import Error, PeerError
 from mpicoll.params import _checkpoint, _tuning, _waiting
 from mpicoll.params._client import Client
 from mpicoll.params._host import Host
@@ -42,6 +43,8 @@ class Session:
         self._closed = False
         self._stopping = False
         role = comm.split(int(works))
+        assert role is not None
+        self._role = role
         self.workers = role if works else None
         self.servers = None if works else role
         # Saves have a communicator of their own, as they may run beside the user's collectives.
@@ -79,7 +82,7 @@ class Session:
         finally:
             self.abandon()
 
-    def abandon(self, reason: str = "") -> None:
+    def abandon(self, error: BaseException | None = None) -> None:
         """Closes without raising, and without waiting long for anyone.
 
         A worker's blocks stay available in the background while others need them.
@@ -89,9 +92,10 @@ class Session:
         if self.client is not None:
             self.client.abandon()
         elif self.host is not None:
-            self.host.stop(PeerError(f"the server on rank {self._rank} left the store{reason}"))
+            how = "before its workers" if error is None else f"with {error!r:.400}"
+            self.host.stop(PeerError(f"the server on rank {self._rank} left the store {how}"))
         self._closed = True
-        self._close_role()
+        self._close_role(error)
         host = self.host
         if host and not _waiting.wait_until(lambda: host.finished, _tuning.LEAVE_SECONDS):
             return
@@ -122,17 +126,16 @@ class Session:
         if self._thread is not None:
             self._thread.join()
 
-    def _close_role(self) -> None:
-        for role in (self.workers, self.servers):
-            if role is not None:
-                role.close()
+    def _close_role(self, error: BaseException | None = None) -> None:
+        with contextlib.suppress(Error):  # Another thread is in a call on it.
+            self._role.__exit__(error and type(error), error, None)
 
     def _at_exit(self) -> None:
         """The thread must not outlive MPI."""
         if os.getpid() != self._pid or hooks.failing():
             return
         if not MPI.Is_finalized():
-            self.abandon(" without serving it")
+            self.abandon()
             if self.host is not None:
                 self.host.stop(PeerError(f"rank {self._rank} has exited, and its blocks with it"))
         self._stop_thread()

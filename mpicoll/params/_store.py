@@ -155,7 +155,7 @@ class Store:
         if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
             self.close()
         else:
-            self._session.abandon(f" with {error!r:.400}")
+            self._session.abandon(error)
 
     def __repr__(self) -> str:
         role = "server" if self.is_server else "worker"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpicoll import _ranks
-from mpicoll.errors import CommTimeout
+from mpicoll.errors import CommTimeout, PeerError
 from mpicoll.params import _tuning, _wire
 
 if TYPE_CHECKING:
@@ -72,10 +72,19 @@ class Departures:
         before = now - _tuning.LAST_WORDS_SECONDS
         return [rank for rank in gone if self._noticed.setdefault(rank, now) < before]
 
+    def error(self, what: str, gone: list[int]) -> PeerError:
+        remedy = "Close the store before its communicator, as nested `with` blocks do."
+        error = PeerError(
+            f"{what} left without closing the store\n{_places(self._comm, gone)}{remedy}"
+        )
+        error._echo = True  # They most likely failed, and will say why.
+        return error
+
 
 class Answer(NamedTuple):
     """A host's reply to ``ASK``."""
 
+    host: int
     question: int
     silent_seconds: float  # since it last heard from a worker
     parked: list[int]
@@ -92,9 +101,9 @@ def ask(mpi: MPI.Comm, hosts: Collection[int], step: Callable[[], object]) -> di
     def collect() -> bool:
         step()
         while message := mpi.improbe(tag=_wire.ANSWER):
-            host, answer = message.recv()
+            answer = message.recv()
             if answer.question == question:
-                answers[host] = answer
+                answers[answer.host] = answer
         return len(answers) == len(hosts)
 
     wait_until(collect, _tuning.ANSWER_SECONDS)
@@ -105,8 +114,12 @@ def ask(mpi: MPI.Comm, hosts: Collection[int], step: Callable[[], object]) -> di
 def located(comm: Communicator, error: Exception) -> Exception:
     """Adds to a timeout, after its first line, where each missing rank is now. This takes time."""
     if isinstance(error, CommTimeout):
-        places = comm._whereabouts([rank for rank in error.missing if rank != comm.rank])
-        table = _ranks.table((rank, (place,)) for rank, place in sorted(places.items()))
         first, _, rest = str(error).partition("\n")
-        error.args = ("\n".join(filter(None, [first, table, rest])),)
+        error.args = (f"{first}\n{_places(comm, error.missing)}{rest}",)
     return error
+
+
+def _places(comm: Communicator, ranks: Iterable[int]) -> str:
+    places = comm._whereabouts([rank for rank in ranks if rank != comm.rank])
+    table = _ranks.table((rank, (place,)) for rank, place in sorted(places.items()))
+    return table and f"{table}\n"
