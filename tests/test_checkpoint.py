@@ -453,7 +453,7 @@ def test_what_cannot_be_pruned_gives_a_warning_and_the_save_stands(tmp_path, mon
 
     saved(tmp_path / "a", x=numbered(2))
     monkeypatch.setattr(shutil, "rmtree", busy)
-    with pytest.warns(RuntimeWarning, match=f"{tmp_path}/a: .*busy"):
+    with pytest.warns(RuntimeWarning, match=f"{tmp_path}/a/data.*busy"):
         io.save(None, tmp_path / "b", {"x": np.int8(2)}, keep=1)
     assert io.load(None, io.latest(None, tmp_path)) == {"x": 2}
 

@@ -65,6 +65,15 @@ def block(**fields):
     return lambda document: document["values"][0]["blocks"][0].update(fields)
 
 
+def overlapping(document):
+    value(shape=[200, 100], blocks=2 * document["values"][0]["blocks"])(document)
+
+
+def with_many_axes(document):
+    value(shape=[2] * 50)(document)
+    block(box=[[0, 1]] * 50, crc32c="AAAAAAAAAAA=")(document)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -81,9 +90,10 @@ def block(**fields):
         (value(dtype="|O"), "is not a dtype"),
         (value(dtype={"base": "|O8", "shape": []}), "is not a dtype"),
         (value(shape=[-1, 100]), "each entry must be from 0"),
-        (value(shape=[2**40, 2**40]), "gap"),
-        (value(blocks=[]), "gap"),
-        (lambda m: m["values"][0]["blocks"].extend(m["values"][0]["blocks"]), "overlap"),
+        (value(shape=[2**40, 2**40]), "hold 80000 bytes"),
+        (value(blocks=[]), "hold 0 bytes"),
+        (overlapping, "overlap at index"),
+        (with_many_axes, "hold 8 bytes"),
         (block(box=[[1, 101], [0, 100]]), "does not lie within"),
         (block(box=[[0, 100]]), "not a box"),
         (block(box=[[0, 2**40], [0, 100]]), "checksums"),

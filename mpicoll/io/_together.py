@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from mpicoll import _ranks
+from mpicoll import _places, _ranks
 from mpicoll.errors import Error, MismatchError, PeerError
 
 if TYPE_CHECKING:
-    from mpicoll._comm import Communicator  # type: ignore[import-not-found, unused-ignore]
+    from mpicoll._comm import Communicator
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
@@ -137,13 +135,7 @@ def agree(
 
 
 def opening(call: str, settings: Mapping[str, Hashable], extra: Any = None) -> Opening:
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("mpicoll."):
-        frame = frame.f_back
-    if frame is None:
-        return Opening(call, "", settings, extra)
-    file, function = os.path.basename(frame.f_code.co_filename), frame.f_code.co_name
-    return Opening(call, f"{file}:{frame.f_lineno} in {function}", settings, extra)
+    return Opening(call, str(_places.caller()), settings, extra)
 
 
 def compare(openings: Sequence[Opening], remedy: str) -> None:
@@ -215,7 +207,8 @@ def _exception(
     comm: Communicator | None, failure: _Failure, cause: Exception | None, error: type[Error] | None
 ) -> Exception:
     bystander = cause is None and failure.rank is not None
-    raised = (error or (_from_peer(failure.kind) if bystander else failure.kind))(failure.text)
+    kind: Any = failure.kind
+    raised: Exception = (error or (_from_peer(kind) if bystander else kind))(failure.text)
     if isinstance(raised, OSError):
         raised.errno = failure.errno
     vars(raised)["_echo"] = place(comm)[0] != (failure.rank or 0)

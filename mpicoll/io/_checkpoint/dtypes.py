@@ -49,7 +49,8 @@ def decode(spec: Any, *, opaque: bool = False) -> DType:
                 "titles": [field.get("title") for field in fields],
                 "itemsize": itemsize,
             }
-            return np.dtype(parts, align=aligned and not opaque)
+            record: DType = np.dtype(parts, align=aligned and not opaque)
+            return record
         case {"ml_dtypes": str(name), "itemsize": int(itemsize), "byteorder": "<" | ">" as order}:
             return np.dtype(f"V{itemsize}") if opaque else _extension(name, itemsize, order)
     raise ValueError(f"{spec!r:.80} is not a dtype")

@@ -7,11 +7,13 @@ for a killed job to leave behind.
 """
 
 import contextlib
+import os
 import posixpath
 import secrets
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from posixpath import join
 from typing import NamedTuple
 
@@ -32,6 +34,27 @@ class Found(NamedTuple):
     completed: int
     is_real: bool
     name: str
+
+
+@dataclass
+class Garbage:
+    """What no manifest can come to use any more."""
+
+    subfolders: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # Local ones in those, for all ranks to remove.
+    pruned: list[str] = field(default_factory=list)  # These go if nothing else is in them.
+
+    def remove_share(self, rank: int, size: int) -> None:
+        for path in self.files[rank::size]:
+            with contextlib.suppress(OSError):  # The next step reports it.
+                os.unlink(path)
+
+    def remove_rest(self, storage: Storage) -> None:
+        for path in self.subfolders:
+            with tidying(path), contextlib.suppress(FileNotFoundError):
+                storage.remove_tree(path)
+        for path in self.pruned:
+            storage.remove_if_empty(path)
 
 
 def begin(storage: Storage, folder: str) -> str:
@@ -104,16 +127,47 @@ def completion(storage: Storage, folder: str) -> int:
     return _newest[parent]
 
 
-def sweep(storage: Storage, folder: str, subfolders: Iterable[str] | None = None) -> None:
-    """Removes those of these subfolders, by default of all, that the manifest does not use."""
-    doomed = set(_subfolders(storage, folder) if subfolders is None else subfolders)
+def sweep(storage: Storage, folder: str, subfolders: Iterable[str]) -> None:
+    """Removes those of these subfolders that the manifest does not use."""
+    Garbage(_condemn(storage, folder, subfolders)).remove_rest(storage)
+
+
+def retire(storage: Storage, folder: str, completed: int, keep: int | None) -> Garbage:
+    """What a new checkpoint makes obsolete: the data that it replaces, and those past ``keep``."""
+    garbage = Garbage()
+
+    def add(path: str) -> None:
+        for subfolder in _condemn(storage, path, _subfolders(storage, path)):
+            garbage.subfolders.append(subfolder)
+            garbage.files += storage.files_to_unlink(subfolder)
+
+    with tidying(folder):
+        add(folder)
+    with tidying(posixpath.dirname(folder)):
+        for path in _surplus(storage, folder, completed, keep) if keep else ():
+            with tidying(path):
+                # The manifest goes first, so a half-removed checkpoint never looks complete.
+                storage.remove(join(path, manifest.NAME))
+                garbage.pruned.append(path)
+                add(path)
+    return garbage
+
+
+def _surplus(storage: Storage, folder: str, completed: int, keep: int) -> list[str]:
+    parent, own = posixpath.split(folder)
+    found, _ = survey(storage, parent)
+    older = [f.name for f in found if f.is_real and f.completed < completed and f.name != own]
+    return [join(parent, name) for name in older[::-1][keep - 1 :]]
+
+
+def _condemn(storage: Storage, folder: str, subfolders: Iterable[str]) -> list[str]:
+    """Ends the claims on these subfolders, and gives the paths of those that are unused."""
+    doomed = set(subfolders)
     for subfolder in doomed:
         storage.remove(join(folder, subfolder, _CLAIM))
     with contextlib.suppress(manifest.Absent):
         doomed -= manifest.read(storage, folder).subfolders
-    for subfolder in doomed:
-        with contextlib.suppress(FileNotFoundError):
-            storage.remove_tree(join(folder, subfolder))
+    return [join(folder, subfolder) for subfolder in doomed]
 
 
 def _subfolders(storage: Storage, folder: str) -> list[str]:
@@ -131,7 +185,8 @@ def survey(storage: Storage, parent: str) -> tuple[list[Found], list[CheckpointE
             listed = storage.folders(parent) if parent else {}  # "" would list every bucket.
     except FileNotFoundError:
         return [], []
-    found, troubles = [], []
+    found = []
+    troubles: list[CheckpointError] = []
     for name, is_link in sorted(listed.items()):
         folder = join(parent, name)
         try:
@@ -150,20 +205,6 @@ def survey(storage: Storage, parent: str) -> tuple[list[Found], list[CheckpointE
     if found and parent in _newest:
         _newest[parent] = max(_newest[parent], found[-1].completed)
     return found, troubles
-
-
-def prune(storage: Storage, folder: str, completed: int, keep: int) -> None:
-    """Leaves this checkpoint, and the ``keep - 1`` beside it that were completed just before."""
-    parent, own = posixpath.split(folder)
-    found, _ = survey(storage, parent)
-    older = [f for f in found if f.is_real and f.completed < completed and f.name != own]
-    for each in older[: max(len(older) - (keep - 1), 0)]:
-        path = join(parent, each.name)
-        with tidying(path):
-            # The manifest goes first, so a half-removed checkpoint never looks complete.
-            storage.remove(join(path, manifest.NAME))
-            sweep(storage, path)
-            storage.remove_if_empty(path)
 
 
 @contextlib.contextmanager

@@ -183,7 +183,10 @@ def _parse(document: Any, path: str) -> Manifest:
     if document.pop("crc32c") != _checksum(document):
         raise ValueError("its content does not match its checksum")
     for name, array in manifest.arrays.items():
-        if array.files or array.nbytes:
+        # This comes first because it is cheap, however many axes a false shape has.
+        if (held := sum(array.sizes())) != array.nbytes:
+            raise ValueError(f"the blocks of {name!r} hold {held} bytes, not {array.nbytes}")
+        if array.files:
             check_tiling(array.shape, array.boxes, repr(name), "block")
     return manifest
 

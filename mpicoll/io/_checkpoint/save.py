@@ -140,7 +140,7 @@ class _Save:
                 folder.sweep(storage, path, [subfolder])
 
         try:
-            _together.decide(
+            garbage = _together.decide(
                 comm,
                 _CALL,
                 lambda: self._write(subfolder, window_bytes),
@@ -151,6 +151,10 @@ class _Save:
             # Before any rank raises, since that may end the job.
             _together.lead(comm, _CALL, abandon)
             raise
+        if garbage.files:
+            _together.run(comm, _CALL, lambda: garbage.remove_share(*_together.place(comm)))
+        if garbage.subfolders or garbage.pruned:
+            _together.lead(comm, _CALL, lambda: garbage.remove_rest(storage))
 
     def _write(self, subfolder: str, window_bytes: int) -> _Written:
         if self._mine:
@@ -170,17 +174,13 @@ class _Save:
             written[name] = manifest.File(file, offset, checksums)
         return written
 
-    def _commit(self, subfolder: str, written: list[_Written]) -> None:
+    def _commit(self, subfolder: str, written: list[_Written]) -> folder.Garbage:
         storage, path = self._storage, self.path
         values = {name: self._entry(name, written) for name in self._values.names}
         completed = folder.completion(storage, path)
         content = manifest.Manifest(completed, self._plan.chunk_bytes, values)
         folder.commit(storage, path, subfolder, content)
-        with folder.tidying(path):
-            folder.sweep(storage, path)
-        if self._keep is not None:
-            with folder.tidying(posixpath.dirname(path)):
-                folder.prune(storage, path, completed, self._keep)
+        return folder.retire(storage, path, completed, self._keep)
 
     def _entry(self, name: str, written: list[_Written]) -> manifest.Array | manifest.Plain:
         if name in self._values.plain:

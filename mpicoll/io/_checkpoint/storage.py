@@ -115,6 +115,10 @@ class Local:
             os.unlink(path)
             _sync_folder(posixpath.dirname(path))
 
+    def files_to_unlink(self, folder: str) -> list[str]:
+        """Files that many ranks remove sooner than ``remove_tree`` does."""
+        return [posixpath.join(folder, name) for name in os.listdir(folder)]
+
     def remove_tree(self, path: str) -> None:
         shutil.rmtree(path)
 
@@ -193,6 +197,9 @@ class Remote:
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._fs.rm_file(path)
+
+    def files_to_unlink(self, folder: str) -> list[str]:
+        return []  # One request removes many.
 
     def remove_tree(self, path: str) -> None:
         if not glob.has_magic(path):

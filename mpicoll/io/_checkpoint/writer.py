@@ -1,6 +1,7 @@
 """Writes one block as a ``.npy`` file, and checksums it on the way."""
 
 import struct
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,15 +46,23 @@ def write(
     room = 0  # In the last chunk.
     with _together.naming(path), storage.create(path, len(head) + x.nbytes) as put:
         put(memoryview(head))
-        for piece in memory.stream(x, dtype):
-            for start in range(0, len(piece), window_bytes):
-                rest = window = piece[start : start + window_bytes]
-                while rest:
-                    if not room:
-                        checksums.append(0)
-                        room = chunk_bytes
-                    part, rest = rest[:room], rest[room:]
-                    checksums[-1] = crc32c(part, checksums[-1], gil_release_mode=0)
-                    room -= len(part)
-                put(window)
+        for window in _windows(memory.stream(x, dtype), len(head), window_bytes):
+            rest = window
+            while rest:
+                if not room:
+                    checksums.append(0)
+                    room = chunk_bytes
+                part, rest = rest[:room], rest[room:]
+                checksums[-1] = crc32c(part, checksums[-1], gil_release_mode=0)
+                room -= len(part)
+            put(window)
     return len(head), np.array(checksums, "<u4").tobytes()
+
+
+def _windows(pieces: Iterable[memoryview], position: int, size: int) -> Iterator[memoryview]:
+    """Cuts at multiples of ``size`` in the file, so that writes fill whole pages and stripes."""
+    for piece in pieces:
+        while piece:
+            window = piece[: size - position % size]
+            piece, position = piece[len(window) :], position + len(window)
+            yield window
