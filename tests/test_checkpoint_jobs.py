@@ -1,0 +1,297 @@
+"""Checkpoints in jobs that are killed, run out of space, or use S3 or a GPU."""
+
+import random
+import shutil
+import signal
+import sys
+
+import gpus
+import jobs
+import numpy as np
+import pytest
+from checkpoints import assert_same, blocks, entries, numbered
+
+from mpicoll import io
+
+# A moment is a call from mpicoll.io into the file system or the checksum, or the return from it.
+KILLABLE = """
+    import os, signal, sys
+    import numpy as np
+    import mpicoll
+    from mpicoll import io
+
+    def save(comm, path, step, die_at=None):
+        "Gives the number of moments that the save had."
+        moments = 0
+
+        def count(frame, event, function):
+            nonlocal moments
+            name = getattr(function, "__name__", "") if event.startswith("c_") else ""
+            if name in ("mkdir", "write", "fsync", "replace", "unlink", "rmdir", "crc32c"):
+                if moments == die_at:
+                    with open("killed in", "w") as note:
+                        note.write(name)
+                    os.kill(os.getpid(), signal.SIGKILL)
+                moments += 1
+
+        whole = np.arange(1.0, 60_001).reshape(6, -1) * step
+        block = whole if comm is None else np.array_split(whole, comm.size)[comm.rank]
+        values = {"u": io.Block(block), "w": np.arange(3) + step, "step": step}
+        sys.setprofile(count)
+        io.save(comm, path, values, keep=1)
+        sys.setprofile(None)
+        return moments
+"""
+
+
+def step_of_latest(series):
+    """Which step survived, after a check that all its values belong to that step."""
+    found = io.load(None, io.latest(None, series))
+    assert_same(found["u"], numbered(6, 10_000) * found["step"])
+    assert_same(found["w"], np.arange(3) + found["step"])
+    return found["step"]
+
+
+def assert_can_save_again(path):
+    io.save(None, path, {"again": numbered(2)})
+    assert io.latest(None, path.parent) == str(path)
+    assert entries(path) == ["data", "manifest.json"]
+
+
+@pytest.mark.parametrize("name", ["first", "second"], ids=["overwriting", "pruning"])
+def test_a_kill_at_every_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, name):
+    source = f"""{KILLABLE}
+    for moment in range(1000):
+        save(None, f"{{moment}}/first", 1)
+        if not (child := os.fork()):
+            save(None, f"{{moment}}/{name}", 2, moment)
+            os._exit(0)
+        if os.waitpid(child, 0)[1] != signal.SIGKILL:
+            print(moment)
+            break
+    """
+    done = jobs.run([sys.executable, jobs.script(tmp_path, source)], cwd=tmp_path, timeout=200)
+    assert not done.stderr
+    series = [tmp_path / str(moment) for moment in range(int(done.stdout))]
+    steps = [step_of_latest(each) for each in series]
+    assert (steps, steps[0], steps[-1]) == (sorted(steps), 1, 2)
+    for each in series:
+        assert_can_save_again(each / name)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_rank_is_killed_at_a_seeded_moment(tmp_path, job, seed):
+    draw = random.Random(seed)
+    victim, share = int(seed % 3 == 1), (seed + draw.random()) / 20
+    name = draw.choice(["first", "second"])
+    source = f"""{KILLABLE}
+    comm = mpicoll.init()
+    for series in ("rehearsal", "series"):
+        save(comm, f"{{series}}/first", 1)
+    moments = save(comm, "rehearsal/{name}", 2)
+    save(comm, "series/{name}", 2, int({share} * moments) if comm.rank == {victim} else None)
+    comm.print("survived")
+    """
+    done = job(2, source, check=False, timeout=120)
+    assert done.returncode and "survived" not in done.stdout
+    assert step_of_latest(tmp_path / "rehearsal") == 2
+    # There can be no commit while the second rank writes, and it removes files only after one.
+    possible = (
+        [1, 2] if not victim else [2 if (tmp_path / "killed in").read_text() == "unlink" else 1]
+    )
+    assert step_of_latest(tmp_path / "series") in possible
+    assert_can_save_again(tmp_path / "series" / name)
+
+
+def test_rows_saved_on_four_ranks_load_on_one_three_and_five(job, tmp_path):
+    source = """
+        import numpy as np
+        import mpicoll
+        from mpicoll import io
+
+        whole = np.arange(1.0, 19).reshape(6, 3)
+        world = mpicoll.init()
+
+        def first(count):
+            return world.split(0 if world.rank < count else None)
+
+        if (comm := first(4)) is not None:
+            io.save(comm, "c", {"u": io.Block(whole[2 * comm.rank : 2 * comm.rank + 2])})
+        for size in (1, 3, 5):
+            if (comm := first(size)) is not None:
+                found = io.load(comm, "c", {"u": mpicoll.Layout((6, 3), (size, 1))})["u"]
+                np.testing.assert_array_equal(found, np.array_split(whole, size)[comm.rank])
+    """
+    job(5, source, timeout=120)
+    assert_same(io.load(None, tmp_path / "c")["u"], numbered(6, 3))
+    assert_same(np.concatenate([np.load(file) for file in blocks(tmp_path / "c")]), numbered(6, 3))
+
+
+def test_a_full_disk_raises_on_all_ranks_and_harms_nothing(tmp_path):
+    source = """
+        import numpy as np
+        import pytest
+        import mpicoll
+        from mpicoll import io
+
+        comm = mpicoll.init()
+        io.save(comm, "disk/c", {"u": io.Block(np.full(1000, comm.rank))})
+        with pytest.raises(mpicoll.CheckpointError, match=r"disk/c/.*npy: .*No space left"):
+            io.save(comm, "disk/c", {"u": io.Block(np.ones(1 + 300_000 * comm.rank))})
+        assert io.load(comm, "disk/c", {"u": 0})["u"].tolist() == [comm.rank] * 1000
+        io.save(comm, "disk/c", {"u": io.Block(np.ones(50_000))})  # Needs the space back.
+    """
+    (tmp_path / "disk").mkdir()
+    mount = 'mount -t tmpfs -o size=1m small disk && exec "$@"'
+    inside = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if (
+        not shutil.which("unshare")
+        or jobs.run([*inside, "true"], cwd=tmp_path, check=False).returncode
+    ):
+        pytest.skip("a small disk needs a mount namespace")
+    program = ["mpiexec", "-n", 2, sys.executable, jobs.script(tmp_path, source)]
+    jobs.run([*inside, *program], cwd=tmp_path, timeout=120)
+
+
+@pytest.mark.parametrize("thread_level", ["multiple", "funneled"])
+def test_a_background_save_outlives_its_communicator_and_program(job, tmp_path, thread_level):
+    source = f"""
+        import time
+        from mpi4py import rc
+        rc.thread_level = "{thread_level}"
+        from mpi4py import MPI
+        import numpy as np
+        import mpicoll
+        from mpicoll import io
+        from fsspec.implementations.local import LocalFileSystem
+
+        class Slow(LocalFileSystem):
+            def makedirs(self, *arguments, **options):
+                time.sleep(0.5)
+                super().makedirs(*arguments, **options)
+
+        with mpicoll.init() as comm:
+            values = {{"u": io.Block(np.array([1.0 + comm.rank]))}}
+            handle = io.save(comm, "c", values, fs=Slow(), wait=False)
+            assert handle.done() or MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    """
+    assert job(2, source, timeout=120).stderr == ""
+    assert_same(io.load(None, tmp_path / "c")["u"], numbered(2))
+
+
+def test_arrays_on_a_gpu(job):
+    source = """
+        import cupy
+        import numpy as np
+        import mpicoll
+        from mpicoll import io
+        from mpicoll.io._checkpoint import memory
+
+        memory._STAGING_BYTES = 64
+        comm = mpicoll.init()
+        whole = np.arange(60.0).reshape(6, 10)
+        for wait in (True, False):
+            with cupy.cuda.Stream(non_blocking=True):
+                x = cupy.asarray(whole) + 0
+                values = {
+                    "u": io.Block(x[:, 5 * comm.rank : 5 * comm.rank + 5], axis=1),
+                    "w": x if comm.rank else whole.astype(">f8"),
+                    "s": x[1, 1],
+                }
+                handle = io.save(comm, "c", values, wait=wait)
+                x[...] = -1
+                wait or handle.wait()
+                frame = cupy.zeros((5, 12))
+                out = {"u": frame[1:-1, 1:-1], "w": x, "s": cupy.zeros(())}
+                assert io.load(comm, "c", {"u": 0}, out=out)["w"] is x
+                mine = whole[3 * comm.rank : 3 * comm.rank + 3]
+                np.testing.assert_array_equal(frame.get(), np.pad(mine, 1))
+                np.testing.assert_array_equal(x.get(), whole)
+                assert out["s"].get() == 11
+    """
+    job(2, source, env=gpus.env(), timeout=120)
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """The environment of a client that knows only a server on loopback."""
+    pytest.importorskip("s3fs", reason="needs the test-s3 extra")
+    moto = pytest.importorskip("moto.server", reason="needs the test-s3 extra")
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    yield {
+        "FSSPEC_S3_ENDPOINT_URL": url,
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": "/dev/null",
+        "AWS_SHARED_CREDENTIALS_FILE": "/dev/null",
+        "no_proxy": "127.0.0.1",
+    }
+    server.stop()
+
+
+def test_a_series_on_s3(job, s3):
+    source = """
+        import fsspec
+        import numpy as np
+        import pytest
+        import mpicoll
+        from mpicoll import io
+        from mpicoll._cli import main
+
+        comm = mpicoll.init()
+        fs = fsspec.filesystem("s3", use_listings_cache=False)
+        with pytest.raises(mpicoll.CheckpointError, match="bucket/run"):
+            io.save(comm, "s3://bucket/run/1", {})
+        if comm.rank == 0:
+            assert fs.ls("") == []
+            fs.mkdir("bucket")
+        assert io.latest(comm, "s3://bucket/run") is None
+
+        # The last is long enough to be uploaded in parts.
+        for step, length, wait in [(9, 5, True), (10, 5, False), (11, 5, True), (11, 2**21 + 9, True)]:
+            whole = np.arange(2.0 * length).reshape(2, length) + step
+            values = {"u": io.Block(whole[comm.rank : comm.rank + 1]), "step": step}
+            io.save(comm, f"s3://bucket/run/{step}", values, keep=2, wait=wait)
+        path = io.latest(comm, "s3://bucket/run")
+        assert path == "s3://bucket/run/11"
+        found = io.load(comm, path, {"u": 1})["u"]
+        np.testing.assert_array_equal(found, np.array_split(whole, 2, axis=1)[comm.rank])
+        assert io.load(comm, "bucket/run/10", fs=fs)["step"] == 10
+        files = fs.find("bucket/run")
+        assert len(files) == 6, files
+
+        comm.barrier()
+        if comm.rank == 0:
+            assert main(["checkpoint", "verify", path]) == 0
+            fs.pipe(files[0], fs.cat(files[0])[:-1] + b"x")
+        with pytest.raises(mpicoll.CheckpointError, match=f"{files[0]} is damaged"):
+            io.load(comm, "s3://bucket/run/10", {"u": 0})
+    """
+    job(2, source, env=s3, timeout=200)
+
+
+def test_a_kill_before_the_commit_on_s3_leaves_the_old_checkpoint(tmp_path, s3):
+    source = """
+        import os, signal, sys
+        import fsspec
+        import numpy as np
+        from mpicoll import io
+
+        fs = fsspec.filesystem("s3")
+        if sys.argv[1] == "die":
+            fs.mkdir("killed")
+            io.save(None, "s3://killed/c", {"u": np.arange(3)})
+            fs.pipe_file = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            io.save(None, "killed/c", {"u": np.arange(4)}, fs=fs)
+        print(io.load(None, "s3://killed/c")["u"], len(fs.find("killed")))
+        io.save(None, "s3://killed/c", {"u": np.arange(5)})
+        print(io.load(None, "s3://killed/c")["u"], len(fs.find("killed")))
+    """
+    program = [sys.executable, jobs.script(tmp_path, source)]
+    assert jobs.run([*program, "die"], env=s3, check=False).returncode == -signal.SIGKILL
+    assert jobs.run([*program, "resume"], env=s3).stdout == "[0 1 2] 4\n[0 1 2 3 4] 2\n"
