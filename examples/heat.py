@@ -1,0 +1,116 @@
+"""Heat spreads from three hot spots through a square plate whose edges are kept cold.
+
+    mpiexec -n 4 python examples/heat.py --picture heat.png
+
+Each rank holds one block of the plate, and updates its interior while its halo is on the way. With
+--checkpoints, the run saves as it goes, stops on SIGUSR1, and resumes on any number of ranks; the
+file `finished` in that folder says whether it has reached the last step.
+"""
+
+import argparse
+import math
+import signal
+from pathlib import Path
+
+import numpy as np
+
+import mpicoll
+from mpicoll import io
+
+RATE = 0.2  # Diffusivity * dt / dx**2, which is stable up to 0.25.
+SPOTS = [(0.3, 0.3, 0.15), (0.6, 0.7, 0.1), (0.8, 0.25, 0.06)]  # Centre and radius.
+
+
+def hot_spots(size: int, block: tuple[slice, ...]) -> np.ndarray:
+    y, x = ((cells + 0.5) / size for cells in np.ogrid[block])
+    return sum(100.0 * ((y - cy) ** 2 + (x - cx) ** 2 < r**2) for cy, cx, r in SPOTS)
+
+
+def relax(new: np.ndarray, old: np.ndarray, window: tuple[slice, ...]) -> None:
+    """One time step for the cells of a window, less its rim."""
+    u = old[window]
+    around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+    new[window][1:-1, 1:-1] = u[1:-1, 1:-1] + RATE * (around - 4 * u[1:-1, 1:-1])
+
+
+def advance(
+    comm: mpicoll.Communicator, layout: mpicoll.Layout, new: np.ndarray, old: np.ndarray
+) -> None:
+    halo = comm.start.exchange_halo(old, layout)
+    relax(new, old, np.s_[1:-1, 1:-1])  # These cells need nothing from other ranks.
+    halo.wait()
+    for edge in np.s_[:3, :], np.s_[-3:, :], np.s_[:, :3], np.s_[:, -3:]:
+        relax(new, old, edge)
+
+
+def solve(comm: mpicoll.Communicator, args: argparse.Namespace) -> None:
+    columns = max(n for n in range(1, math.isqrt(comm.size) + 1) if comm.size % n == 0)
+    layout = mpicoll.Layout((args.size, args.size), (comm.size // columns, columns))
+    # A rim of one cell holds the halo, or at the edge of the plate, zeros.
+    u = np.pad(hot_spots(args.size, layout.slices(comm.rank)), 1)
+    spare, own, step = np.zeros_like(u), np.s_[1:-1, 1:-1], 0
+
+    if args.checkpoints:
+        stop = comm.watch_signal(signal.SIGUSR1)
+        if path := io.latest(comm, args.checkpoints):
+            step = io.load(comm, path, {"u": layout}, out={"u": u[own]})["step"]
+        if comm.rank == 0:
+            (args.checkpoints / "finished").unlink(missing_ok=True)
+    comm.print(f"starting at step {step} on {comm.size} ranks")
+
+    while step < args.steps:
+        advance(comm, layout, spare, u)
+        u, spare, step = spare, u, step + 1
+        if args.checkpoints:
+            stopping = stop.requested() and step < args.steps
+            if stopping or step % args.every == 0 or step == args.steps:
+                values = {"u": io.Block(u[own], layout), "step": step}
+                io.save(comm, args.checkpoints / f"step-{step}", values, keep=2)
+            if stopping:
+                comm.print(f"stopped at step {step}")
+                return
+
+    plate = comm.assemble(u[own], layout, root=0) if args.output or args.picture else None
+    if comm.rank == 0:
+        if args.output:
+            np.save(args.output, plate)
+        if args.picture:
+            draw(plate, step, args.picture)
+        if args.checkpoints:
+            (args.checkpoints / "finished").touch()
+    comm.print(f"finished at step {step}")
+
+
+def draw(plate: np.ndarray, step: int, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 5), layout="constrained")
+    axes = figure.add_subplot(title=f"After {step} steps", xlabel="x", ylabel="y")
+    image = axes.imshow(plate, cmap="inferno", origin="lower", extent=(0, 1, 0, 1))
+    figure.colorbar(image, label="temperature")
+    figure.savefig(path)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--size", type=positive, default=256, help="cells along each side")
+    parser.add_argument("--steps", type=positive, default=2000, help="the step to end at")
+    parser.add_argument("--checkpoints", type=Path, help="a folder to save to and resume from")
+    parser.add_argument("--every", type=positive, default=500, help="steps between checkpoints")
+    parser.add_argument("--output", type=Path, help="a .npy file for the final field")
+    parser.add_argument("--picture", type=Path, help="an image of it; needs matplotlib")
+    args = parser.parse_args()
+    with mpicoll.init() as comm:
+        solve(comm, args)
+
+
+if __name__ == "__main__":
+    main()
