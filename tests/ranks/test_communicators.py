@@ -13,6 +13,8 @@ from samples import assert_same, samples
 
 import mpicoll
 
+pytestmark = pytest.mark.transports("mpi", "shm", "cyclic")
+
 WORLD = MPI.COMM_WORLD
 
 

@@ -8,6 +8,8 @@ from samples import RECORD, assert_same, samples
 
 import mpicoll
 
+pytestmark = pytest.mark.transports("mpi", "shm", "cyclic")
+
 
 def own(comm, xs):
     keys = list(xs)[:: -1 if comm.rank % 2 else 1]

@@ -12,6 +12,8 @@ from serial import COLLECTIVES, REDUCTIONS, ROOTED
 
 import mpicoll
 
+pytestmark = pytest.mark.transports("mpi", "shm", "uneven")
+
 several = pytest.mark.mpi(min_size=2)
 X = np.ones((4, 4))
 RENAMED = np.dtype([(name.upper(), RECORD[name]) for name in RECORD.names], align=True)

@@ -12,6 +12,8 @@ from samples import assert_same, samples
 
 import mpicoll
 
+pytestmark = pytest.mark.transports("mpi", "shm", "cyclic")
+
 several = pytest.mark.mpi(min_size=2)
 
 
@@ -121,3 +123,41 @@ def test_close_lets_started_calls_finish(new_comm):
     handles = [comm.start.allreduce(np.full(50_000, turn)) for turn in range(3)]
     comm.close()
     assert [handle.wait()[-1] for handle in handles] == [0, comm.size, 2 * comm.size]
+
+
+@several
+@pytest.mark.transports("shm")
+def test_looking_for_a_message_is_not_waiting_for_it(new_comm, meet):
+    comm = new_comm()
+    if comm.rank == 0:
+        comm.timeout = 0.05
+        handle = comm.start.recv(1)
+        for _ in range(30):
+            assert not handle.done()
+            time.sleep(0.01)
+    meet()
+    if comm.rank == 1:
+        comm.send(5, 0)
+    meet()
+    assert comm.rank or handle.wait() == 5
+    meet()
+
+
+@several
+@pytest.mark.transports("shm")
+@pytest.mark.parametrize("way", ["wait", "wait_any", "barrier"])
+def test_every_wait_for_a_started_call_has_its_deadline(new_comm, meet, way):
+    comm = new_comm(timeout=None)
+    if comm.rank == 0:
+        comm.start.allreduce(1)
+        comm.timeout = None if way == "barrier" else 0.05
+        with pytest.raises(mpicoll.CommTimeout):
+            if way == "wait":
+                comm.start.allreduce(2).wait(60)
+            elif way == "wait_any":
+                handle = comm.start.recv(1)
+                mpicoll.wait_any([handle], 60)
+                handle.wait()
+            else:
+                comm.barrier(timeout=0.05)
+    meet()

@@ -10,6 +10,8 @@ from calls import INTO, Style, blamed, check, noted, refused
 from samples import RECORD, assert_same, sample, samples
 from serial import COLLECTIVES, REDUCTIONS
 
+pytestmark = pytest.mark.transports("mpi", "shm", "cyclic")
+
 
 class OffersDlpack:
     def __init__(self, x):
@@ -82,10 +84,11 @@ def test_out_may_overlap_the_input_in_any_way(comm, length):
 @pytest.mark.parametrize("length", [3, 100_001])
 def test_a_piece_may_lie_within_the_whole(comm, length):
     xs = samples(comm, (comm.size, length))
-    for row in (comm.rank, 0):
+    for rows in (range(comm.size), [0] * comm.size):
+        row = rows[comm.rank]
         whole = xs[comm.rank].copy()
         comm.allgather(whole[row : row + 1], out=whole)
-        assert_same(whole, np.stack([x[row] for x in xs]))
+        assert_same(whole, np.stack([x[each] for x, each in zip(xs, rows, strict=True)]))
         for name in ("reduce_scatter", "scatter"):
             whole = xs[comm.rank].copy()
             piece = getattr(comm, name)(whole, out=whole[row : row + 1])
@@ -175,6 +178,16 @@ def test_return_sizes_gives_the_lengths_by_source(comm):
     arrived, sizes = handle.wait()
     assert_same(arrived, serial.alltoall(xs, comm.rank, sizes=counts))
     assert list(sizes) == [row[comm.rank] for row in counts]
+
+
+@pytest.mark.filterwarnings("error")
+def test_overflow_traps_no_rank(comm, device):
+    # Only the rank that folds an element could see it overflow, and it would strand the others.
+    for dtype, length in itertools.product(["float16", "float64", "longdouble"], [3, 20_000]):
+        xs = [np.full(length, np.finfo(dtype).max)] * comm.size
+        for name, op in itertools.product(REDUCTIONS, ["sum", np.add]):
+            with np.errstate(all="raise"):
+                check(comm, device, name, xs, op=op)
 
 
 def test_numpy_integers_serve_as_options(comm, device):

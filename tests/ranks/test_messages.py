@@ -10,6 +10,8 @@ from samples import NUMBERS, OTHERS, assert_same, sample, samples
 import mpicoll
 from mpicoll import ANY
 
+pytestmark = pytest.mark.transports("shm")  # Messages go through MPI on every transport.
+
 several = pytest.mark.mpi(min_size=2)
 
 
@@ -115,7 +117,6 @@ def test_a_bad_out_consumes_the_message_and_raises_on_the_receiver(comm, length)
         mpicoll.wait_all(sending)
 
 
-@pytest.mark.transports("mpi", "shm")
 def test_bad_peers_tags_and_payloads_raise_locally(comm):
     x = np.ones(2)
     for call in (
@@ -162,7 +163,6 @@ def test_a_dropped_handle_still_delivers(comm, meet):
 
 
 @several
-@pytest.mark.transports("mpi", "shm")
 def test_a_receive_has_a_deadline(new_comm, meet):
     comm = new_comm()
     if comm.rank == 0:
@@ -173,7 +173,6 @@ def test_a_receive_has_a_deadline(new_comm, meet):
 
 
 @several
-@pytest.mark.transports("mpi", "shm")
 def test_a_message_outlives_its_senders_close_and_then_the_sender_is_missed(new_comm, meet):
     comm = new_comm()
     if comm.rank == 1:
@@ -190,6 +189,7 @@ def thing(rank, length):
     return {"rank": rank, "text": "é" * (length * rank), "data": bytes([rank]) * length, "no": None}
 
 
+@pytest.mark.transports("mpi", "shm", "cyclic")
 @pytest.mark.parametrize("length", [0, 2000, 1_200_001])
 def test_objects_of_any_size(comm, length):
     root = comm.size - 1

@@ -11,6 +11,8 @@ from samples import assert_same
 
 import mpicoll
 
+pytestmark = pytest.mark.transports("mpi", "shm", "cyclic")
+
 OPS = {
     "sum": sum,
     "prod": math.prod,

@@ -1,6 +1,7 @@
 """Choosing a transport, placing ranks on nodes, and memory that a node shares."""
 
 import contextlib
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -9,11 +10,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import serial
-from calls import INTO, assert_in_step, blamed, check
+from calls import INTO, blamed, check
 from mpi4py import MPI
 from samples import RECORD, assert_same, sample, samples
 
 import mpicoll
+from mpicoll._transport import segment
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 several = pytest.mark.mpi(min_size=2)
@@ -65,10 +67,34 @@ def test_all_ranks_fall_back_together(open_comm, device, capfd, step, ranks, lab
 
 
 @several
-def test_a_transport_that_was_asked_for_is_had_or_refused(open_comm):
-    with broken("attach", RANK == SIZE - 1), pytest.raises(mpicoll.Error, match="no room"):
-        open_comm("shm")
-    assert_in_step(open_comm("shm"))
+def test_a_named_file_serves_where_proc_is_closed(open_comm, device):
+    attach, paths = segment.attach, []
+
+    def attach_by_name(ticket, nbytes):
+        paths.append(Path(ticket.path))
+        if RANK == SIZE - 1 and ticket.path.startswith("/proc"):
+            raise PermissionError(ticket.path)
+        assert paths[-1].stat().st_mode & 0o777 == 0o600
+        return attach(ticket, nbytes)
+
+    with mock.patch.object(segment, "attach", attach_by_name):
+        comm = open_comm("auto")
+    assert comm._transport_name == "shm"
+    check_everything(comm, device)
+    assert not paths[-1].exists()
+
+
+@pytest.mark.mpi(min_size=3)
+@pytest.mark.parametrize("group", [1, 2, 3])
+def test_a_large_node_meets_in_groups(open_comm, device, group):
+    with mock.patch("mpicoll._transport.shm.GROUP", group):
+        comm = open_comm("shm")
+    check_everything(comm, device)
+    for turn in range(100):
+        x = np.full(2, turn, ">i8" if turn % 7 == RANK else "i8")
+        assert comm.allreduce(x).tolist() == [SIZE * turn] * 2
+    with blamed(comm, SIZE - 1):
+        comm.allreduce(1, "total" if RANK == SIZE - 1 else "sum")
 
 
 @several
@@ -102,9 +128,11 @@ def shared_copy(comm, x):
     return shared
 
 
+@pytest.mark.transports("shm")
 @pytest.mark.parametrize("name", serial.COLLECTIVES)
 def test_collectives_on_shared_arrays(comm, name):
-    for length, sharers in [(7, range(SIZE)), (150_001, range(SIZE)), (150_001, [SIZE - 1])]:
+    # Peers map a rank's shared memory during the first call that uses it, and read it from then on.
+    for length, sharers in itertools.product([7, 3001, 70_001, 70_001], [range(SIZE), [SIZE - 1]]):
         xs = samples(comm, length)
         expected = getattr(serial, name)(xs, RANK)
         x = shared_copy(comm, xs[RANK]) if RANK in sharers else xs[RANK].copy()
@@ -116,6 +144,7 @@ def test_collectives_on_shared_arrays(comm, name):
             assert_same(out, expected)
 
 
+@pytest.mark.transports("shm", "cyclic")
 @pytest.mark.parametrize("name", ["allreduce", "scan", "broadcast", "alltoall"])
 def test_shared_arrays_in_place_and_in_part(comm, name):
     blocks = samples(comm, (SIZE * 100, 802))
@@ -125,6 +154,27 @@ def test_shared_arrays_in_place_and_in_part(comm, name):
         expected = blocks[RANK].copy()
         expected[part] = getattr(serial, name)([each[part] for each in blocks], RANK)
         assert_same(block, expected)
+
+
+@several
+def test_a_late_peer_cannot_write_to_memory_that_has_found_another_use(open_comm, meet):
+    comm, other = open_comm("shm"), open_comm("shm")
+    x = shared_copy(comm, np.ones(10**6))
+    for _ in range(2):
+        comm.allreduce(x, out=x)
+    if RANK == 0:
+        comm.timeout = 0.05
+        with pytest.raises(mpicoll.CommTimeout):
+            comm.allreduce(x, out=x)
+        del x
+        gc.collect()
+    later = shared_copy(other, np.full(10**6, 7.0))
+    meet()
+    if RANK:
+        with pytest.raises(mpicoll.Error):
+            comm.allreduce(x, out=x)
+    meet()
+    assert (later == 7).all()
 
 
 def test_shared_arrays_are_ordinary_and_need_no_peer(new_comm):
