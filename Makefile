@@ -9,20 +9,24 @@
 PYTHON ?= python3
 # mpich or openmpi
 MPI ?= mpich
+# cuda12 or cuda13
+CUDA ?= cuda13
 RANKS ?= 2
 VENV ?= .venv-$(MPI)
 
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find mpicoll/_core/src)
+GPU_PROBE := import cupy, hypothesis, ml_dtypes, mpi4py, pytest_mpi, pytest_timeout, \
+    scikit_build_core; print('ready')
 
-export PATH := $(abspath $(BIN)):$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
-export SKBUILD_BUILD_DIR := build/$(notdir $(VENV))
 
 .PHONY: demo test test-gpu lint clean
 .NOTPARALLEL:
 
-demo: export MPICOLL_TRANSPORT := shm
+demo: export PATH := $(abspath $(BIN)):$(PATH)
+demo: export OMPI_ALLOW_RUN_AS_ROOT := 1
+demo: export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 demo: export OMP_NUM_THREADS := 1
 demo: $(VENV)/.with-examples
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python examples/kmeans.py
@@ -30,6 +34,17 @@ demo: $(VENV)/.with-examples
 
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest $(ARGS)
+
+# A GPU machine is often offline, so a Python that already has all it needs is used as it is.
+test-gpu: export MPICOLL_TEST_GPU := 1
+ifneq ($(and $(filter test-gpu,$(MAKECMDGOALS)),$(shell $(PYTHON) -c "$(GPU_PROBE)" 2>/dev/null)),)
+test-gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .
+	$(PYTHON) -m pytest tests/test_gpu.py $(ARGS)
+else
+test-gpu: $(VENV)/.with-test $(VENV)/.with-$(CUDA)
+	$(BIN)/python -m pytest tests/test_gpu.py $(ARGS)
+endif
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check
@@ -49,6 +64,8 @@ $(VENV)/.tools:
 
 # Installs mpicoll with one extra. The install is editable, so the checkout's Python files and the
 # compiled extensions make one package, whichever folder Python starts in.
+$(VENV)/.with-%: export PATH := $(abspath $(BIN)):$(PATH)
+$(VENV)/.with-%: export SKBUILD_BUILD_DIR := build/$(notdir $(VENV))
 $(VENV)/.with-%: $(VENV)/.tools $(NATIVE)
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable ".[$(MPI),$*]"
 	@touch $@

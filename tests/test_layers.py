@@ -9,7 +9,21 @@ PACKAGE = jobs.ROOT / "mpicoll"
 
 # From the bottom up. A part may import only from earlier lines.
 LAYERS = [
-    "errors _ranks _core _cores _pieces",
+    "errors _arrays _core _cores _pieces _places _ranks _wildcard",
+    "_exact _launch _layout _pacing _trace",
+    "_handles strided",
+    "_transport",
+    "_control _gpu",
+    "_collectives nccl",
+    "_join _methods",
+    "_comm",
+    "_init io",
+    "params",
+    "__init__",
+    "_bench",
+    "_doctor",
+    "_cli",
+    "__main__",
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 

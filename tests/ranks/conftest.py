@@ -21,9 +21,10 @@ WORLD = MPI.COMM_WORLD
 TIMEOUT = 120.0
 
 # Each rank's node, in the two-level placements that a job of each size pretends to have.
+# test_transports.py goes briefly through all the others.
 PLACEMENTS = {
     3: {"cyclic": [0, 1, 0]},
-    4: {"block": [0, 0, 1, 1], "cyclic": [0, 1, 0, 1], "uneven": [7, 2, 2, 5]},
+    4: {"block": [0, 0, 1, 1], "uneven": [7, 2, 5, 2]},
 }.get(WORLD.size, {})
 
 

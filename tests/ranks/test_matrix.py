@@ -23,6 +23,8 @@ STYLES = [
     Style(started=True),
     Style("fortran", "reversed", started=True),
 ]
+# Placements differ in where bytes go and not in what they mean, so dtypes meet only one of them.
+one_placement = pytest.mark.transports("mpi", "shm", "cyclic")
 
 
 def on_one_rank(comm, rank, style):
@@ -44,6 +46,7 @@ def test_ranks_may_differ_in_layout_and_manner(comm, device, name):
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)
+@one_placement
 def test_every_op_on_every_dtype(comm, device, name):
     for turn, dtype in enumerate(filter(device.holds, NUMBERS)):
         xs = samples(comm, 67, dtype)  # A vector loop and its tail.
@@ -51,6 +54,7 @@ def test_every_op_on_every_dtype(comm, device, name):
             check(comm, device, name, xs, op=op, **rooted_at(comm, name, turn))
 
 
+@one_placement
 def test_every_op_on_every_dtype_in_bulk(comm, device):
     for turn, dtype in enumerate(filter(device.holds, NUMBERS)):
         xs = samples(comm, 40 * KIB // dtype.itemsize + 3, dtype)
@@ -60,6 +64,7 @@ def test_every_op_on_every_dtype_in_bulk(comm, device):
 
 
 @pytest.mark.parametrize("name", MOVES)
+@one_placement
 def test_any_dtype_moves(comm, device, name):
     for turn, dtype in enumerate(filter(device.holds, NUMBERS + OTHERS)):
         xs = samples(comm, (5, 3), dtype)
@@ -187,6 +192,7 @@ def test_exclusive_scan(comm, device):
 
 
 @pytest.mark.parametrize("length", [1, 1000, 20_000])
+@one_placement
 def test_nan_on_any_rank_wins_min_and_max(comm, device, length):
     for dtype, rank in itertools.product(filter(device.holds, FLOATS), range(comm.size)):
         xs = samples(comm, length, dtype)
@@ -225,6 +231,7 @@ def test_rounded_sums_have_the_same_bits_everywhere_and_every_time(comm, device,
 
 
 @pytest.mark.parametrize("name", ["argmax", "argmin"])
+@one_placement
 def test_extremes_are_found_by_index(comm, device, name):
     dtypes = [dtype for dtype in NUMBERS if dtype.kind != "c" and device.holds(dtype)]
     for dtype, layout in zip(dtypes, itertools.cycle(LAYOUTS)):
