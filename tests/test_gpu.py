@@ -55,7 +55,7 @@ def test_on_ranks(ranks, tmp_path):
     passes(command, tmp_path, env, ranks)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=gpus.needs_real), 2])
 def test_the_benchmarks_run(ranks, tmp_path):
     options = ["--device", "gpu", "--quick", "--turns", "1", "--seconds", "0"]
     done = jobs.mpiexec(

@@ -124,10 +124,6 @@ def test_ranks_raise_or_fall_back_together(two, version):
         for _ in range(2):
             with mpicoll.init() as comm:
                 total(comm)
-
-        with mpicoll.init(gpu_transport="host" if rank else "nccl") as comm:
-            with pytest.raises(mpicoll.MismatchError, match='rank  1 +gpu_transport="host"'):
-                total(comm)
     """
     stderr = two(source, version=version)
     assert stderr.count("go through CUDA IPC") == 1

@@ -29,8 +29,12 @@ class DeviceTransport(Transport):
         copy_own(sends, recvs, self.rank)
         most = parcel_bytes or self.parcel_bytes
         yield from self.move(parcels.stages(sends, recvs, self.rank, most))
-        yield from streams.settled((sends, recvs))
+        yield from self.settled((sends, recvs))
         streams.release()
+
+    def settled(self, buffers: object) -> Steps[None]:
+        """Waits for the work queued so far on the current stream."""
+        return streams.until(streams.mark(), buffers, [self.rank])
 
 
 class Alone(Transport):

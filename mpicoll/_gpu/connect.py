@@ -18,7 +18,7 @@ from mpicoll._gpu.nccl import Nccl
 from mpicoll._gpu.staged import Staged
 from mpicoll._transport.base import HostTransport, Transport
 from mpicoll._transport.steps import Steps
-from mpicoll.errors import Error, LaunchError, MismatchError, NcclError
+from mpicoll.errors import Error, LaunchError, NcclError
 
 Everyone: TypeAlias = Callable[[Any], Steps[list[Any]]]
 
@@ -34,7 +34,6 @@ class _Place(NamedTuple):
     node: int
     gpu: devices.Identity
     nccl_host: str | None  # NCCL takes ranks that differ in this for ranks on different nodes.
-    choice: str
 
 
 def connect(
@@ -46,15 +45,12 @@ def connect(
 
     def place() -> _Place:
         gpu = devices.identity(cupy().cuda.runtime.getDevice())
-        return _Place(nodes[host.rank], gpu, os.environ.get("NCCL_HOSTID"), choice)
+        return _Place(nodes[host.rank], gpu, os.environ.get("NCCL_HOSTID"))
 
     try:
         places: list[_Place] = yield from _on_all(everyone, place)
     except _Unfit as why:
         raise LaunchError(f"the ranks cannot all use a GPU. {why}") from None
-    if any(other.choice != choice for other in places):
-        rows = _ranks.table((r, (f'gpu_transport="{p.choice}"',)) for r, p in enumerate(places))
-        raise MismatchError(f"ranks disagree in gpu_transport\n{rows}\nGive all the same value.")
 
     sharing = _sharing([(p.node, p.gpu) for p in places])
     reasons = []

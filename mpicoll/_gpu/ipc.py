@@ -74,12 +74,12 @@ class Ipc(DeviceTransport):
             at = dict(zip(stage.leaving, starts, strict=False))
             if at:
                 copy_disjoint([pair for p in at for pair in p.packing(outbox + at[p])])
-                yield from streams.settled(stage)
+                yield from self.settled(stage)
             told = yield from self._tell({r: at[p] for r, p in stage.sends.items()}, stage.recvs)
             if told:
                 sources = [(stage.recvs[r], self._boxes[r] + start) for r, start in told.items()]
                 copy_disjoint([pair for p, memory in sources for pair in p.unpacking(memory)])
-                yield from streams.settled(stage)
+                yield from self.settled(stage)
             yield from self._tell(dict.fromkeys(stage.recvs, 0), stage.sends)
 
     def broadcast(self, parts: Sequence[Array], root: int) -> Steps[None]:
@@ -126,5 +126,5 @@ class Ipc(DeviceTransport):
 
     def _barrier(self, buffers: object) -> Steps[None]:
         """Waits until every rank's stream has done the work queued so far."""
-        yield from streams.settled(buffers)
+        yield from self.settled(buffers)
         yield from self._tell(dict.fromkeys(self._others, 0), self._others)

@@ -44,7 +44,7 @@ class Staged(DeviceTransport):
             while coming:
                 current, coming = coming, next(fetches, None)
                 stage, event, buffers = current
-                yield from streams.until(event, current)
+                yield from streams.until(event, current, [self.rank])
                 arrived = {peer: [_pinned(parcel.nbytes)] for peer, parcel in stage.recvs.items()}
                 leaving = {peer: [buffers[parcel]] for peer, parcel in stage.sends.items()}
                 yield from self._host.exchange(leaving, arrived)

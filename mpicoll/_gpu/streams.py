@@ -50,7 +50,7 @@ def reached(event: Any) -> bool:
 
 
 def until(
-    event: Any, buffers: object, peers: Sequence[int] = (), check: Callable[[], object] = bool
+    event: Any, buffers: object, peers: Sequence[int], check: Callable[[], object] = bool
 ) -> Steps[None]:
     """Polls the event and ``check``. If the wait is given up, ``buffers`` outlive the event."""
     waiting = Waiting(peers)
@@ -61,11 +61,6 @@ def until(
     except BaseException:
         hold(event, buffers)
         raise
-
-
-def settled(buffers: object) -> Steps[None]:
-    """Waits for the work queued so far on the current stream."""
-    return until(mark(), buffers)
 
 
 def hold(event: Any, buffers: object) -> None:

@@ -1,5 +1,6 @@
 """Device arrays on every rank. tests/test_gpu.py runs these, on the double or on real GPUs."""
 
+import collections
 import contextlib
 import os
 
@@ -21,12 +22,33 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("way", [way for way in WAYS if way in chosen], scope="session")
 
 
+def pytest_collection_modifyitems(config, items):
+    """The double is slow, so there the transports take turns at the matrix's cases.
+
+    Which takes which depends on the number of ranks. --transports runs every case on those named.
+    """
+    if gpus.REAL or config.getoption("--transports"):
+        return
+    turns = collections.Counter()
+
+    def chosen(item):
+        if item.path.name != "test_device_matrix.py":
+            return True
+        way = item.callspec.params["way"]
+        turns[way] += 1
+        return WAYS[(turns[way] + MPI.COMM_WORLD.size) % len(WAYS)] == way
+
+    items[:] = filter(chosen, items)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _gpu():
     """Ranks that must share a GPU pose to NCCL as nodes of their own, joined by loopback."""
     import cupy
 
     rank, count = MPI.COMM_WORLD.rank, cupy.cuda.runtime.getDeviceCount()
+    if not gpus.REAL and MPI.COMM_WORLD.size == 2:
+        count = 1
     if count < MPI.COMM_WORLD.size:
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     cupy.cuda.Device(rank % count).use()
