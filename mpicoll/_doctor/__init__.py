@@ -1,1 +1,1 @@
-"""What ``mpicoll doctor`` looks at: ``facts`` observes, ``checks`` judges, ``examine`` does both."""
+"""``mpicoll doctor``: ``facts`` observes, ``checks`` judges, and ``examine`` runs the job."""

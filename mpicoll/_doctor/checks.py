@@ -112,6 +112,71 @@ def shared_memory(ranks: list[Facts]) -> Iterator[Finding]:
         yield Finding("shared memory", "ok", f"/dev/shm has at least {spell_bytes(least)} free")
 
 
+def gpus(ranks: list[Facts]) -> Iterator[Finding]:
+    """Having no GPUs is no fault, but having them on only some ranks is."""
+    seeing = [facts for facts in ranks if facts.gpu["devices"]]
+    if not seeing:
+        if ranks[0].gpu["cupy"] is None:
+            yield Finding("GPUs", "ok", "not used: CuPy cannot be imported")
+        else:
+            detail = f"CuPy {ranks[0].gpu['cupy']} finds none: {_gpu_trouble(ranks[0])}"
+            yield Finding("GPUs", "warning", detail, "For CPU jobs, nothing. Otherwise as it says.")
+        return
+
+    first = seeing[0].gpu
+    devices = {device for facts in seeing for device in facts.gpu["devices"]}
+    detail = f"{len(devices)} in all, such as {first['devices'][0]}; CuPy {first['cupy']}"
+    yield Finding("GPUs", "ok", detail)
+    if blind := [facts for facts in ranks if not facts.gpu["devices"]]:
+        yield Finding(
+            "GPUs",
+            "problem",
+            f"none on {spell(facts.rank for facts in blind)}: {_gpu_trouble(blind[0])}",
+            "Give every rank a GPU, and the same Python environment.",
+        )
+    elif len(devices) < len(ranks):
+        yield Finding(
+            "GPUs",
+            "warning",
+            f"{len(ranks)} ranks share {len(devices)} GPU(s), which rules out NCCL",
+            "Start one rank for each GPU.",
+        )
+    if lacking := [facts.rank for facts in seeing if facts.gpu["nccl"] is None]:
+        yield Finding(
+            "NCCL",
+            "warning",
+            f"missing on {spell(lacking)}, so GPU arrays may have to travel through the host",
+            "Load the site's NCCL module, or install mpicoll with its cuda12 or cuda13 extra.",
+        )
+    elif len(found := sorted({facts.gpu["nccl"] for facts in seeing})) > 1:
+        detail = f"ranks have different versions: {', '.join(found)}"
+        yield Finding("NCCL", "problem", detail, "Use one environment on all nodes.")
+    else:
+        yield Finding("NCCL", "ok", found[0])
+
+
+def _gpu_trouble(facts: Facts) -> str:
+    return "; ".join(facts.gpu["problems"]) or "no device is visible"
+
+
+def mpiexec(found: tuple[str, str] | None, library: str, is_open_mpi: bool) -> Finding:
+    """Judges the mpiexec on PATH, for a doctor that was started without one."""
+    if found is None:
+        detail = "none, and there is no mpiexec on PATH"
+        return Finding("launcher", "warning", detail, f"Add the bin folder of {library} to PATH.")
+    path, version = found
+    from_open_mpi = any(name in version for name in ("Open MPI", "OpenRTE", "PRRTE"))
+    from_mpich = any(name in version for name in ("HYDRA", "Intel(R) MPI"))
+    if from_mpich if is_open_mpi else from_open_mpi:
+        return Finding(
+            "launcher",
+            "problem",
+            f"{path}, the first on PATH, belongs to another MPI and cannot start {library} jobs",
+            f"Put the bin folder of {library} first on PATH.",
+        )
+    return Finding("launcher", "ok", f"none; to examine a job, run `{path} -n 2 mpicoll doctor`")
+
+
 def _by_node(ranks: list[Facts]) -> list[list[Facts]]:
     return [[ranks[r] for r in who] for who in group((f.rank, f.node) for f in ranks).values()]
 

@@ -1,0 +1,152 @@
+"""Starting MPI: wrong launches, time limits, interfaces and child processes."""
+
+import os
+import sys
+
+import jobs
+import pytest
+
+from mpicoll import LaunchError
+from mpicoll._launch.launchers import find_launcher
+from mpicoll._launch.network import use_interface
+
+SIZE = "import mpicoll; print(mpicoll.init().size)"
+
+# What the other family's mpiexec gives its second process.
+HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"}
+OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "2", "PMIX_RANK": "1", "PMIX_NAMESPACE": "job"}
+
+
+def python(source, **options):
+    return jobs.run([sys.executable, "-c", source], **options)
+
+
+def test_another_librarys_launcher_is_refused_unless_ranks_are_independent():
+    env, launcher, library = (
+        (HYDRA, "Hydra's mpiexec", "Open MPI")
+        if jobs.is_open_mpi()
+        else (OPEN_MPI, "Open MPI's mpiexec", "MPICH")
+    )
+    done = python(SIZE, env=env, check=False)
+    assert done.returncode == 1
+    for words in (
+        f"LaunchError: init: {launcher} started 2 processes, but each is rank 0 of 1",
+        f"the MPI library, {library}",
+        "the library's own mpiexec",
+        "MPICOLL_INDEPENDENT=1",
+    ):
+        assert words in done.stderr
+    assert python(SIZE, env={**env, "MPICOLL_INDEPENDENT": "1"}).stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "4"}, ("srun --mpi=none", 4)),
+        ({"SLURM_STEP_NUM_TASKS": "4", "PMIX_RANK": "0"}, ("srun --mpi=pmix", 4)),
+        ({"SLURM_STEP_NUM_TASKS": "4", "OMPI_COMM_WORLD_SIZE": "1"}, ("Open MPI's mpiexec", 1)),
+    ],
+)
+def test_the_innermost_launcher_counts(monkeypatch, env, expected):
+    monkeypatch.setattr(os, "environ", env)
+    launcher = find_launcher()
+    assert (launcher and launcher[:2]) == expected
+
+
+def test_no_mpi_library_is_explained():
+    done = python(SIZE, env={"MPI4PY_LIBMPI": "/nowhere/libmpi.so"}, check=False)
+    assert "LaunchError: init: mpi4py cannot load an MPI library" in done.stderr
+    assert "mpicoll[mpich]" in done.stderr
+
+
+def test_init_after_finalize_is_refused():
+    done = python(f"from mpi4py import MPI; MPI.Finalize(); {SIZE}", check=False)
+    assert "LaunchError: init: MPI has been finalised" in done.stderr
+
+
+def test_the_program_may_finalise_the_mpi_that_mpicoll_started(job):
+    source = """
+        import mpicoll
+        comm = mpicoll.init()
+        from mpi4py import MPI
+        comm.print(MPI.Query_thread() == MPI.THREAD_MULTIPLE, comm.allreduce(1))
+        MPI.Finalize()
+    """
+    assert job(2, source).stdout == "True 2\n"
+
+
+@pytest.mark.parametrize("start", ["", "from mpi4py import MPI"], ids=["MPI", "mpicoll"])
+def test_init_timeout_bounds_the_start(job, start):
+    source = f"""
+        import os, time, mpicoll
+        {start}
+        if "1" in (os.environ.get("PMI_RANK"), os.environ.get("PMIX_RANK")):
+            time.sleep(600)
+        mpicoll.init(init_timeout=1)
+    """
+    done = job(2, source, check=False)
+    assert done.returncode
+    assert "did not finish within 1 s" in done.stderr
+    assert ("MPI_Init" in done.stderr) == (not start)
+
+
+def test_iface_leaves_the_users_choices_alone(monkeypatch):
+    own = {"UCX_NET_DEVICES": "mlx5_0:1", "OMPI_MCA_btl_tcp_if_exclude": "docker0"}
+    monkeypatch.setattr(os, "environ", dict(own))
+    use_interface("lo")
+    assert os.environ.items() >= own.items()
+    assert os.environ["NCCL_SOCKET_IFNAME"] == os.environ["FI_TCP_IFACE"] == "lo"
+    assert "OMPI_MCA_btl_tcp_if_include" not in os.environ
+
+
+def test_an_unknown_iface_is_refused():
+    with pytest.raises(LaunchError, match=r"no network interface 'ib9'.*\blo\b"):
+        use_interface("ib9")
+
+
+def test_a_child_mpiexec_works_after_import(tmp_path):
+    child = jobs.script(tmp_path, "import mpicoll; comm = mpicoll.init(); comm.print(comm.size)")
+    command = ["mpiexec", "-n", "2", sys.executable, str(child)]
+    assert python(f"import mpicoll, subprocess; subprocess.run({command})").stdout == "2\n"
+
+
+def test_children_leave_the_job_unharmed(job):
+    source = """
+        import multiprocessing, os, subprocess, sys, warnings, mpicoll
+
+        def refused(call):
+            try:
+                call()
+            except mpicoll.Error:
+                sys.exit(7)
+
+        def status(method, *arguments, target):
+            child = multiprocessing.get_context(method).Process(target=target, args=arguments)
+            child.start()
+            child.join()
+            return child.exitcode
+
+        if __name__ == "__main__":
+            comm = mpicoll.init()
+            comm.barrier()
+            statuses = []
+            if comm.rank == 1:
+                for ending in ("sys.exit(0)", "sys.exit(3)", "1 / 0", "refused(comm.barrier)"):
+                    if not (pid := os.fork()):
+                        exec(ending)
+                        sys.exit(99)
+                    statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+                statuses.append(status("fork", lambda: comm.allreduce(1.0), target=refused))
+                statuses.append(status("fork", mpicoll.init, target=refused))
+                statuses.append(status("spawn", 5, target=sys.exit))
+                statuses.append(status("spawn", mpicoll.init, target=refused))
+                alone = "import mpicoll; exit(10 + mpicoll.init().size)"
+                env = {**os.environ, "MPICOLL_INDEPENDENT": "1"}
+                statuses.append(subprocess.run([sys.executable, "-c", alone], env=env).returncode)
+            comm.print(statuses, comm.allreduce(1), rank=1)
+    """
+    done = job(2, source)
+    assert done.stdout == "[0, 3, 1, 7, 7, 7, 5, 7, 11] 2\n"
+    assert "ends the job" not in done.stderr
