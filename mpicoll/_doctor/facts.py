@@ -7,7 +7,6 @@ import platform
 import shutil
 import socket
 import subprocess
-import sys
 from typing import Any
 
 from mpicoll._launch import library
@@ -52,7 +51,7 @@ def _version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        return str(getattr(sys.modules.get(package), "__version__", "(not installed)"))
+        return "(from source)"
 
 
 def mpiexec_on_path() -> tuple[str, str] | None:
