@@ -39,8 +39,18 @@ def test_under_a_launcher():
 def test_a_wrong_result_is_a_problem(job):
     source = """
         import sys, mpicoll, mpicoll._cli
-        alltoall = mpicoll.Communicator.alltoall
-        mpicoll.Communicator.alltoall = lambda comm, x: alltoall(comm, x) + comm.rank
+
+        class Faulty:
+            def __init__(self, init=mpicoll.init, **options):
+                self.comm = init(**options)
+
+            def __getattr__(self, name):
+                return getattr(self.comm, name)
+
+            def alltoall(self, x):
+                return self.comm.alltoall(x) + self.rank
+
+        mpicoll.init = Faulty
         sys.exit(mpicoll._cli.main(["doctor", "--json"]))
     """
     done = job(2, source, check=False)

@@ -182,7 +182,6 @@ def test_one_rank_fails_as_any_python_program_does():
 
 STALL = """
     import time, mpicoll
-    from mpicoll._control import stalls
 
     def nap():
         time.sleep(600)
@@ -191,6 +190,7 @@ STALL = """
         while True: pass
 
     comm = mpicoll.init()
+    from mpicoll._control import stalls
     stalls.WARN_AFTER = 1
     comm.barrier()
     comm.timeout = 4
@@ -200,7 +200,7 @@ STALL = """
 """
 
 
-@pytest.mark.parametrize(("stall", "line"), [("nap", 5), ("crunch", 8)])
+@pytest.mark.parametrize(("stall", "line"), [("nap", 4), ("crunch", 7)])
 def test_a_stall_gives_one_warning_and_one_report(job, stall, line):
     done = job(4, STALL.format(stall), check=False)
     assert done.returncode == 1

@@ -84,12 +84,12 @@ def test_init_timeout_bounds_the_start(job, start):
         {start}
         if "1" in (os.environ.get("PMI_RANK"), os.environ.get("PMIX_RANK")):
             time.sleep(600)
-        mpicoll.init(init_timeout=1)
+        mpicoll.init(init_timeout=1, abort_on_error=True)
     """
     done = job(2, source, check=False)
     assert done.returncode
-    assert "did not finish within 1 s" in done.stderr
-    assert ("MPI_Init" in done.stderr) == (not start)
+    expected = "not all 2 ranks have called init" if start else "Init) did not finish within 1 s"
+    assert expected in done.stderr
 
 
 def test_iface_leaves_the_users_choices_alone(monkeypatch):

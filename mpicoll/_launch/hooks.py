@@ -93,8 +93,7 @@ def _on_exception(
             _say("failed")
             _previous_hook(kind, error, frames)
 
-    # Programs also call sys.excepthook just to show an error that they have handled.
-    if _armed() and (frames is None or _is_outermost(frames)):
+    if _armed() and frames is not None and _has_unwound(frames):
         _end_job(_status_of(error), report, echo=getattr(error, "_echo", False))
     _previous_hook(kind, error, frames)
 
@@ -113,13 +112,18 @@ def _on_exit(error: SystemExit) -> None:
 def _on_shutdown() -> None:
     """Covers a program that has replaced sys.excepthook since ``install``."""
     frames = getattr(sys, "last_traceback", None)
-    if frames is not None and _is_outermost(frames) and _armed():
+    if frames is not None and _has_unwound(frames) and _armed():
         _end_job(_status_of(sys.last_value), lambda: _say("failed"))
 
 
-def _is_outermost(frames: TracebackType) -> bool:
-    frame = frames.tb_frame
-    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
+def _has_unwound(frames: TracebackType) -> bool:
+    """Whether this error ended the main program. Some call sys.excepthook only to show one."""
+    top = frames.tb_frame
+    return (
+        top.f_back is None
+        and top.f_code.co_name in ("<module>", "_run_module_as_main")
+        and all(frame is not top for frame, _ in traceback.walk_stack(sys._getframe()))
+    )
 
 
 def _find_exit_frames() -> TracebackType | None:
@@ -127,7 +131,7 @@ def _find_exit_frames() -> TracebackType | None:
     for found in gc.get_objects():
         if (
             type(found) is TracebackType
-            and _is_outermost(found)
+            and _has_unwound(found)
             and found.tb_lasti == found.tb_frame.f_lasti
         ):
             return found

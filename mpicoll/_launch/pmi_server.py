@@ -1,8 +1,8 @@
 """The launcher's part in a job that has none: admits ranks, and serves MPI's PMI-1 requests.
 
 It runs as a script, in a process of its own, and imports only the standard library. Its first
-line of input gives the listening socket, the job's size and the token. It writes a line once only
-rank 0 is left.
+line of input gives the listening socket, the job's size, the token and who started it. It writes a
+line once only rank 0 is left.
 
 A connection opens with lines of JSON: the server's greeting, the rank's hello, the server's proof.
 A lifeline then gets ``{"complete": true}`` when all ranks have come, and at the very end a verdict:
@@ -82,10 +82,11 @@ class _Rank:
 
 
 class _Job:
-    def __init__(self, size: int, token: str, listening: str) -> None:
+    def __init__(self, size: int, token: str, owner: str, listening: str) -> None:
         self.name = f"mpicoll_{secrets.token_hex(8)}"  # MPI names shared memory after it
         self.size = size
         self.token = token
+        self.owner = owner  # the process that started the server, and so the true rank 0
         self.listening = listening
         self.ranks: dict[int, _Rank] = {}
         self.running = set(range(size))
@@ -128,7 +129,7 @@ class _Job:
                 await self.hold_lifeline(hello, reader, writer)
 
     def objection(self, hello: dict[str, Any]) -> dict[str, Any] | None:
-        number, where = int(hello["rank"]), _where(hello)
+        number, where = int(hello["rank"]), str(hello["where"])
         if self.complete:
             holder = f", with rank {number} in {self.ranks[number].where}" * (number in self.ranks)
             return {"error": f"duplicate rank: that job is already running{holder}"}
@@ -138,9 +139,10 @@ class _Job:
                 f"rank {number} ({where}) has size {hello['size']} and rank 0 has size "
                 f"{self.size}. Give all ranks the same size"
             )
-        elif number in self.ranks:
+        elif number in self.ranks or (number == 0 and where != self.owner):
+            first = self.ranks[number].where if number else self.owner
             self.refuse(
-                f"duplicate rank {number}, claimed by {self.ranks[number].where} and by {where}. "
+                f"duplicate rank {number}, claimed by {first} and by {where}. "
                 f"Give each process its own rank from 0 to {self.size - 1}"
             )
         if self.refusal and self.arrivals >= self.size:
@@ -150,7 +152,9 @@ class _Job:
     async def hold_lifeline(
         self, hello: dict[str, Any], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        rank = _Rank(int(hello["rank"]), _where(hello), str(hello["node"]), hello["key"], writer)
+        rank = _Rank(
+            int(hello["rank"]), str(hello["where"]), str(hello["node"]), hello["key"], writer
+        )
         asyncio.get_running_loop().call_later(min(hello["patience"], 1e9), self.give_up)
         self.ranks[rank.number] = rank
         if len(self.ranks) == self.size:
@@ -263,13 +267,9 @@ class _Job:
         return None
 
 
-def _where(hello: dict[str, Any]) -> str:
-    return f"process {hello['pid']} on {hello['host']}"
-
-
-async def _serve(fd: int, size: int, token: str) -> None:
+async def _serve(fd: int, size: int, token: str, owner: str) -> None:
     listener = socket.socket(fileno=fd)
-    job = _Job(size, token, listener.getsockname()[0])
+    job = _Job(size, token, owner, listener.getsockname()[0])
     loop = asyncio.get_running_loop()
 
     def rank_0_left() -> None:

@@ -76,6 +76,7 @@ class _Meeting:
         assert settings.address is not None
         self._settings = settings
         self._address = settings.address
+        self._where = f"process {os.getpid()} on {socket.gethostname()}"
         self._token = os.environ.get("MPICOLL_TOKEN", "")
         self._deadline = time.monotonic() + (settings.init_timeout or math.inf)
         self._server: subprocess.Popen[bytes] | None = None
@@ -122,8 +123,9 @@ class _Meeting:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 self._report_second_rank_0()
+            reason = str(error.strerror).partition(" (")[0]
             raise self._failure(
-                f"rank 0 cannot listen there ({error.strerror}). The address must be one of "
+                f"rank 0 cannot listen there ({reason}). The address must be one of "
                 f"{socket.gethostname()}'s own, with a free port"
             ) from None
         with listener:
@@ -138,7 +140,7 @@ class _Meeting:
             )
             orders = {"fd": listener.fileno(), "size": self._settings.size, "token": self._token}
         assert self._server.stdin is not None
-        self._server.stdin.write(pmi_server.encode(orders))
+        self._server.stdin.write(pmi_server.encode({**orders, "owner": self._where}))
 
     def _report_second_rank_0(self) -> None:
         """If what holds the port is another rank 0, has it tell all ranks of the clash."""
@@ -190,8 +192,7 @@ class _Meeting:
             "purpose": purpose,
             "rank": self._settings.rank,
             "size": self._settings.size,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
+            "where": self._where,
             "node": _node_identity(),
             "patience": self._remaining(),
             "key": key,
