@@ -44,7 +44,13 @@ def join(parent: Any, settings: Settings, refusal: Exception | None) -> Gate:
     _cores.share_node(ranks)
     _prepare_to_leave()
     layout = topology.Topology(labels, private.Get_rank(), crowded=ranks > cores)
-    return Gate(private, public, channel, key, range(private.Get_size()), layout, settings)
+    gate = Gate(private, public, channel, key, range(private.Get_size()), layout, settings)
+    if settings.transport == "shm" and gate.host.name == "mpi" and len(layout.nodes) < gate.size:
+        gate.close("found no shared memory", reported=True)
+        error = LaunchError(f'init: transport is "shm", but the ranks would use {gate.report}')
+        error._echo = gate.rank != 0
+        raise error
+    return gate
 
 
 def _duplicate(parent: MPI.Intracomm, timeout: float | None) -> MPI.Intracomm:

@@ -175,6 +175,6 @@ def _tag(call: Call, tag: Any) -> int:
         number = operator.index(tag)
     except TypeError:
         raise TypeError(f"{call.name}: tag must be an integer, not {tag!r}") from None
-    if number < 0:
-        raise ValueError(f"{call.name}: tag is {number}, but must not be negative")
+    if not 0 <= number < 2**63:
+        raise ValueError(f"{call.name}: tag is {number}, but must be from 0 to 2**63 - 1")
     return number
