@@ -32,6 +32,7 @@ _ON_THE_LANE = (
     *("barrier", "allreduce", "reduce", "scan", "reduce_scatter"),
     *("broadcast", "scatter", "allgather", "gather", "alltoall"),
 )
+_ROUTED = ("redistribute", "exchange_halo")
 
 
 class Starter(ArrayMethods):
@@ -56,6 +57,9 @@ class Communicator(ArrayMethods):
                 method = getattr(self, name)
                 shortcut = engine.Shortcut(gate.lane, name, method)
                 setattr(self, name, functools.update_wrapper(shortcut, method))
+        if gate.routes is not None:
+            for name in _ROUTED:
+                setattr(self, name, getattr(gate.routes, name)(getattr(self, name)))
 
     @property
     def rank(self) -> int:
@@ -220,7 +224,7 @@ class Communicator(ArrayMethods):
         """A communicator of the ranks with this color, in order of ``key``. None gives None."""
         number, ranks = self._gate.run(agreements.split, color=color, key=key)
         child = self._gate.child(number, ranks)
-        return child and Communicator(child)
+        return None if child is None else Communicator(child)
 
     def close(self) -> None:
         """Finishes started calls and frees the communicator. It never finalises MPI."""
@@ -249,7 +253,7 @@ class Communicator(ArrayMethods):
 
     def _close(self, how: str, reported: bool = False) -> None:
         self._gate.close(how, reported)
-        for name in _ON_THE_LANE:
+        for name in _ON_THE_LANE + _ROUTED:
             vars(self).pop(name, None)
 
     def _whereabouts(self, ranks: Iterable[int]) -> dict[int, str]:

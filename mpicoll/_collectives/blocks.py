@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll._arrays import Array, same_elements
-from mpicoll._collectives.call import Call
+from mpicoll._collectives.call import Call, digest_of
 from mpicoll._collectives.disputes import Terms
 from mpicoll._collectives.values import Form, Value, apart
 from mpicoll._layout import Layout, halo, redistribution
@@ -50,7 +50,10 @@ def redistribute(call: Call, x: Any, src: Any, dst: Any, out: Any) -> Steps[Any]
     yield from call.open((("src", src), ("dst", dst), *terms))
 
     transport = yield from call.transport(form.device)
-    yield from transport.exchange(_views(source, plan.sends), _views(room, plan.recvs))
+    sends, recvs = _views(source, plan.sends), _views(room, plan.recvs)
+    yield from transport.exchange(sends, recvs)
+    if source is x and (out is None or room is out):
+        _remember(call, (src, dst), x, out, room, sends, recvs)
     return value.result()
 
 
@@ -66,8 +69,12 @@ def exchange_halo(call: Call, x: Any, layout: Any, width: Any, periodic: Any) ->
     yield from call.open((("layout", layout), ("width", width), ("periodic", periodic), *terms))
 
     transport = yield from call.transport(form.device)
-    yield from transport.exchange(_views(array, plan.sends), _views(array, plan.recvs))
-    if array is not value.x:
+    sends, recvs = _views(array, plan.sends), _views(array, plan.recvs)
+    yield from transport.exchange(sends, recvs)
+    if array is x:
+        options = layout, call.arguments["width"], call.arguments["periodic"]
+        _remember(call, options, x, None, x, sends, recvs)
+    elif array is not value.x:
         for boxes in plan.recvs.values():
             for box in boxes:
                 value.x[(..., *box)] = array[(..., *box)]
@@ -103,6 +110,21 @@ def _block(
     call.nbytes = value.x.nbytes
     terms = ("leading axes", leading), ("dtype", dtype), ("device", device)
     return Form(leading, dtype, device), terms
+
+
+def _remember(
+    call: Call,
+    options: tuple[Any, ...],
+    x: Array,
+    out: Any,
+    room: Array,
+    sends: Parts,
+    recvs: Parts,
+) -> None:
+    """Lets the lane repeat a blocking call that used the caller's own host arrays."""
+    if call.context.routes is not None and call.place is None and not call.on_device:
+        digest = digest_of(call.name, call.terms)
+        call.context.routes.remember(options, x, out, room, digest, sends, recvs)
 
 
 def _views(array: Array, transfers: Transfers) -> Parts:

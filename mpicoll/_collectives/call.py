@@ -5,13 +5,14 @@ import operator
 import time
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
 from mpicoll import _places
 from mpicoll._collectives import disputes
 from mpicoll._collectives.disputes import Statement, Terms
+from mpicoll._collectives.routes import Routes
 from mpicoll._launch.settings import UNSET, checked_timeout
 from mpicoll._layout import Layout
 from mpicoll._transport import notes
@@ -54,6 +55,7 @@ class Context(Protocol):
     timeout: float | None
     guards: int
     mailbox: "Mailbox"
+    routes: Routes | None
     host: HostTransport
     topology: Topology
 
@@ -109,14 +111,14 @@ class Call:
         merged = yield from context.host.meet(digest, body, merge)
         self.met = time.monotonic()
         if merged is None:
-            yield from self.dispute()
+            raise (yield from self.dispute())
         return merged
 
     def open_with(self, terms: Terms, note: Any) -> Steps[list[Any]]:
         """Opens the call, and gives the ranks' distinct notes."""
         return notes.decode((yield from self.open(terms, notes.encode(note), notes.union)))
 
-    def refuse(self, error: Exception) -> Steps[NoReturn]:
+    def refuse(self, error: Exception) -> Steps[Settled]:
         """Takes the place of ``open`` or ``confirm`` on a rank whose own arguments are bad."""
         if not self.opened:
             yield from self.begin()
@@ -133,24 +135,24 @@ class Call:
         try:
             prepared = prepare()
         except Exception as error:
-            return (yield from self.refuse(error))
+            raise (yield from self.refuse(error)) from None
         if (yield from self.context.host.meet(1, b"", b"".join)) is None:
-            yield from self.dispute()
+            raise (yield from self.dispute())
         return prepared
 
-    def dispute(self, term: str | None = None, error: Exception | None = None) -> Steps[NoReturn]:
-        """Raises on all ranks, once each has said what it called. They differ in ``term``."""
+    def dispute(self, term: str | None = None, error: Exception | None = None) -> Steps[Settled]:
+        """What to raise, once each rank has said what it called. They differ in ``term``."""
         mine = Statement(
             self.name,
             tuple((name, _canonical(value)) for name, value in self.terms),
             disputes.show(self.name, self.arguments),
             str(self.place or _places.caller()),
-            error and disputes.summary(error),
+            None if error is None else disputes.summary(error),
             self.raised,
             self.context.guards,
         )
         self.statements: list[Statement] = yield from notes.everyone(self.context.host, mine)
-        raise Settled(disputes.verdict(self.statements, self.rank, self.number, term, error))
+        return Settled(disputes.verdict(self.statements, self.rank, self.number, term, error))
 
     def fail_together(self, error: Exception) -> Settled:
         """For an error that every rank is about to raise."""

@@ -117,7 +117,7 @@ def _show(value: Any) -> str:
             return " ".join(repr(value).split())[:120]
         except Exception:
             return type(value).__name__
-    return f"{array.dtype}{list(array.shape)}" + " on a GPU" * on_device(array)
+    return f"{array.dtype}{list(array.shape)}{' on a GPU' * on_device(array)}"
 
 
 def _first_difference(statements: Sequence[Statement]) -> str:

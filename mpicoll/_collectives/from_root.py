@@ -1,5 +1,6 @@
 """Calls in which only the root knows the array: broadcast, scatter, distribute and share."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from mpicoll._collectives import blocks, moves
 from mpicoll._collectives.call import Call
 from mpicoll._collectives.disputes import Terms
 from mpicoll._collectives.values import Bundle, Form, Value, apart
-from mpicoll._pieces import checked_axis, checked_sizes, cut
+from mpicoll._pieces import checked_axis, checked_sizes
 from mpicoll._transport import segment
 from mpicoll._transport.base import Subset
 from mpicoll._transport.steps import Steps
@@ -19,6 +20,7 @@ from mpicoll._transport.steps import Steps
 
 def broadcast(call: Call, x: Any, root: Any, out: Any) -> Steps[Any]:
     root = call.rank_in(root, "root")
+    note: tuple[Any, ...]
     if root == call.rank:
         bundle = Bundle(call.name, _needed(call, x), out)
         forms = [value.form() for value in bundle.values]
@@ -77,10 +79,11 @@ def scatter(call: Call, x: Any, axis: Any, root: Any, sizes: Any, out: Any) -> S
     def indices(form: Form, cuts: Any, theirs: Sequence[Any]) -> Steps[list[tuple[slice, ...]]]:
         axis, sizes = cuts
         if any(other not in (axis, axis - len(form.shape)) for other, _ in theirs):
-            yield from call.dispute("axis")
+            raise (yield from call.dispute("axis"))
         if any(other not in (None, sizes) for _, other in theirs):
-            yield from call.dispute("sizes")
-        return list(cut(np.index_exp, axis, sizes))
+            raise (yield from call.dispute("sizes"))
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [(*[slice(None)] * axis, slice(*pair)) for pair in edges]
 
     return _deal(call, (("root", root),), root, x, out, (int(axis), sizes), indices)
 
@@ -138,6 +141,7 @@ def _deal(
     indices: Callable[[Form, Any, Sequence[Any]], Steps[list[tuple[slice, ...]]]],
 ) -> Steps[Any]:
     """Sends each rank one box of the root's array. ``indices`` finds them from the ranks' cuts."""
+    note: tuple[Any, ...]
     if root == call.rank:
         value = Value(call.name, x, out)
         call.nbytes = value.x.nbytes
@@ -194,6 +198,6 @@ def _side_of(call: Call, x: Any, outs: Bundle) -> bool | None:
 
 def _check_sides(call: Call, forms: Sequence[Form], sides: Sequence[bool | None]) -> Steps[None]:
     if len(forms) == 1 and (not forms[0].device) in sides:
-        yield from call.dispute("device")
+        raise (yield from call.dispute("device"))
     if any(form.device for form in forms):
         yield from call.use_device()

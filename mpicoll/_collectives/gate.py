@@ -16,6 +16,7 @@ from mpicoll import _places
 from mpicoll._collectives import disputes, queue
 from mpicoll._collectives.call import PAIRWISE, Call, Settled
 from mpicoll._collectives.mailbox import Mailbox
+from mpicoll._collectives.routes import Routes
 from mpicoll._collectives.waits import TaskHandle, Wait
 from mpicoll._control.channel import Cause, Channel, Group, threaded
 from mpicoll._core import engine
@@ -59,6 +60,7 @@ class Gate:
         self.mailbox = Mailbox(self.wire)
         self.host: HostTransport = MpiTransport(self.wire, range(self.size))
         self.lane: engine.Lane | None = None
+        self.routes: Routes | None = None
         self._device: Transport | None = None
         # Collectives of the general path, of which the set-up is number 0. The lane counts its own.
         self._issued = self._settled = -1
@@ -75,6 +77,7 @@ class Gate:
         self.host, self.report = self.run(init)
         if isinstance(self.host, ShmTransport) and self._recorder is None:
             self.lane = engine.Lane(self.host.node, self._await_lane, self.abandon)
+            self.routes = Routes(self.host.node, self.lane)
 
     def run(self, operation: Operation, /, **arguments: Any) -> Any:
         """Makes a call, and gives its result."""
@@ -108,7 +111,7 @@ class Gate:
         """The communicator of these ranks, as split ``number`` has agreed. Collective."""
         first, rank = (ranks[0], ranks.index(self.rank)) if ranks else (MPI.UNDEFINED, 0)
         try:
-            private = self.wire.comm.Split(first, rank)
+            private = MPI.Intracomm(self.wire.comm.Split(first, rank))
             if not ranks:
                 return None
             public = private.Dup()
@@ -197,7 +200,7 @@ class Gate:
                 if call.opened:
                     raise
                 if call.number is not None:
-                    yield from call.refuse(error)
+                    raise (yield from call.refuse(error)) from None
                 yield from call.begin()
                 raise Settled(error) from None
         except Settled:
@@ -238,11 +241,12 @@ class Gate:
 
     def _await_lane(self, moving: bool) -> None:
         host, lane = self.host, self.lane
-        if isinstance(host, ShmTransport) and lane is not None:
-            call = Call(self, lane.serving or "", {})
-            call.number = self._counts()[0]
-            self.group.thread = threading.get_ident()
-            self._drive(call, host.transfer() if moving else host.arrival())
+        if lane is None or not isinstance(host, ShmTransport):
+            raise Error(f"the communicator was closed in mid-call, because {self.closed}")
+        call = Call(self, lane.serving or "", {})
+        call.number = self._counts()[0]
+        self.group.thread = threading.get_ident()
+        self._drive(call, host.transfer() if moving else host.arrival())
 
     def _enqueue(self, call: Call, operation: Operation) -> TaskHandle:
         call.place = _places.caller()
@@ -264,10 +268,9 @@ class Gate:
         return self._issued + lane.completed + bool(lane.serving), self._settled + lane.completed
 
     def _drain(self) -> None:
-        """A receive that no message has matched is not waited for."""
         self._queue.advance()
         for task in self._queue.tasks():
-            if task.call.name != "recv" or task.waiting.moving:
+            if _involves_peers(task):
                 try:
                     TaskHandle(task, self._queue, self.group, self.abandon).wait()
                 except Exception as error:
@@ -283,13 +286,12 @@ class Gate:
             self.closed = f"rank {cause.rank} {cause.text}"
             if self.lane is not None:
                 self.lane.hold()
-            failed = failed or any(
-                task.call.name != "recv" or task.waiting.moving for task in self._queue.tasks()
-            )
+            failed = failed or any(map(_involves_peers, self._queue.tasks()))
             self._queue.cancel(error)
         del open_gates[self]
         self.group.leave(cause)
-        self.lane, self.host = None, MpiTransport(self.wire, range(self.size))
+        self.lane = self.routes = None
+        self.host = MpiTransport(self.wire, range(self.size))
         if self._device is not None:
             self._device.close(failed)
         # After a failure, messages may be in flight that a recycled communicator would receive.
@@ -297,6 +299,11 @@ class Gate:
             self.wire.comm.Free()
             if self.public:
                 self.public.Free()
+
+
+def _involves_peers(task: queue.Task) -> bool:
+    """A receive that no message has matched can simply be dropped."""
+    return task.call.name != "recv" or task.waiting.moving
 
 
 def _after_fork() -> None:

@@ -156,7 +156,7 @@ def _common_form(call: Call, value: Value, column: Sequence[_Piece]) -> Steps[Fo
     if any(dtype != first for dtype in rest):
         mixed = scalars.all_mix([masks for _, _, masks in voters])
         if mixed is None:
-            yield from call.dispute("dtype" + (value.key and f" of {value.key[1:-1]}"))
+            raise (yield from call.dispute("dtype" + (value.key and f" of {value.key[1:-1]}")))
         first = mixed
     shape, _, device, _ = value.form()
     if device:

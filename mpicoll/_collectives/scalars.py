@@ -87,7 +87,7 @@ def settle(call: Call, op: Op, fold: Sequence[Any], count: int, key: str) -> Ste
     python, numpy, fixed, value = fold
     dtype = common_dtype(python, numpy, fixed)
     if dtype is None:
-        yield from call.dispute("dtype" + (key and f" of {key[1:-1]}"))
+        raise (yield from call.dispute("dtype" + (key and f" of {key[1:-1]}")))
     try:
         dtype = recipe(call.name, op, dtype).result
     except TypeError as error:

@@ -58,7 +58,7 @@ def _extreme(call: Call, x: Any, pick: Callable[..., Any]) -> Steps[tuple[Any, i
         raise call.fail_together(ValueError(f"{call.name}: x is empty on all ranks"))
     dtypes, masks = zip(*candidates, strict=True)
     if len(set(dtypes)) > 1 and scalars.all_mix(masks) is None:
-        yield from call.dispute("dtype")
+        raise (yield from call.dispute("dtype"))
     rank, index, best = _best(pick, list(candidates.values()))
     return as_kind(best, NUMPY_SCALAR if value.kind == ARRAY else value.kind), rank, index
 

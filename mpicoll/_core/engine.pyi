@@ -65,6 +65,22 @@ class Lane:
 
     def release(self) -> None: ...
 
+class Route:
+    """An exchange between views of ``x`` and of ``out``. It keeps none of them alive."""
+
+    def __new__(
+        cls,
+        node: Node,
+        digest: int,
+        x: Any,
+        out: Any,
+        sends: Mapping[int, Any],
+        recvs: Mapping[int, Any],
+        /,
+    ) -> Route: ...
+
 class Shortcut:
+    """Tries the lane, then ``method``. redistribute and exchange_halo take (route, x, out)."""
+
     def __new__(cls, lane: Lane, name: str, method: Callable[..., Any], /) -> Shortcut: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

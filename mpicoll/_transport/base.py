@@ -11,6 +11,7 @@ step of its operations runs under the device and the stream that were current wh
 made, perhaps on another thread.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
@@ -55,8 +56,8 @@ class Transport(ABC):
         parents = [((place - 1) // 2 + root) % self.size] if place else []
         below = range(2 * place + 1, min(2 * place + 3, self.size))
         children = [(child + root) % self.size for child in below]
-        stages = batches(parts, _BATCH) if self.size > 3 else [parts]
-        for arriving, leaving in zip([*stages, []], [[], *stages], strict=True):
+        stages: Sequence[Sequence[Array]] = batches(parts, _BATCH) if self.size > 3 else [parts]
+        for leaving, arriving in itertools.pairwise([(), *stages, ()]):
             yield from self.exchange(
                 dict.fromkeys(children, leaving), dict.fromkeys(parents, arriving)
             )

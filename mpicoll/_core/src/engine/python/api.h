@@ -12,7 +12,6 @@
 #endif
 #include <numpy/arrayobject.h>
 
-#include <deque>
 #include <memory>
 #include <new>
 #include <utility>
@@ -119,7 +118,7 @@ struct NodeObject {
     }* state;
 };
 
-extern PyType_Spec node_spec, lane_spec, shortcut_spec;
-extern PyTypeObject *node_type, *lane_type;
+extern PyType_Spec node_spec, lane_spec, shortcut_spec, route_spec;
+extern PyTypeObject *node_type, *lane_type, *route_type;
 
 }  // namespace mpicoll

@@ -143,6 +143,7 @@ Owned lane_scatter(Lane&, Arguments);
 Owned lane_allgather(Lane&, Arguments);
 Owned lane_gather(Lane&, Arguments);
 Owned lane_alltoall(Lane&, Arguments);
+Owned lane_follow(Lane&, Arguments);
 
 enum Call : std::uint64_t {
     barrier_call, reduce_call, reduce_dict_call, scan_call, reduce_scatter_call,

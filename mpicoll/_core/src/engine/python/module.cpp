@@ -8,7 +8,7 @@
 
 namespace mpicoll {
 
-PyTypeObject *node_type, *lane_type;
+PyTypeObject *node_type, *lane_type, *route_type;
 
 namespace {
 
@@ -127,6 +127,7 @@ PyObject* make_module() {
     Owned module = owned(PyModule_Create(&definition));
     node_type = add_type(module.get(), node_spec);
     lane_type = add_type(module.get(), lane_spec);
+    route_type = add_type(module.get(), route_spec);
     add_type(module.get(), shortcut_spec);
     return module.release();
 }

@@ -28,6 +28,8 @@ constexpr Signature signatures[] = {
     {"allgather", lane_allgather, 1, {"x", "axis", "out", "return_sizes"}},
     {"gather", lane_gather, 1, {"x", "axis", "out", "return_sizes", "root"}},
     {"alltoall", lane_alltoall, 1, {"x", "out", "split_axis", "concat_axis", "sizes", "return_sizes"}},
+    {"redistribute", lane_follow, 3, {}},
+    {"exchange_halo", lane_follow, 3, {}},
 };
 
 struct Shortcut {
