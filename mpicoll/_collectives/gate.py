@@ -13,6 +13,7 @@ from typing import Any
 from mpi4py import MPI
 
 from mpicoll import _places
+from mpicoll._arrays import cupy
 from mpicoll._collectives import disputes, queue
 from mpicoll._collectives.call import PAIRWISE, Call, Settled
 from mpicoll._collectives.mailbox import Mailbox
@@ -20,6 +21,7 @@ from mpicoll._collectives.routes import Routes
 from mpicoll._collectives.waits import TaskHandle, Wait
 from mpicoll._control.channel import Cause, Channel, Group, threaded
 from mpicoll._core import engine
+from mpicoll._gpu.placing import placed
 from mpicoll._launch.settings import Settings
 from mpicoll._trace import recorder
 from mpicoll._transport import choice, notes
@@ -61,6 +63,7 @@ class Gate:
         self.host: HostTransport = MpiTransport(self.wire, range(self.size))
         self.lane: engine.Lane | None = None
         self.routes: Routes | None = None
+        self.gpu: int | None = None  # The device that its transport serves.
         self._device: Transport | None = None
         # Collectives of the general path, of which the set-up is number 0. The lane counts its own.
         self._issued = self._settled = -1
@@ -139,6 +142,12 @@ class Gate:
             except Error as error:
                 error._echo = self.rank != 0
                 raise Settled(error) from None
+            self.gpu = cupy().cuda.Device().id
+        elif (device := cupy().cuda.runtime.getDevice()) != self.gpu:
+            # Only a call that was started before the first one had connected gets this far.
+            raise ValueError(
+                f"one communicator was given arrays on devices {self.gpu} and {device}"
+            )
         return self._device
 
     def close(self, how: str, reported: bool = False) -> None:
@@ -195,7 +204,7 @@ class Gate:
         entered = self._recorder and time.monotonic()
         try:
             try:
-                result = yield from operation(call, **call.arguments)
+                result = yield from placed(call, operation, self.gpu)
             except Exception as error:
                 if call.opened:
                     raise

@@ -1,7 +1,6 @@
 """Calls that have been started, and the thread that moves them on while the caller computes."""
 
 import contextlib
-import sys
 import threading
 import time
 from collections import deque
@@ -25,16 +24,11 @@ class Task:
         self.result: Any = None
         self.error: BaseException | None = None
         self.wait: Any = None  # Made when someone first waits for it, which starts its deadline.
-        self._stream = _current_stream()
 
     def step(self) -> None:
         """Raises only errors that leave the ranks out of step."""
         try:
-            if self.call.on_device and self._stream:
-                with self._stream[0], self._stream[1]:
-                    self.waiting = next(self._steps)
-            else:
-                self.waiting = next(self._steps)
+            self.waiting = next(self._steps)
         except StopIteration as stop:
             self.result, self.finished = stop.value, True
         except Settled as settled:
@@ -143,14 +137,6 @@ def _work() -> None:
                     pause(0)
                     continue
             time.sleep(_BACKGROUND_NAP)
-
-
-def _current_stream() -> tuple[Any, Any] | None:
-    cupy = sys.modules.get("cupy")
-    if cupy is not None:
-        with contextlib.suppress(Exception):  # CuPy can be imported where there is no GPU.
-            return cupy.cuda.Device(), cupy.cuda.get_current_stream()
-    return None
 
 
 def forget_all() -> None:

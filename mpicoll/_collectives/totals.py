@@ -49,7 +49,10 @@ def _extreme(call: Call, x: Any, pick: Callable[..., Any]) -> Steps[tuple[Any, i
     if array.size:
         index = int(pick(array))
         best = array[(*np.unravel_index(index, array.shape), ...)]
-        best = best.get() if on_device(best) else best
+        if on_device(best):
+            best = best.get()
+            if best != best:  # Of several NaNs, CuPy finds any.
+                index = int(np.argmax(array != array))
         mine[dtype, scalars.masks_of(value)] = call.rank, index, best.astype(dtype)
 
     merged = yield from call.open((), pickle.dumps(mine), partial(_merge, pick))
