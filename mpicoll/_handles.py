@@ -26,6 +26,10 @@ class Handle(ABC):
         again.
         """
 
+    def _awaited(self) -> bool:
+        """``done``, asked by a loop that does nothing but wait."""
+        return self.done()
+
 
 def wait_any(handles: Iterable[Handle], timeout: float | None = None) -> int:
     """The index of a handle that is done. Its ``wait`` gives the result."""
@@ -36,7 +40,7 @@ def wait_any(handles: Iterable[Handle], timeout: float | None = None) -> int:
     began = time.monotonic()
     while True:
         for index, handle in enumerate(handles):
-            if handle.done():
+            if handle._awaited():
                 return index
         waited = time.monotonic() - began
         if waited >= limit:

@@ -74,7 +74,7 @@ def scatter(call: Call, x: Any, axis: Any, root: Any, sizes: Any, out: Any) -> S
         sizes = checked_sizes(sizes, shape[axis], call.size, call.name)
     else:
         checked_axis(axis, 64, call.name)
-        sizes = None if sizes is None else checked_sizes(sizes, sum(sizes), call.size, call.name)
+        sizes = None if sizes is None else checked_sizes(sizes, _total(sizes), call.size, call.name)
 
     def indices(form: Form, cuts: Any, theirs: Sequence[Any]) -> Steps[list[tuple[slice, ...]]]:
         axis, sizes = cuts
@@ -181,6 +181,14 @@ def _deal(
         del sends[root], recvs[root]
     yield from (yield from call.transport(whole.device)).exchange(sends, recvs)
     return value.result()
+
+
+def _total(sizes: Any) -> int:
+    """Leaves it to ``checked_sizes`` to say what is wrong with them."""
+    try:
+        return int(sum(sizes))
+    except (TypeError, ValueError):
+        return 0
 
 
 def _needed(call: Call, x: Any) -> Any:

@@ -24,7 +24,7 @@ from mpicoll._core import engine
 from mpicoll._gpu.placing import placed
 from mpicoll._launch.settings import Settings
 from mpicoll._trace import recorder
-from mpicoll._transport import choice, notes
+from mpicoll._transport import arena, choice, notes
 from mpicoll._transport.base import HostTransport, Transport
 from mpicoll._transport.mpi import MpiTransport
 from mpicoll._transport.shm import ShmTransport
@@ -230,7 +230,7 @@ class Gate:
         try:
             while True:
                 waiting = next(steps)
-                wait = wait or Wait(self.group, call)
+                wait = wait or Wait(self.group, call, call.timeout)
                 queue.advance_all()
                 if self.closed:
                     self.check_open(call.name)
@@ -295,6 +295,8 @@ class Gate:
             self.closed = f"rank {cause.rank} {cause.text}"
             if self.lane is not None:
                 self.lane.hold()
+                if failed:
+                    arena.retire_blocks()
             failed = failed or any(map(_involves_peers, self._queue.tasks()))
             self._queue.cancel(error)
         del open_gates[self]

@@ -23,7 +23,6 @@ class Task:
         self.finished = False
         self.result: Any = None
         self.error: BaseException | None = None
-        self.wait: Any = None  # Made when someone first waits for it, which starts its deadline.
 
     def step(self) -> None:
         """Raises only errors that leave the ranks out of step."""

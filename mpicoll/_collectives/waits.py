@@ -18,9 +18,9 @@ from mpicoll.errors import Error
 class Wait:
     """What a thread does between two polls of a call. The deadline runs from its creation."""
 
-    def __init__(self, group: Group, call: Call) -> None:
+    def __init__(self, group: Group, call: Call, timeout: float | None) -> None:
         self._group, self._name = group, call.name
-        self._watch = Watch(group, call.name, call.number, call.timeout, call.raised)
+        self._watch = Watch(group, call.name, call.number, timeout, call.raised)
         self._waiting, self._since = QUEUED, 0.0
 
     def check(self, waiting: Waiting) -> float:
@@ -49,8 +49,14 @@ class TaskHandle(Handle):
         self, task: Task, queue: Queue, group: Group, fail: Callable[[BaseException], None]
     ) -> None:
         self.task, self._queue, self._group, self._fail = task, queue, group, fail
+        # The task that this one was last held up by, whether that counts as waiting, and the wait.
+        self._held: tuple[Task, bool, Wait] | None = None
 
     def done(self) -> bool:
+        # A program may look for a message now and then for as long as it runs. That is no wait.
+        return self._poll(Wait.check, timed=self.task.call.name != "recv")
+
+    def _awaited(self) -> bool:
         return self._poll(Wait.check)
 
     def wait(self, timeout: float | None = None) -> Any:
@@ -73,14 +79,16 @@ class TaskHandle(Handle):
         state = "done" if self.task.finished else "running"
         return f"<mpicoll.Handle of {self.task.call.name}, {state}>"
 
-    def _poll(self, between: Callable[[Wait, Waiting], object]) -> bool:
+    def _poll(self, between: Callable[[Wait, Waiting], object], timed: bool = True) -> bool:
         if not self.task.finished:
             advance_all()
         if not self.task.finished:
             blocker = self._queue.blocker(self.task)
-            blocker.wait = blocker.wait or Wait(self._group, blocker.call)
+            if self._held is None or self._held[:2] != (blocker, timed):
+                timeout = self.task.call.timeout if timed else None
+                self._held = blocker, timed, Wait(self._group, blocker.call, timeout)
             try:
-                between(blocker.wait, blocker.waiting)
+                between(self._held[2], blocker.waiting)
             except Error as error:
                 self._fail(error)
         return self.task.finished

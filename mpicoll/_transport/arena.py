@@ -33,6 +33,8 @@ class _Arena:
         # Finalisers run at any moment, even inside `take`, so they only append here.
         self._returned: list[tuple[int, int]] = []
         self._used = 0
+        # Blocks that were taken in an earlier era are never handed out again.
+        self.era = 0
 
     def take(self, nbytes: int) -> np.ndarray[Any, Any] | None:
         if os.getpid() != self._pid:
@@ -49,14 +51,15 @@ class _Arena:
             self._used = min(1 << (start + length - 1).bit_length(), self._nbytes)
             engine.set_arena(self._fd, self._address, self._used)
         block = np.frombuffer(self._memory, np.uint8, nbytes, start)
-        weakref.finalize(block, self._give_back, start, start + length).atexit = False
+        weakref.finalize(block, self._give_back, start, start + length, self.era).atexit = False
         return block
 
-    def _give_back(self, start: int, stop: int) -> None:
+    def _give_back(self, start: int, stop: int, era: int) -> None:
         if os.getpid() == self._pid:  # A forked child shares the pages with their owner.
             with contextlib.suppress(OSError):
                 self._memory.madvise(mmap.MADV_REMOVE, start, stop - start)
-            self._returned.append((start, stop))
+            if era == self.era:
+                self._returned.append((start, stop))
 
     def _merge_returned(self) -> None:
         free = self._free
@@ -84,3 +87,9 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         if nbytes and (block := _arena.take(nbytes)) is not None:
             return np.ndarray(shape, dtype, block)
     return np.empty(shape, dtype)
+
+
+def retire_blocks() -> None:
+    """After a call has broken off, a late peer may still write to the arrays that it was given."""
+    if _arena is not None:
+        _arena.era += 1
