@@ -67,6 +67,15 @@ class Soak:
         self.pending: list[tuple[Call, mpicoll.Handle]] = []
         self.counts: Counter[str] = Counter()
 
+    def warm_up(self) -> None:
+        """Makes what is made on first use, so that a late first use does not look like a leak."""
+        world = self.world
+        with world.split(world.node_rank) as node:
+            node.start.allreduce(node.shared_empty(MiB, "u1")).wait()
+        for shift in range(1, world.size):  # MPI's connections
+            dest, source = (world.rank + shift) % world.size, (world.rank - shift) % world.size
+            world.sendrecv(bytes(MiB), dest, source)
+
     def step(self, number: int) -> None:
         slot = self.plan.choice([0, self.plan.randrange(GROUPS)])
         seed = self.plan.getrandbits(64)
@@ -154,10 +163,11 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def main() -> int:
+def main() -> None:
     args = parse()
     with mpicoll.init(timeout=args.timeout) as world:
         soak = Soak(world, args.seed, args.largest)
+        soak.warm_up()
         began = time.monotonic()
         history = []
         for part in range(CHECKPOINTS):
@@ -176,11 +186,11 @@ def main() -> int:
         leaks = [leak for each in world.allgather_object(leaks) for leak in each]
         counts = sorted(soak.counts.items())
         world.print("On rank 0:", ", ".join(f"{kind} {count:,}" for kind, count in counts))
-        passed = f"Passed: {args.calls:,} calls on {world.size} rank(s), seed {args.seed}."
-        world.print("\n".join(leaks) or passed)
-        world.barrier()
-    return 1 if leaks else 0
+        if not leaks:
+            world.print(f"Passed: {args.calls:,} calls on {world.size} rank(s), seed {args.seed}.")
+    if leaks and world.rank == 0:
+        sys.exit("\n".join(leaks))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

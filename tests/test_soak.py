@@ -25,7 +25,7 @@ SABOTAGED = f"""
             return result
 
     soak_calls.Call.run = lambda call, comm: run(call, Faulty(comm))
-    sys.exit(soak.main())
+    soak.main()
 """
 
 
@@ -46,4 +46,4 @@ def test_one_wrong_element_fails(job):
 def test_a_leak_fails(job):
     ended = job(1, SABOTAGED, "os.dup(1)", "--calls", 200, check=False)
     assert ended.returncode != 0
-    assert "rank 0: descriptors grew from" in ended.stdout
+    assert "rank 0: descriptors grew from" in ended.stderr

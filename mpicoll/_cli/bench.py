@@ -15,6 +15,7 @@ from types import ModuleType
 
 import mpicoll
 from mpicoll._bench import Bench, suites, units
+from mpicoll._launch.library import load_mpi
 
 _TURNS, _SECONDS = 5, 0.25
 _QUICK_TURNS, _QUICK_SECONDS = 3, 0.05
@@ -82,10 +83,11 @@ def run(args: argparse.Namespace) -> int:
     bench = Bench(comm, quick=args.quick, sizes=args.sizes, scratch=args.folder)
     try:
         status = _run(args, bench)
-        comm.barrier()  # a rank that exits with a failure ends the job, printed or not
+        comm.barrier()
     finally:
         bench.remove_folder()
     comm.close()
+    load_mpi().Finalize()  # or else a status other than 0 would abort the job, with tracebacks
     return status
 
 
