@@ -8,6 +8,7 @@ import queue
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from mpicoll._arrays import Array, cupy
@@ -36,6 +37,7 @@ class Nccl(DeviceTransport):
         self._others = [peer for peer in range(size) if peer != rank]
         self._stream = cupy().cuda.Stream(non_blocking=True)
         self._comm: Any = None
+        self._in_use: object = None  # Of a call that was given up; freed after the communicator.
         self._seen: set[Hashable] = set()
         self._helper = _Helper(self.device)
 
@@ -50,6 +52,7 @@ class Nccl(DeviceTransport):
         def free() -> None:
             if self._comm is not None:
                 self._comm.abort() if failed else self._comm.destroy()
+            self._in_use = None
 
         # A communicator cannot be freed under a call that is stuck in it, and destroying one waits
         # for the node's other ranks, which may close much later. Both then end in the background.
@@ -144,14 +147,16 @@ class Nccl(DeviceTransport):
     ) -> Steps[None]:
         """Launches NCCL's kernel behind the current stream, and waits until it has finished."""
         self._stream.wait_event(streams.mark())
+        self._in_use = buffers
         try:
             if links <= self._seen:
                 launch(self._stream.ptr)
             else:
-                yield from self._aside(lambda: (launch(self._stream.ptr), buffers), peers)
+                yield from self._aside(partial(launch, self._stream.ptr), peers)
                 self._seen |= links
             done = streams.mark(self._stream)
             yield from streams.until(done, buffers, peers, self._comm.check_async_error)
+            self._in_use = None
         except (library.load().NcclError, KeyError) as error:
             failure = library.explained(error, "moving data")
             self.close(failed=True)

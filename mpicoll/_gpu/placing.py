@@ -83,6 +83,8 @@ def _gpus(arguments: Mapping[str, Any]) -> dict[int, str]:
 
 def _gpu_of(array: Any) -> int | None:
     """Leaves it to the operation to say what is wrong with an argument."""
+    if type(array) is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return int(array.data.device_id)  # Its DLPack method would ask the driver.
     try:
         if hasattr(array, "__dlpack_device__"):
             kind, device = array.__dlpack_device__()
