@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _ON_THE_LANE = (
     *("barrier", "allreduce", "reduce", "scan", "reduce_scatter"),
     *("broadcast", "scatter", "allgather", "gather", "alltoall"),
+    *("argmax", "argmin", "send", "recv", "sendrecv"),
 )
 _ROUTED = ("redistribute", "exchange_halo")
 

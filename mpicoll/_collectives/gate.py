@@ -27,6 +27,7 @@ from mpicoll._trace import recorder
 from mpicoll._transport import arena, choice, notes
 from mpicoll._transport.base import HostTransport, Transport
 from mpicoll._transport.mpi import MpiTransport
+from mpicoll._transport.post import NodePost
 from mpicoll._transport.shm import ShmTransport
 from mpicoll._transport.steps import Steps
 from mpicoll._transport.topology import Topology
@@ -78,9 +79,13 @@ class Gate:
             return choice.choose(self.host, self.wire, topology, settings.transport)
 
         self.host, self.report = self.run(init)
-        if isinstance(self.host, ShmTransport) and self._recorder is None:
-            self.lane = engine.Lane(self.host.node, self._await_lane, self.abandon)
-            self.routes = Routes(self.host.node, self.lane)
+        if isinstance(self.host, ShmTransport):
+            node = self.host.node
+            self.mailbox.post_office = NodePost(node)
+            if self._recorder is None:
+                held = self._queue.messages, self.mailbox.unclaimed
+                self.lane = engine.Lane(node, self._await_lane, self.abandon, *held)
+                self.routes = Routes(node, self.lane)
 
     def run(self, operation: Operation, /, **arguments: Any) -> Any:
         """Makes a call, and gives its result."""
@@ -302,7 +307,7 @@ class Gate:
         del open_gates[self]
         self.group.leave(cause)
         self.lane = self.routes = None
-        self.host = MpiTransport(self.wire, range(self.size))
+        self.host, self.mailbox = MpiTransport(self.wire, range(self.size)), Mailbox(self.wire)
         if self._device is not None:
             self._device.close(failed)
         # After a failure, messages may be in flight that a recycled communicator would receive.

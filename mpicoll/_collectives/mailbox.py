@@ -3,10 +3,10 @@
 import marshal
 from typing import Any, NamedTuple
 
-from mpi4py import MPI
-
+from mpicoll._collectives.values import Form
+from mpicoll._transport.post import MpiPost, NodePost
 from mpicoll._transport.steps import Steps, Waiting
-from mpicoll._transport.wire import Wire, complete
+from mpicoll._transport.wire import Wire
 from mpicoll._wildcard import ANY, Wildcard
 
 
@@ -33,9 +33,9 @@ class Mailbox:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self._rank, self._size = wire.comm.Get_rank(), wire.comm.Get_size()
-        self._unclaimed: list[Envelope] = []
+        self.unclaimed: list[Envelope] = []
         self._wants: list[_Want] = []
-        self._status = MPI.Status()
+        self.post_office: MpiPost | NodePost = MpiPost(wire)
         self._tags_used = wire.envelope_tag
 
     def data_tag(self) -> int:
@@ -43,14 +43,11 @@ class Mailbox:
         return self.wire.spare_tags[self._tags_used % len(self.wire.spare_tags)]
 
     def post(self, dest: int, tag: int, about: Any, data: bytes | int) -> Steps[None]:
-        request = self.wire.comm.Isend(
-            marshal.dumps((tag, about, data)), dest, self.wire.envelope_tag
-        )
-        return complete([request], [dest], moving=False)
+        return self.post_office.send(dest, marshal.dumps((tag, about, data)))
 
     def claim(self, source: int | Wildcard, tag: int | Wildcard) -> Steps[Envelope]:
         if (envelope := self.peek(source, tag)) is not None:
-            self._unclaimed.remove(envelope)
+            self.unclaimed.remove(envelope)
             return envelope
         want = _Want(source, tag)
         self._wants.append(want)
@@ -65,20 +62,21 @@ class Mailbox:
 
     def peek(self, source: int | Wildcard, tag: int | Wildcard) -> Envelope | None:
         self._collect()
-        return next(filter(_Want(source, tag).suits, self._unclaimed), None)
+        return next(filter(_Want(source, tag).suits, self.unclaimed), None)
 
     def waiting_for(self, source: int | Wildcard) -> Waiting:
         peers = [r for r in range(self._size) if r != self._rank] if source is ANY else [source]
         return Waiting(peers, moving=False, either=True)
 
     def _collect(self) -> None:
-        comm, status = self.wire.comm, self._status
-        while (message := comm.Improbe(MPI.ANY_SOURCE, self.wire.envelope_tag, status)) is not None:
-            buffer = bytearray(status.Get_count())
-            message.Recv(buffer)
-            self._deliver(
-                Envelope(status.Get_source(), *marshal.loads(buffer)), len(self._unclaimed)
-            )
+        for source, letter in self.post_office.collect():
+            if isinstance(letter, bytes):
+                envelope = Envelope(source, *marshal.loads(letter))
+            else:
+                tag, array = letter
+                about = Form(array.shape, array.dtype, False).flat(), False
+                envelope = Envelope(source, tag, about, array.tobytes())
+            self._deliver(envelope, len(self.unclaimed))
 
     def _deliver(self, envelope: Envelope, position: int) -> None:
         for want in self._wants:
@@ -86,4 +84,4 @@ class Mailbox:
                 want.envelope = envelope
                 self._wants.remove(want)
                 return
-        self._unclaimed.insert(position, envelope)
+        self.unclaimed.insert(position, envelope)

@@ -71,7 +71,7 @@ class Queue:
                 self._release()
             for task in self.messages:
                 task.step()
-            self.messages = [task for task in self.messages if not task.finished]
+            self.messages[:] = [task for task in self.messages if not task.finished]
             if not self.collectives and not self.messages:
                 _busy.pop(self, None)
         except BaseException as error:
@@ -86,7 +86,7 @@ class Queue:
             for task in self.tasks():
                 task.cancel(error)
             self.collectives.clear()
-            self.messages = []
+            self.messages.clear()
             _busy.pop(self, None)
 
     def tasks(self) -> list[Task]:

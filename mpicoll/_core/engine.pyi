@@ -28,6 +28,12 @@ class Node:
     def __new__(
         cls, memory: mmap, rank: int, size: int, ring: int, group: int, crowded: bool, /
     ) -> Node: ...
+    def post(self, dest: int, tag: int, data: bytes, /) -> bool:
+        """Sends a letter of at most 4 KiB, unless the ring is too full."""
+
+    def collect(self) -> list[tuple[int, int, Any]]:
+        """The source, tag and content (bytes or an array) of each letter that has arrived."""
+
     def arrive(self, digest: int, body: bytes, /) -> None: ...
     def arrived(self, spin: bool, /) -> bool: ...
     def absent(self) -> list[int]:
@@ -49,10 +55,19 @@ class Node:
         """0 if the job is finished, 1 if it has advanced, and 2 if it is stuck."""
 
 class Lane:
-    """``wait(moving)`` sees out a long meeting or job; ``fail(error)`` hears of a broken call."""
+    """``wait(moving)`` sees out a long meeting or job; ``fail(error)`` hears of a broken call.
+
+    Messages stay off the lane unless the lists ``started`` and ``unclaimed`` are empty.
+    """
 
     def __new__(
-        cls, node: Node, wait: Callable[[bool], None], fail: Callable[[BaseException], None], /
+        cls,
+        node: Node,
+        wait: Callable[[bool], None],
+        fail: Callable[[BaseException], None],
+        started: list[Any],
+        unclaimed: list[Any],
+        /,
     ) -> Lane: ...
     @property
     def completed(self) -> int: ...

@@ -28,7 +28,8 @@ void PeerArena::accept(const ArenaOffer& offer) {
     char path[64];
     std::snprintf(path, sizeof path, "/proc/%d/fd/%d", offer.pid, offer.fd);
     struct stat status;
-    if (stat(path, &status) || status.st_dev != offer.device || status.st_ino != offer.inode) return;
+    if (stat(path, &status) || status.st_dev != offer.device || status.st_ino != offer.inode)
+        return;
     const int fd = open(path, O_RDWR | O_CLOEXEC);
     if (fd < 0) return;
     void* mapped = mmap(nullptr, offer.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);

@@ -32,7 +32,7 @@ extern OwnArena own_arena;
 bool declare_arena(int fd, std::uintptr_t base, std::size_t bytes);
 
 class PeerArena {
-public:
+  public:
     PeerArena() = default;
     PeerArena(const PeerArena&) = delete;
     ~PeerArena();
@@ -43,7 +43,7 @@ public:
     char* base() const { return base_; }
     std::size_t bytes() const { return bytes_; }
 
-private:
+  private:
     char* base_ = nullptr;
     std::size_t bytes_ = 0;
     bool refused_ = false;

@@ -133,8 +133,7 @@ Reducer::Reducer(int kernel, int divisor)
       divisor_(divisor) {}
 
 // Partial results stay in a block that fits the first-level cache, so `out` is written once.
-void Reducer::fold_many(char* out, const char* const* sources, int count,
-                        std::size_t bytes) const {
+void Reducer::fold_many(char* out, const char* const* sources, int count, std::size_t bytes) const {
     if (count == 1) {
         if (out != sources[0]) std::memcpy(out, sources[0], bytes);
         return;

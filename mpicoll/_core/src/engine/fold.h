@@ -13,7 +13,7 @@ int find_kernel(Op op, char kind, std::size_t itemsize);
 bool is_kernel(long kernel);
 
 class Reducer {
-public:
+  public:
     Reducer() = default;
     // A divisor other than 1 turns a floating sum into a mean.
     explicit Reducer(int kernel, int divisor = 1);
@@ -25,7 +25,7 @@ public:
         if (divisor_ != 1) divide_(out, divisor_, bytes);
     }
 
-private:
+  private:
     void fold_many(char* out, const char* const* sources, int count, std::size_t bytes) const;
 
     void (*apply_)(char*, const char*, const char*, std::size_t) = nullptr;

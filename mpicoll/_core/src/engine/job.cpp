@@ -59,8 +59,8 @@ void Job::copy(const LocalCopy& copy, std::ptrdiff_t dst_shift, std::ptrdiff_t s
     if (copy.shape.empty()) return this->copy(dst, src, copy.itemsize);
     std::size_t row = copy.itemsize;
     for (std::size_t axis = 1; axis < copy.shape.size(); ++axis) row *= copy.shape[axis];
-    const bool outermost = static_cast<std::size_t>(std::min(
-                               std::abs(copy.dst_strides[0]), std::abs(copy.src_strides[0]))) >= row;
+    const bool outermost = static_cast<std::size_t>(std::min(std::abs(copy.dst_strides[0]),
+                                                             std::abs(copy.src_strides[0]))) >= row;
     const auto step = std::max<std::ptrdiff_t>(4 * usual_step / row, outermost ? 1 : least_rows);
     boxes_.push_back({&copy, dst, src, copy.shape[0], step});
     ++unfinished_;

@@ -45,7 +45,7 @@ struct Combine {
 };
 
 class Job {
-public:
+  public:
     enum class State { finished, advanced, stuck };
 
     explicit Job(bool crowded) : crowded_(crowded) {}
@@ -63,7 +63,7 @@ public:
     // should look at signals and deadlines.
     State run();
 
-private:
+  private:
     template <class End>
     struct Transfer {
         End* ring;

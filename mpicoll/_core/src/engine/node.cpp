@@ -6,7 +6,7 @@ namespace mpicoll {
 namespace {
 
 constexpr std::size_t page = 4096;
-constexpr std::size_t pair_budget = 4 << 20, least_ring = 16 << 10;
+constexpr std::size_t pair_budget = 4 << 20, mail_budget = 1 << 20, least_ring = 8 << 10;
 
 struct Control {
     Slot slots[2];
@@ -15,23 +15,26 @@ struct Control {
 
 // What a rank tells one peer. The control block is followed by one for each rank.
 struct Link {
-    Counter written, read, cast_read, arena_mapped;
+    Counter written, read, cast_read, mail_written, mail_read, arena_mapped;
 };
+
+std::size_t within_budget(std::size_t bytes, int count, std::size_t budget) {
+    while (bytes > least_ring && bytes * count > budget) bytes /= 2;
+    return bytes;
+}
 
 }  // namespace
 
-std::size_t Node::Shape::pair_ring() const {
-    std::size_t bytes = ring;
-    while (bytes > least_ring && bytes * (size - 1) > pair_budget) bytes /= 2;
-    return bytes;
-}
+std::size_t Node::Shape::pair_ring() const { return within_budget(ring, size - 1, pair_budget); }
+
+std::size_t Node::Shape::mail_ring() const { return within_budget(ring / 2, size, mail_budget); }
 
 std::size_t Node::Shape::control_bytes() const {
     return round_up(sizeof(Control) + size * sizeof(Link), page);
 }
 
 std::size_t Node::Shape::region_bytes() const {
-    return control_bytes() + ring + (size - 1) * pair_ring();
+    return control_bytes() + ring + (size - 1) * pair_ring() + size * mail_ring();
 }
 
 Node::Node(char* memory, int rank, Shape shape, bool crowded)
@@ -46,6 +49,10 @@ Node::Node(char* memory, int rank, Shape shape, bool crowded)
     const auto pair_ring = [&](int owner, int peer) {
         return cast_ring(owner) + shape.ring + (peer - (peer > owner)) * pair;
     };
+    const std::size_t mail = shape.mail_ring();
+    const auto mail_ring = [&](int owner, int peer) {
+        return cast_ring(owner) + shape.ring + (size - 1) * pair + peer * mail;
+    };
 
     std::memset(region(rank), 0, shape.control_bytes());  // The first touch places the pages.
     cast_ = Writer(cast_ring(rank), shape.ring, &control(rank)->cast_written);
@@ -53,8 +60,11 @@ Node::Node(char* memory, int rank, Shape shape, bool crowded)
         Peer& peer = peers_[p];
         peer.slots[0] = &control(p)->slots[0];
         peer.slots[1] = &control(p)->slots[1];
-        if (p == rank) continue;
         Link *mine = link(rank, p), *theirs = link(p, rank);
+        peer.mail_to = Writer(mail_ring(rank, p), mail, &mine->mail_written);
+        peer.mail_to.add_reader(&theirs->mail_read);
+        peer.mail_from = Reader(mail_ring(p, rank), mail, &mine->mail_read, &theirs->mail_written);
+        if (p == rank) continue;
         peer.to = Writer(pair_ring(rank, p), pair, &mine->written);
         peer.to.add_reader(&theirs->read);
         peer.from = Reader(pair_ring(p, rank), pair, &mine->read, &theirs->written);
@@ -96,7 +106,8 @@ bool Node::arena_mapped(std::size_t bytes) {
         std::uint64_t least = own_arena.offer.bytes;
         for (int p = 0; p < size; ++p) {
             if (p == rank) continue;
-            least = std::min(least, peers_[p].mapped_by_peer->value.load(std::memory_order_acquire));
+            least =
+                std::min(least, peers_[p].mapped_by_peer->value.load(std::memory_order_acquire));
         }
         arena_mapped_ = least;
     }

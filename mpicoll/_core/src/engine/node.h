@@ -1,7 +1,8 @@
 // One rank's view of the memory that a communicator's ranks on one node share.
 //
 // Each rank writes only to its own region, so the pages lie on its own NUMA node. A region holds
-// two slots for meetings, a ring to each peer, and one ring, the cast, that all peers read.
+// two slots for meetings, a ring to each peer, one ring, the cast, that all peers read, and a
+// smaller ring to each rank for the mail of point-to-point calls.
 //
 // To meet, a rank fills a slot and stamps it with the meeting's number. It cannot come back to that
 // slot before it has seen all peers at the next meeting, and by then they have finished reading it.
@@ -37,13 +38,14 @@ struct alignas(2 * line) Slot {
 inline constexpr std::uint64_t lane_bit = std::uint64_t{1} << 63;
 
 class Node {
-public:
+  public:
     struct Shape {
         int size;
         std::size_t ring;  // The capacity of the cast, and at most of the other rings.
         int group;         // Ranks that one rank polls.
 
         std::size_t pair_ring() const;
+        std::size_t mail_ring() const;
         std::size_t control_bytes() const;
         std::size_t region_bytes() const;
     };
@@ -71,17 +73,19 @@ public:
     Reader& from(int peer) { return peers_[peer].from; }
     Writer& cast() { return cast_; }
     Reader& cast_of(int peer) { return peers_[peer].cast; }
+    Writer& mail_to(int peer) { return peers_[peer].mail_to; }
+    Reader& mail_from(int peer) { return peers_[peer].mail_from; }
 
     void accept_arena(int peer, const ArenaOffer& offer);
     char* arena(int peer) const { return peers_[peer].arena.base(); }
     // Whether all peers have mapped this many bytes of this process's arena.
     bool arena_mapped(std::size_t bytes);
 
-private:
+  private:
     struct Peer {
         Slot* slots[2];
-        Writer to;
-        Reader from, cast;
+        Writer to, mail_to;
+        Reader from, cast, mail_from;
         PeerArena arena;
         Counter* mapped_by_me;
         const Counter* mapped_by_peer;
@@ -93,7 +97,8 @@ private:
     };
 
     bool has_arrived(const Watched& watched) const {
-        if (!watched.flag) return slot(watched.rank).meeting.load(std::memory_order_acquire) == meeting_;
+        if (!watched.flag)
+            return slot(watched.rank).meeting.load(std::memory_order_acquire) == meeting_;
         if (watched.rank == rank) watched.flag->value.store(meeting_, std::memory_order_release);
         const auto raised = watched.flag->value.load(std::memory_order_acquire);
         return static_cast<std::int32_t>(raised - meeting_) >= 0;

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 namespace mpicoll {
@@ -25,7 +26,7 @@ struct alignas(2 * line) Counter {
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
 class RingEnd {
-public:
+  public:
     RingEnd() = default;
     // The capacity is a power of two.
     RingEnd(char* data, std::size_t capacity, Counter* own)
@@ -39,7 +40,15 @@ public:
         own_->value.store(passed_, std::memory_order_release);
     }
 
-protected:
+  protected:
+    // Visits `bytes` from `offset` past the cursor, in two stretches if they wrap.
+    template <class Visit>
+    void stretches(std::size_t offset, std::size_t bytes, Visit visit) const {
+        const std::size_t at = (passed_ + offset) & (capacity_ - 1);
+        const std::size_t first = std::min(bytes, capacity_ - at);
+        visit(data_ + at, 0, first);
+        if (first < bytes) visit(data_, first, bytes - first);
+    }
     std::size_t before_wrap(std::size_t bytes) const {
         return std::min<std::size_t>(bytes, capacity_ - (passed_ & (capacity_ - 1)));
     }
@@ -52,14 +61,14 @@ protected:
 };
 
 class Writer : public RingEnd {
-public:
+  public:
     using RingEnd::RingEnd;
 
     void add_reader(const Counter* reader) { readers_.push_back(reader); }
 
-    // How many of the bytes wanted can be written at the cursor now.
-    std::size_t room(std::size_t wanted) {
-        wanted = before_wrap(wanted);
+    // How many of the bytes wanted can be written, at the cursor or in all.
+    std::size_t room(std::size_t wanted) { return room_in_all(before_wrap(wanted)); }
+    std::size_t room_in_all(std::size_t wanted) {
         if (limit_ - passed_ < wanted) {
             std::uint64_t slowest = passed_;
             for (const Counter* reader : readers_)
@@ -69,12 +78,18 @@ public:
         return std::min<std::size_t>(wanted, limit_ - passed_);
     }
 
-private:
+    void write(std::size_t offset, const char* from, std::size_t bytes) {
+        stretches(offset, bytes, [&](char* ring, std::size_t at, std::size_t n) {
+            std::memcpy(ring, from + at, n);
+        });
+    }
+
+  private:
     std::vector<const Counter*> readers_;
 };
 
 class Reader : public RingEnd {
-public:
+  public:
     Reader() = default;
     Reader(char* data, std::size_t capacity, Counter* own, const Counter* writer)
         : RingEnd(data, capacity, own), writer_(writer) {}
@@ -86,7 +101,13 @@ public:
         return std::min<std::size_t>(wanted, limit_ - passed_);
     }
 
-private:
+    void read(std::size_t offset, char* into, std::size_t bytes) const {
+        stretches(offset, bytes, [&](const char* ring, std::size_t at, std::size_t n) {
+            std::memcpy(into + at, ring, n);
+        });
+    }
+
+  private:
     const Counter* writer_ = nullptr;
 };
 

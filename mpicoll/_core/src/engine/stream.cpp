@@ -34,7 +34,8 @@ std::size_t transfer_box(const View& view, char* data, std::size_t at, char* fla
         return length;
     }
     const std::ptrdiff_t *ours = view.strides.data() + first, *theirs = flat_strides + first;
-    if (writing) copy_box({data, flat, ours, theirs, shape + first, ndim - first, view.run}, stores);
+    if (writing)
+        copy_box({data, flat, ours, theirs, shape + first, ndim - first, view.run}, stores);
     else copy_box({flat, data, theirs, ours, shape + first, ndim - first, view.run}, stores);
     return length;
 }
@@ -75,8 +76,9 @@ void Stream::transfer(char* flat, std::size_t bytes, bool writing, Stores stores
     }
     while (bytes) {
         while (at_ == view_->bytes) ++view_, at_ = 0;
-        const std::size_t moved = transfer_box(*view_, view_->data + shift_, at_, flat,
-                                               std::min(bytes, view_->bytes - at_), writing, stores);
+        const std::size_t moved =
+            transfer_box(*view_, view_->data + shift_, at_, flat,
+                         std::min(bytes, view_->bytes - at_), writing, stores);
         at_ += moved;
         flat += moved;
         bytes -= moved;

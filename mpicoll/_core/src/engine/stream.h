@@ -24,7 +24,7 @@ using Views = std::vector<View>;
 
 // A position in contiguous memory or in a list of views, which must outlive it.
 class Stream {
-public:
+  public:
     Stream(const char* data, std::size_t bytes) : data_(const_cast<char*>(data)), bytes_(bytes) {}
     // `shift` moves every view, so that one list can serve many arrays of the same geometry.
     explicit Stream(const Views& views, std::ptrdiff_t shift = 0);
@@ -38,7 +38,7 @@ public:
         transfer(const_cast<char*>(from), bytes, true, stores);
     }
 
-private:
+  private:
     void transfer(char* flat, std::size_t bytes, bool writing, Stores stores);
 
     char* data_ = nullptr;

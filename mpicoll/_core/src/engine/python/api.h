@@ -28,7 +28,7 @@ struct Release {
 using Owned = std::unique_ptr<PyObject, Release>;
 
 class WithoutGil {
-public:
+  public:
     explicit WithoutGil(bool release = true) : state_(release ? PyEval_SaveThread() : nullptr) {}
     WithoutGil(const WithoutGil&) = delete;
     // A daemon thread that wakes during shutdown is unwound from in here.
@@ -36,7 +36,7 @@ public:
         if (state_) PyEval_RestoreThread(state_);
     }
 
-private:
+  private:
     PyThreadState* state_;
 };
 
@@ -107,6 +107,10 @@ struct Route {
     Route(PyObject* sends, PyObject* receives, bool cast, const Node& node);
     void plan(Node& node, Job& job, std::ptrdiff_t read_shift, std::ptrdiff_t write_shift) const;
 };
+
+// Node.post and Node.collect.
+PyObject* post_bytes(Node& node, PyObject* args);
+PyObject* collect_mail(Node& node);
 
 struct NodeObject {
     PyObject_HEAD

@@ -3,8 +3,6 @@
 
 #include <cstring>
 
-#include "engine/spin.h"
-
 namespace mpicoll {
 namespace {
 
@@ -30,13 +28,16 @@ InArena in_arena(const Slot& slot) {
 }
 
 // Every rank reads every payload, so on a large node they must be shorter.
-std::size_t riding_limit(int size) { return std::clamp<std::size_t>(65536 / size, line, payload_bytes); }
+std::size_t riding_limit(int size) {
+    return std::clamp<std::size_t>(65536 / size, line, payload_bytes);
+}
 
 }  // namespace
 
 bool Result::adopt(PyObject* out, const Plain& like) {
     if (!given(out)) return true;
-    if (!read_output(out) || ndim != like.ndim || !std::equal(shape + (ndim > 0), shape + ndim, like.shape + (ndim > 0)))
+    if (!read_output(out) || ndim != like.ndim ||
+        !std::equal(shape + (ndim > 0), shape + ndim, like.shape + (ndim > 0)))
         return false;
     if (dtype != like.dtype && row_digest() != like.row_digest()) return false;
     object.reset(Py_NewRef(out));
@@ -56,9 +57,13 @@ bool Result::provide(const Plain& like, std::size_t count) {
     return false;
 }
 
-Lane::Lane(NodeObject::State& state, PyObject* wait)
-    : node(state.node), job(state.job), rank(node.rank), size(node.size),
-      riding(riding_limit(size)), wait_(wait) {}
+Lane::Lane(NodeObject::State& state, const LaneObject& owner)
+    : node(state.node),
+      job(state.job),
+      rank(node.rank),
+      size(node.size),
+      riding(riding_limit(size)),
+      owner_(owner) {}
 
 void Lane::offer(Span x, bool shareable, const char* out) {
     char* payload = node.next_slot().payload;
@@ -78,8 +83,7 @@ void Lane::offer(Span x, bool shareable, const char* out) {
         const bool output = own_arena.holds(out, x.bytes);
         if (!node.arena_mapped(std::max(place.input, output ? place.output : 0) + x.bytes))
             own_flags_ = arena_offered;
-        else
-            own_flags_ = input_in_arena | output * output_in_arena | (out == x.data) * in_place;
+        else own_flags_ = input_in_arena | output * output_in_arena | (out == x.data) * in_place;
     }
 }
 
@@ -117,7 +121,8 @@ const InArenas& Lane::arrays(std::size_t start) {
     for (int p = 0; p < size && all_flags_ & (input_rides | input_in_arena); ++p)
         arrays_.inputs.push_back(input(p) + start);
     for (int p = 0; p < size && all_flags_ & output_in_arena; ++p)
-        arrays_.outputs.push_back(p == rank ? nullptr : node.arena(p) + in_arena(node.slot(p)).output);
+        arrays_.outputs.push_back(p == rank ? nullptr
+                                            : node.arena(p) + in_arena(node.slot(p)).output);
     return arrays_;
 }
 
@@ -140,19 +145,17 @@ void Lane::finish() {
 }
 
 void Lane::meet() {
-    constexpr int polls_with_gil = 64;
     node.arrive();
-    for (int i = node.crowded ? 1 : polls_with_gil; i > 0; --i, relax())
-        if (node.all_arrived()) return;
-    bool all;
-    {
-        WithoutGil released;
-        all = spin(node.crowded, [this] { return node.all_arrived(); });
-    }
-    if (!all) wait(false);
+    if (!soon([this] { return node.all_arrived(); })) wait(false);
 }
 
-void Lane::wait(bool moving) { owned(PyObject_CallOneArg(wait_, moving ? Py_True : Py_False)); }
+bool Lane::mail_is_clear() const {
+    return !PyList_GET_SIZE(owner_.started) && !PyList_GET_SIZE(owner_.unclaimed);
+}
+
+void Lane::wait(bool moving) {
+    owned(PyObject_CallOneArg(owner_.wait, moving ? Py_True : Py_False));
+}
 
 Owned lane_barrier(Lane& lane, Arguments) {
     if (!lane.open(Digest(barrier_call))) return nullptr;
@@ -166,14 +169,17 @@ Lane& lane_of(PyObject* self) { return *reinterpret_cast<LaneObject*>(self)->lan
 
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
     return guarded([&] {
-        PyObject *node, *wait, *fail;
-        parse(args, "O!OO", node_type, &node, &wait, &fail);
+        PyObject *node, *wait, *fail, *started, *unclaimed;
+        parse(args, "O!OOO!O!", node_type, &node, &wait, &fail, &PyList_Type, &started,
+              &PyList_Type, &unclaimed);
         Owned self = owned(type->tp_alloc(type, 0));
         auto* object = reinterpret_cast<LaneObject*>(self.get());
         object->node = Py_NewRef(node);
         object->wait = Py_NewRef(wait);
         object->fail = Py_NewRef(fail);
-        object->lane = new Lane(*reinterpret_cast<NodeObject*>(node)->state, wait);
+        object->started = Py_NewRef(started);
+        object->unclaimed = Py_NewRef(unclaimed);
+        object->lane = new Lane(*reinterpret_cast<NodeObject*>(node)->state, *object);
         return self.release();
     });
 }
@@ -183,6 +189,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(object->wait);
     Py_VISIT(object->fail);
+    Py_VISIT(object->started);
     return 0;
 }
 
@@ -193,6 +200,8 @@ void destroy(PyObject* self) {
     Py_XDECREF(object->node);
     Py_XDECREF(object->wait);
     Py_XDECREF(object->fail);
+    Py_XDECREF(object->started);
+    Py_XDECREF(object->unclaimed);
     PyTypeObject* type = Py_TYPE(self);
     type->tp_free(self);
     Py_DECREF(type);

@@ -9,11 +9,12 @@
 #include <cstdint>
 
 #include "engine/python/api.h"
+#include "engine/spin.h"
 
 namespace mpicoll {
 
 class Digest {
-public:
+  public:
     explicit Digest(std::uint64_t seed) { *this << seed; }
 
     Digest& operator<<(std::uint64_t value) {
@@ -23,7 +24,7 @@ public:
     }
     std::uint64_t value() const { return state_ | lane_bit; }
 
-private:
+  private:
     std::uint64_t state_ = 0x243f6a8885a308d3;
 };
 
@@ -83,8 +84,8 @@ inline std::size_t piece_start(std::size_t rows, int index, int count) {
 struct LaneObject;
 
 class Lane {
-public:
-    Lane(NodeObject::State& state, PyObject* wait);
+  public:
+    Lane(NodeObject::State& state, const LaneObject& owner);
 
     Node& node;
     Job& job;
@@ -101,6 +102,19 @@ public:
     // All ranks' inputs from byte `start`, and their outputs, if all can be read without a ring.
     const InArenas& arrays(std::size_t start = 0);
 
+    // Spins for a short while, at first without giving up the GIL, which can be slow to get back.
+    template <class Ready>
+    bool soon(Ready ready) {
+        constexpr int polls_with_gil = 64;
+        for (int i = node.crowded ? 1 : polls_with_gil; i > 0; --i, relax())
+            if (ready()) return true;
+        WithoutGil released;
+        return spin(node.crowded, ready);
+    }
+
+    // Whether Python has no message on its hands that one on the lane could overtake.
+    bool mail_is_clear() const;
+
     void run_job();
     // Runs the job, waits until no peer reads this rank's arena, and counts the call.
     void finish();
@@ -113,20 +127,21 @@ public:
     // Calls of the general path that are running or queued, and other reasons to stay off the lane.
     int holds = 0;
     const char* serving = nullptr;  // The name of the call that is on the lane.
-    bool opened = false;
+    // Whether that call has met its peers, and whether it has done the sending half of a sendrecv.
+    bool opened = false, sent = false;
 
-private:
+  private:
     void meet();
     void wait(bool moving);
 
-    PyObject* wait_;
+    const LaneObject& owner_;
     InArenas arrays_;
     std::uint32_t own_flags_ = 0, any_flags_ = 0, all_flags_ = 0;
 };
 
 struct LaneObject {
     PyObject_HEAD
-    PyObject *node, *wait, *fail;
+    PyObject *node, *wait, *fail, *started, *unclaimed;
     Lane* lane;
 };
 
@@ -143,11 +158,27 @@ Owned lane_scatter(Lane&, Arguments);
 Owned lane_allgather(Lane&, Arguments);
 Owned lane_gather(Lane&, Arguments);
 Owned lane_alltoall(Lane&, Arguments);
+Owned lane_argmax(Lane&, Arguments);
+Owned lane_argmin(Lane&, Arguments);
+Owned lane_send(Lane&, Arguments);
+Owned lane_recv(Lane&, Arguments);
+Owned lane_sendrecv(Lane&, Arguments);
 Owned lane_follow(Lane&, Arguments);
 
 enum Call : std::uint64_t {
-    barrier_call, reduce_call, reduce_dict_call, scan_call, reduce_scatter_call,
-    broadcast_call, scatter_call, gather_call, alltoall_call, route_call, closing_call,
+    barrier_call,
+    reduce_call,
+    reduce_dict_call,
+    scan_call,
+    reduce_scatter_call,
+    broadcast_call,
+    scatter_call,
+    gather_call,
+    alltoall_call,
+    argmax_call,
+    argmin_call,
+    route_call,
+    closing_call,
 };
 
 inline bool given(PyObject* argument) { return argument && argument != Py_None; }

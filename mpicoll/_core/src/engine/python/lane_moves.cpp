@@ -63,7 +63,8 @@ Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object
         if (p != root && theirs && theirs != source.expected + rows_of(rows, p)) return nullptr;
     }
     if (!result.object) {
-        const Owned dtype = owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(source.type_num)));
+        const Owned dtype =
+            owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(source.type_num)));
         Plain like;
         like.dtype = reinterpret_cast<PyArray_Descr*>(dtype.get());
         like.ndim = source.ndim;
@@ -150,11 +151,13 @@ Owned lane_alltoall(Lane& lane, Arguments arguments) {
     Plain x;
     Result result;
     if (!arguments[0] || !x.read(arguments[0]) || !x.ndim) return nullptr;
-    if (index_of(arguments[2]) || index_of(arguments[3]) || given(arguments[4]) || !is_false(arguments[5]))
+    if (index_of(arguments[2]) || index_of(arguments[3]) || given(arguments[4]) ||
+        !is_false(arguments[5]))
         return nullptr;
     const auto start_of = [&](int p) { return piece_start(x.rows, p, lane.size); };
     const std::size_t start = start_of(lane.rank), rows = start_of(lane.rank + 1) - start;
-    if (!result.adopt(arguments[1], x) || !result.provide(x, rows * lane.size) || result.overlaps(x))
+    if (!result.adopt(arguments[1], x) || !result.provide(x, rows * lane.size) ||
+        result.overlaps(x))
         return nullptr;
     lane.offer({x.data, x.bytes});
     if (!lane.open(Digest(alltoall_call) << x.row_digest() << x.rows)) return nullptr;
@@ -169,7 +172,8 @@ Owned lane_alltoall(Lane& lane, Arguments arguments) {
             lane.job.copy(into, piece, bytes);
             continue;
         }
-        if (rings) lane.job.send(lane.node.to(p), {piece, (start_of(p + 1) - start_of(p)) * x.row_bytes});
+        if (rings)
+            lane.job.send(lane.node.to(p), {piece, (start_of(p + 1) - start_of(p)) * x.row_bytes});
         fetch(lane, p, lane.node.from(p), start * x.row_bytes, into, bytes);
     }
     lane.finish();

@@ -18,7 +18,7 @@ int kernel_for(int op, char kind, std::size_t itemsize) {
 
 // One value to reduce, and the place for its result.
 class Operand {
-public:
+  public:
     // False unless the lane can reduce `x` into `out`. Not `wanted`: another rank gets the result.
     bool read(const Lane& lane, int op, PyObject* x_object, PyObject* out, bool wanted = true) {
         if (!x.read(x_object)) return !given(out) && read_scalar(lane, op, x_object);
@@ -34,11 +34,11 @@ public:
 
     Owned take_result() {
         switch (kind_) {
-        case Kind::array: return std::move(result.object);
-        case Kind::floating: return owned(PyFloat_FromDouble(get<double>()));
-        case Kind::integer: return owned(PyLong_FromLongLong(get<long long>()));
-        case Kind::boolean: return owned(PyBool_FromLong(get<bool>()));
-        default: return owned(PyArray_Scalar(value_, x.dtype, nullptr));
+            case Kind::array: return std::move(result.object);
+            case Kind::floating: return owned(PyFloat_FromDouble(get<double>()));
+            case Kind::integer: return owned(PyLong_FromLongLong(get<long long>()));
+            case Kind::boolean: return owned(PyBool_FromLong(get<bool>()));
+            default: return owned(PyArray_Scalar(value_, x.dtype, nullptr));
         }
     }
 
@@ -48,7 +48,7 @@ public:
     std::uint64_t digest = 0;
     std::size_t packed_at = 0;
 
-private:
+  private:
     enum class Kind { array, floating, integer, boolean, numpy };
 
     bool read_scalar(const Lane& lane, int op, PyObject* object) {
@@ -194,7 +194,8 @@ Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
         if (total <= lane.riding) {
             fold_slots(lane, reducer, packed + start, start, bytes, lane.size);
         } else {
-            plan_reduce(lane.node, lane.job, reducer, {packed + start, bytes}, packed + start, everyone);
+            plan_reduce(lane.node, lane.job, reducer, {packed + start, bytes}, packed + start,
+                        everyone);
             lane.run_job();
         }
     }
@@ -203,18 +204,61 @@ Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
     for (std::size_t i = 0; i < count; ++i)
         std::memcpy(operands[i].output(), packed + operands[i].packed_at, operands[i].x.bytes);
     operand = operands.get();
-    for (Py_ssize_t at = 0; !given(outs) && PyDict_Next(results.get(), &at, &key, nullptr); ++operand)
+    for (Py_ssize_t at = 0; !given(outs) && PyDict_Next(results.get(), &at, &key, nullptr);
+         ++operand)
         if (PyDict_SetItem(results.get(), key, operand->take_result().get())) throw Raised{};
     return results;
 }
 
+// A rank's slot holds its best element, and one more than that element's index (0 if it has none).
+// NumPy's own routine picks among a rank's elements and then among the ranks' best.
+Owned extreme(Lane& lane, PyObject* x_object, Call call) {
+    constexpr std::size_t release_gil_from = 64 << 10;
+    Plain x;
+    if (!x_object || !x.read(x_object) || !PyArray_ISALIGNED(array_of(x_object))) return nullptr;
+    const PyArray_ArrFuncs& functions = *PyDataType_GetArrFuncs(x.dtype);
+    const auto pick = call == argmax_call ? functions.argmax : functions.argmin;
+    const std::size_t itemsize = PyDataType_ELSIZE(x.dtype);
+    npy_intp index = -1;
+    if (x.bytes) {
+        WithoutGil released(x.bytes >= release_gil_from);
+        pick(x.data, x.bytes / itemsize, &index, x_object);
+    }
+    if (x.bytes) lane.offer({x.data + index * itemsize, itemsize});
+    if (!lane.open(Digest(call) << x.dtype->kind << itemsize, index + 1)) return nullptr;
+
+    if (lane.packed.size() < lane.size * itemsize) lane.packed.resize(lane.size * itemsize);
+    npy_intp count = 0, winner = 0;
+    for (int p = 0; p < lane.size; ++p) {
+        const Slot& slot = lane.node.slot(p);
+        if (slot.length) std::memcpy(&lane.packed[count++ * itemsize], slot.payload, itemsize);
+    }
+    if (!count) return nullptr;
+    pick(lane.packed.data(), count, &winner, x_object);
+    ++lane.completed;
+    const Owned value = owned(PyArray_Scalar(&lane.packed[winner * itemsize], x.dtype, nullptr));
+    int rank = 0;
+    while (!lane.node.slot(rank).length || winner--) ++rank;
+    const auto position = static_cast<Py_ssize_t>(lane.node.slot(rank).length - 1);
+    return owned(Py_BuildValue("Oin", value.get(), rank, position));
+}
+
 }  // namespace
+
+Owned lane_argmax(Lane& lane, Arguments arguments) {
+    return extreme(lane, arguments[0], argmax_call);
+}
+
+Owned lane_argmin(Lane& lane, Arguments arguments) {
+    return extreme(lane, arguments[0], argmin_call);
+}
 
 Owned lane_allreduce(Lane& lane, Arguments arguments) {
     PyObject *x = arguments[0], *out = arguments[2];
     const int op = op_in(arguments[1]);
     if (!x || op < 0) return nullptr;
-    return PyDict_CheckExact(x) ? allreduce_dict(lane, x, op, out) : reduce(lane, x, op, out, everyone);
+    return PyDict_CheckExact(x) ? allreduce_dict(lane, x, op, out)
+                                : reduce(lane, x, op, out, everyone);
 }
 
 Owned lane_reduce(Lane& lane, Arguments arguments) {
@@ -226,7 +270,8 @@ Owned lane_reduce(Lane& lane, Arguments arguments) {
 Owned lane_scan(Lane& lane, Arguments arguments) {
     const int op = op_in(arguments[1]);
     const bool exclusive = arguments[3] == Py_True;
-    if (!arguments[0] || op == mean || (arguments[3] && !PyBool_Check(arguments[3]))) return nullptr;
+    if (!arguments[0] || op == mean || (arguments[3] && !PyBool_Check(arguments[3])))
+        return nullptr;
     if (exclusive && op != static_cast<int>(Op::sum)) return nullptr;
     Operand operand;
     if (!operand.read(lane, op, arguments[0], arguments[2])) return nullptr;
@@ -236,7 +281,8 @@ Owned lane_scan(Lane& lane, Arguments arguments) {
 
     const Reducer reducer(operand.kernel);
     const int count = lane.rank + !exclusive;
-    if (x.bytes > lane.riding) plan_scan(lane.node, lane.job, reducer, x, operand.output(), exclusive);
+    if (x.bytes > lane.riding)
+        plan_scan(lane.node, lane.job, reducer, x, operand.output(), exclusive);
     else if (count) fold_slots(lane, reducer, operand.output(), 0, x.bytes, count);
     lane.finish();
     if (!count) std::memset(operand.output(), 0, x.bytes);
@@ -264,8 +310,8 @@ Owned lane_reduce_scatter(Lane& lane, Arguments arguments) {
     } else {
         lane.pieces.clear();
         for (int p = 0; p < lane.size; ++p) {
-            lane.pieces.push_back(
-                {x.data + start_of(p) * x.row_bytes, (start_of(p + 1) - start_of(p)) * x.row_bytes});
+            lane.pieces.push_back({x.data + start_of(p) * x.row_bytes,
+                                   (start_of(p + 1) - start_of(p)) * x.row_bytes});
         }
         plan_reduce_scatter(lane.node, lane.job, reducer, lane.pieces, result.data,
                             lane.arrays(start).inputs);

@@ -19,7 +19,8 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
               &crowded);
         const bool sound = rank >= 0 && rank < shape.size && shape.group > 0 &&
                            shape.ring >= 4 * line && !(shape.ring & (shape.ring - 1));
-        if (!sound || static_cast<std::size_t>(object->memory.len) < shape.size * shape.region_bytes())
+        if (!sound ||
+            static_cast<std::size_t>(object->memory.len) < shape.size * shape.region_bytes())
             raise(PyExc_ValueError, "the segment does not suit this node");
         object->state = new NodeObject::State{
             {static_cast<char*>(object->memory.buf), rank, shape, crowded != 0}, Job(crowded), {}};
@@ -36,7 +37,7 @@ void destroy(PyObject* self) {
     Py_DECREF(type);
 }
 
-void post(Node& node, std::uint64_t digest, const char* body, std::size_t bytes) {
+void come(Node& node, std::uint64_t digest, const char* body, std::size_t bytes) {
     Slot& slot = node.next_slot();
     if (bytes <= payload_bytes) std::memcpy(slot.payload, body, bytes);
     slot.digest = digest;
@@ -51,7 +52,7 @@ bool met(Node& node) {
     const Slot& mine = node.slot(node.rank);
     for (int p = 0; p < node.size && !(mine.digest & lane_bit); ++p) {
         if (node.slot(p).digest & lane_bit) {
-            post(node, mine.digest, mine.payload, mine.length);
+            come(node, mine.digest, mine.payload, mine.length);
             return false;
         }
     }
@@ -63,7 +64,7 @@ PyObject* arrive(PyObject* self, PyObject* args) {
     const char* body;
     Py_ssize_t bytes;
     parse(args, "Ky#", &digest, &body, &bytes);
-    post(state_of(self).node, digest & ~lane_bit, body, bytes);
+    come(state_of(self).node, digest & ~lane_bit, body, bytes);
     Py_RETURN_NONE;
 }
 
@@ -133,7 +134,8 @@ PyObject* reduce_scatter(PyObject* self, PyObject* args) {
     std::vector<Span> spans;
     for_each(pieces, [&](PyObject* piece) { spans.push_back(span_of(piece)); });
     if (static_cast<int>(spans.size()) != node.size) raise(PyExc_ValueError, "one piece per rank");
-    plan_reduce_scatter(node, job, reducer_of(kernel), spans, output_of(out, spans[node.rank].bytes));
+    plan_reduce_scatter(node, job, reducer_of(kernel), spans,
+                        output_of(out, spans[node.rank].bytes));
     Py_RETURN_NONE;
 }
 
@@ -158,7 +160,13 @@ PyObject* advance(PyObject* self, PyObject*) {
     return PyLong_FromLong(static_cast<long>(state));
 }
 
+PyObject* post(PyObject* self, PyObject* args) { return post_bytes(state_of(self).node, args); }
+
+PyObject* collect(PyObject* self, PyObject*) { return collect_mail(state_of(self).node); }
+
 PyMethodDef methods[] = {
+    {"post", entry<post>, METH_VARARGS, nullptr},
+    {"collect", entry<collect>, METH_NOARGS, nullptr},
     {"arrive", entry<arrive>, METH_VARARGS, nullptr},
     {"arrived", entry<arrived>, METH_VARARGS, nullptr},
     {"absent", entry<absent>, METH_NOARGS, nullptr},

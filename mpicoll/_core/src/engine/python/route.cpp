@@ -104,7 +104,8 @@ void Route::plan(Node& node, Job& job, std::ptrdiff_t read_shift,
     for (const LocalCopy& copy : copies) job.copy(copy, write_shift, read_shift);
 }
 
-// The caller has seen to it that the arrays have the geometry of those that the route was made from.
+// The caller has seen to it that the arrays have the geometry of those that the route was made
+// from.
 Owned lane_follow(Lane& lane, Arguments arguments) {
     if (!arguments[2] || !Py_IS_TYPE(arguments[0], route_type)) return nullptr;
     const auto& kept = *reinterpret_cast<RouteObject*>(arguments[0]);

@@ -27,7 +27,15 @@ constexpr Signature signatures[] = {
     {"scatter", lane_scatter, 1, {"x", "root", "out", "axis", "sizes"}},
     {"allgather", lane_allgather, 1, {"x", "axis", "out", "return_sizes"}},
     {"gather", lane_gather, 1, {"x", "axis", "out", "return_sizes", "root"}},
-    {"alltoall", lane_alltoall, 1, {"x", "out", "split_axis", "concat_axis", "sizes", "return_sizes"}},
+    {"alltoall",
+     lane_alltoall,
+     1,
+     {"x", "out", "split_axis", "concat_axis", "sizes", "return_sizes"}},
+    {"argmax", lane_argmax, 1, {"x"}},
+    {"argmin", lane_argmin, 1, {"x"}},
+    {"send", lane_send, 2, {"x", "dest", "tag"}},
+    {"recv", lane_recv, 1, {"source", "tag", "out"}},
+    {"sendrecv", lane_sendrecv, 3, {"x", "dest", "source", "tag", "out"}},
     {"redistribute", lane_follow, 3, {}},
     {"exchange_halo", lane_follow, 3, {}},
 };
@@ -42,7 +50,8 @@ struct Shortcut {
 };
 
 // Keywords are compared by identity, which holds for those written in source code.
-bool bind(const Shortcut& self, Arguments given, Py_ssize_t count, PyObject* names, PyObject** bound) {
+bool bind(const Shortcut& self, Arguments given, Py_ssize_t count, PyObject* names,
+          PyObject** bound) {
     if (count > self.signature->positional) return false;
     for (Py_ssize_t i = 0; i < count; ++i) bound[i] = given[i];
     for (Py_ssize_t i = 0; names && i < PyTuple_GET_SIZE(names); ++i) {
@@ -63,6 +72,15 @@ void report_failure(const LaneObject& owner) {
     PyErr_Restore(type, error, traceback);
 }
 
+// Leaves the second half of a sendrecv to the method.
+PyObject* only_receive(const Shortcut& self, Arguments bound) {
+    PyObject* positional[] = {bound[0], Py_None, bound[2]};
+    const Owned keywords = owned(PyDict_New());
+    for (int i = 3; i < most_parameters; ++i)
+        if (bound[i] && PyDict_SetItem(keywords.get(), self.keywords[i], bound[i])) throw Raised{};
+    return PyObject_VectorcallDict(self.method, positional, 3, keywords.get());
+}
+
 PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyObject* names) {
     const auto& self = *reinterpret_cast<Shortcut*>(object);
     Lane& lane = *self.owner->lane;
@@ -70,12 +88,13 @@ PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyO
     if (!lane.holds && !lane.serving &&
         bind(self, given, PyVectorcall_NARGS(flagged_count), names, bound)) {
         lane.serving = self.signature->name;
-        lane.opened = false;
+        lane.opened = lane.sent = false;
         PyObject* result = guarded([&] { return self.signature->serve(lane, bound).release(); });
         lane.serving = nullptr;
         if (result) return result;
         if (PyErr_Occurred() && lane.opened) return report_failure(*self.owner), nullptr;
         PyErr_Clear();
+        if (lane.sent) return guarded([&] { return only_receive(self, bound); });
     }
     return PyObject_Vectorcall(self.method, given, flagged_count, names);
 }
@@ -91,7 +110,8 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
             if (!std::strcmp(signature.name, name)) self.signature = &signature;
         if (!self.signature) raise(PyExc_ValueError, "the lane has no such call");
         for (int i = 0; i < most_parameters && self.signature->parameters[i]; ++i)
-            self.keywords[i] = owned(PyUnicode_InternFromString(self.signature->parameters[i])).release();
+            self.keywords[i] =
+                owned(PyUnicode_InternFromString(self.signature->parameters[i])).release();
         self.call = call;
         self.owner = reinterpret_cast<LaneObject*>(Py_NewRef(owner));
         self.method = Py_NewRef(method);
@@ -152,8 +172,8 @@ PyType_Slot slots[] = {
 
 }  // namespace
 
-PyType_Spec shortcut_spec = {
-    "mpicoll._core.engine.Shortcut", sizeof(Shortcut), 0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL, slots};
+PyType_Spec shortcut_spec = {"mpicoll._core.engine.Shortcut", sizeof(Shortcut), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+                             slots};
 
 }  // namespace mpicoll
