@@ -15,7 +15,9 @@ _LARGE = 16 << 20
 
 def fits(out: Sequence[Any] | None, form: Form) -> bool:
     """Whether a rank that has described its ``out`` so is sure to have room for this result."""
-    return form.nbytes < _LARGE if out is None else out[:3] == form.flat()[:3]
+    if out is None:  # A GPU may be full, and a rank that only receives may lack one.
+        return form.nbytes < _LARGE and not form.device
+    return out[:3] == form.flat()[:3]
 
 
 def on_each_side(
