@@ -123,7 +123,9 @@ def main() -> int:
         if problem := next(filter(None, comm.allgather_object(problem)), None):
             if comm.rank == 0:
                 print(f"kmeans: {name}: {problem}", file=sys.stderr, flush=True)
-            comm.barrier()
+            from mpi4py import MPI
+
+            MPI.Finalize()  # All ranks leave together, so there is no crash to report.
             return 1
 
         comm.print(comm)

@@ -36,6 +36,14 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """pytest-mpi would take a parameter named "mpi" for its mark, and skip the test."""
+    for item in items:
+        if "mpi" in item.keywords and not item.get_closest_marker("mpi"):
+            item.keywords = {word: item.keywords[word] for word in item.keywords if word != "mpi"}
+
+
 @pytest.fixture
 def job(tmp_path):
     """job(ranks, source) runs a program under mpiexec, in a folder of its own."""

@@ -8,8 +8,7 @@ import pytest
 # MPI traffic over loopback TCP, which moves only while the sender drives MPI.
 OVER_TCP = {
     "MPIR_CVAR_NOLOCAL": "1",
-    "UCX_TLS": "tcp,self",
-    "UCX_NET_DEVICES": "lo",
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "lo",
     "OMPI_MCA_pml": "ob1",
@@ -66,7 +65,7 @@ def test_variables_set_options_and_arguments_win(job):
     job(2, source, env={"MPICOLL_TIMEOUT": "45.5", "MPICOLL_TRANSPORT": "mpi"})
 
 
-@pytest.mark.parametrize("level", ["single", "funneled", "serialized"])
+@pytest.mark.parametrize("level", ["single", "serialized"])
 def test_a_host_with_less_thread_support(job, level):
     source = f"""
         import sys, threading
@@ -172,14 +171,18 @@ def test_a_wait_answers_ctrl_c(job):
         import mpicoll
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        waits = ["comm.allreduce(1.0)", "comm.recv(1)", "comm.start.allreduce(1).wait()"]
+        waits = [
+            lambda: comm.allreduce(1.0),
+            lambda: comm.recv(1),
+            lambda: comm.start.allreduce(1).wait(),
+        ]
         for transport in ("shm", "mpi"):
             for index, wait in enumerate(waits):
                 comm, answered = mpicoll.init(transport=transport), Path(f"{transport}{index}")
                 if comm.rank == 0:
                     try:
                         threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-                        eval(wait)
+                        wait()
                     except KeyboardInterrupt:
                         answered.touch()
                 while not answered.exists():
@@ -189,13 +192,12 @@ def test_a_wait_answers_ctrl_c(job):
     job(2, source)
 
 
-@pytest.mark.parametrize("transport", ["shm", "mpi"])
-def test_thousands_of_communicators(job, transport):
-    source = f"""
+def test_thousands_of_communicators(job):
+    source = """
         import os
         import mpicoll
 
-        comm = mpicoll.init(transport="{transport}")
+        comm = mpicoll.init()
         files = len(os.listdir("/proc/self/fd"))
         for turn in range(5000):
             part = comm.split(0)

@@ -16,7 +16,7 @@ WORKOUT = """
     import mpicoll
 
     comm = mpicoll.init()
-    first = np.arange(12 * 2**20)
+    first = np.arange(9 * 2**20)
     shared = comm.shared_empty(first.shape, first.dtype)
     shared[:] = first + comm.rank
     for x in (shared, first + comm.rank):

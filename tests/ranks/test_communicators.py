@@ -95,6 +95,25 @@ def test_closing_straight_after_a_call_fails_no_one(new_comm):
         assert result is None or result.all()
 
 
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("unanswered", ["message", "collective"])
+def test_closing_with_a_peers_traffic_unanswered(new_comm, meet, unanswered):
+    comm = new_comm()
+    if comm.rank == 0:
+        handle = comm.start.send(1, 1) if unanswered == "message" else comm.start.allreduce(1)
+    for _ in range(3):
+        meet()
+    if comm.rank:
+        comm.close()
+    elif unanswered == "collective":
+        with pytest.raises(mpicoll.PeerError):
+            handle.wait()
+    comm.close()
+    with new_comm() as following:
+        assert_in_step(following)
+        assert following.probe(timeout=0) is None
+
+
 def test_the_users_communicator_stays_the_users():
     own = WORLD.Split(WORLD.rank % 2, -WORLD.rank)
     with mpicoll.init(own, timeout=60) as comm:

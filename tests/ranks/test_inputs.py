@@ -141,6 +141,22 @@ def test_uneven_records_gather_whole_but_have_no_sum(comm):
         comm.allreduce(xs[comm.rank][:1])
 
 
+@pytest.mark.parametrize("length", [12, 24_000])
+@pytest.mark.parametrize("name", [*serial.MOVES, "sendrecv"])
+def test_some_fields_of_records_as_out_leave_the_others_alone(comm, name, length):
+    fields = ["id", "when"]
+    xs = [x[fields] for x in samples(comm, length, RECORD)]
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    peers = (right, left) if name == "sendrecv" else ()
+    expected = xs[left] if peers else getattr(serial, name)(xs, comm.rank)
+    records = sample(0 if expected is None else len(expected), RECORD, seed=1)
+    before = records.copy()
+    getattr(comm, name)(xs[comm.rank], *peers, out=records[fields])
+    if expected is not None:
+        before[fields] = expected
+    assert_same(records, before)
+
+
 def test_a_dtype_with_a_long_description_travels(comm):
     wide = np.dtype([(f"column number {index}", "f4") for index in range(300)])
     xs = samples(comm, 2, wide)

@@ -67,6 +67,13 @@ def test_all_ranks_fall_back_together(open_comm, device, capfd, step, ranks, lab
 
 
 @several
+def test_shared_memory_that_was_asked_for_is_had_or_refused(open_comm):
+    with broken("attach", RANK == SIZE - 1), pytest.raises(mpicoll.LaunchError, match="no room"):
+        open_comm("shm")
+    assert open_comm("shm").allreduce(1) == SIZE
+
+
+@several
 def test_a_named_file_serves_where_proc_is_closed(open_comm, device):
     attach, paths = segment.attach, []
 
