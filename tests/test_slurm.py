@@ -29,10 +29,11 @@ def _cluster():
 @pytest.fixture
 def cluster(_cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    before = _cluster.shm_files()
     with nothing_left(monkeypatch):
         yield _cluster
         _cluster.clear()
-    assert _cluster.shm_files() == []
+    assert _cluster.shm_files() == before
 
 
 @pytest.fixture
@@ -92,6 +93,31 @@ def test_a_rank_that_leaves_early_ends_the_step(srun):
     done = srun("--mpi=pmi2 --ntasks=3", source, check=False)
     assert done.returncode
     assert done.stderr.count("mpicoll.PeerError") == 1, done.stderr
+
+
+@needs_pmi2
+def test_slurm_can_read_the_longest_value_that_mpi_is_offered(srun):
+    source = """
+        import os
+        from mpicoll._launch.slurm import short_pmi_values
+
+        def ask(request):
+            os.write(int(os.environ["PMI_FD"]), f"cmd={request}\\n".encode())
+            answer = os.read(int(os.environ["PMI_FD"]), 4096).decode()
+            return dict(word.split("=", 1) for word in answer.split())
+
+        with short_pmi_values():
+            ask("init pmi_version=1 pmi_subversion=1")
+            value = "v" * (int(ask("get_maxes")["vallen_max"]) - 1)
+            where = f"kvsname={ask('get_my_kvsname')['kvsname']} key={'k' * 63}"
+            ask(f"put {where} value={value}")
+        ask("barrier_in")
+        print(ask(f"get {where}").get("value") == value)
+        ask("finalize")
+    """
+    done = srun("--mpi=pmi2 --ntasks=2", source)
+    assert done.stdout.split() == ["True", "True"]
+    assert "error" not in done.stderr
 
 
 @pytest.mark.parametrize("plugin", ["none", "pmi2"] if OPEN_MPI else ["none"])

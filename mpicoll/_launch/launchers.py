@@ -101,6 +101,15 @@ def forget_launcher() -> None:
             del os.environ[name]
 
 
+def pmi_socket() -> int | None:
+    """The descriptor of the launcher's connection, if this process has one."""
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        fd = int(os.environ["PMI_FD"])
+        if stat.S_ISSOCK(os.fstat(fd).st_mode):
+            return fd
+    return None
+
+
 def _place(address: str | None, rank: int | None) -> str:
     if address is not None:
         return f"{address} {rank}"
@@ -108,11 +117,8 @@ def _place(address: str | None, rank: int | None) -> str:
 
 
 def _channel() -> str:
-    with contextlib.suppress(KeyError, OSError, ValueError):
-        status = os.fstat(int(os.environ["PMI_FD"]))
-        if stat.S_ISSOCK(status.st_mode):
-            return str(status.st_ino)
-    return ""
+    fd = pmi_socket()
+    return "" if fd is None else str(os.fstat(fd).st_ino)
 
 
 def _count(variable: str) -> int:

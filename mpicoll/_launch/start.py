@@ -12,6 +12,7 @@ from mpicoll._launch import hooks, launchers
 from mpicoll._launch.library import load_mpi, unlink_mpich_memory
 from mpicoll._launch.network import use_interface
 from mpicoll._launch.settings import Settings, switch
+from mpicoll._launch.slurm import short_pmi_values
 from mpicoll._launch.watchdog import bounded
 from mpicoll.errors import LaunchError
 
@@ -94,6 +95,8 @@ def _start(mpi: ModuleType, settings: Settings, independent: bool) -> None:
             stack.enter_context(rendezvous.joined(settings))
             if seconds is not None:
                 seconds = round(max(seconds - (time.monotonic() - began), min(seconds, 5.0)), 1)
+        else:
+            stack.enter_context(short_pmi_values())
         with bounded(seconds, "MPI's own start (MPI_Init)"):
             mpi.Init_thread(_thread_level(mpi))
     _started_with = settings

@@ -1,15 +1,20 @@
-// mpicoll._core._process: ways to end a process, and to see it end, that Python lacks.
+// mpicoll._core._process: what a rank needs while MPI_Init holds the GIL, and as Python exits.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <exception>
 
 #include "process/exit_hook.h"
+#include "process/relay.h"
 #include "process/watchdog.h"
 
 namespace {
 
 constexpr char kWatchdog[] = "mpicoll.watchdog";
+
+PyObject* no_thread(const std::exception& error) {
+  return PyErr_Format(PyExc_OSError, "mpicoll cannot start a thread: %s", error.what());
+}
 
 PyObject* arm(PyObject*, PyObject* args) {
   double seconds;
@@ -19,7 +24,7 @@ PyObject* arm(PyObject*, PyObject* args) {
   try {
     return PyCapsule_New(new mpicoll::Watchdog(seconds, message, status), kWatchdog, nullptr);
   } catch (const std::exception& error) {
-    return PyErr_Format(PyExc_OSError, "cannot start a watchdog thread: %s", error.what());
+    return no_thread(error);
   }
 }
 
@@ -38,7 +43,19 @@ PyObject* watch_lifeline(PyObject*, PyObject* args) {
   try {
     mpicoll::watch_lifeline(fd, lost);
   } catch (const std::exception& error) {
-    return PyErr_Format(PyExc_OSError, "cannot start a watchdog thread: %s", error.what());
+    return no_thread(error);
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* relay(PyObject*, PyObject* args) {
+  int client, server;
+  const char *from, *to;
+  if (!PyArg_ParseTuple(args, "iiyy", &client, &server, &from, &to)) return nullptr;
+  try {
+    mpicoll::relay(client, server, from, to);
+  } catch (const std::exception& error) {
+    return no_thread(error);
   }
   Py_RETURN_NONE;
 }
@@ -52,6 +69,7 @@ PyMethodDef methods[] = {
     {"arm", arm, METH_VARARGS, "Ends the process with a message unless disarmed in time."},
     {"disarm", disarm, METH_O, "Cancels what arm() returned."},
     {"watch_lifeline", watch_lifeline, METH_VARARGS, "Ends the process when a socket says so."},
+    {"relay", relay, METH_VARARGS, "Joins two sockets, and edits what the server says."},
     {"set_exit_hook", set_exit_hook, METH_O, "Sets what is called with an uncaught SystemExit."},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -1,12 +1,13 @@
 #include "process/watchdog.h"
 
-#include <signal.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <utility>
+
+#include "process/background.h"
 
 namespace mpicoll {
 namespace {
@@ -21,21 +22,6 @@ constexpr double kLongestSeconds = 1e9;  // more would overflow the clock's nano
   }).detach();
   [[maybe_unused]] ssize_t written = write(STDERR_FILENO, message.data(), message.size());
   _exit(status);
-}
-
-// Starts a thread that leaves all signals to the program's own threads.
-template <typename Body>
-std::thread start_deaf(Body body) {
-  struct Blocked {
-    Blocked() {
-      sigset_t all;
-      sigfillset(&all);
-      pthread_sigmask(SIG_SETMASK, &all, &before);
-    }
-    ~Blocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-    sigset_t before;
-  } blocked;
-  return std::thread(std::move(body));
 }
 
 std::string read_to_end(int fd) {
