@@ -179,6 +179,27 @@ def test_a_background_save_outlives_its_communicator_and_program(job, tmp_path, 
     assert_same(io.load(None, tmp_path / "c")["u"], numbered(2))
 
 
+def test_an_uncaught_error_gives_one_traceback_and_waits_for_no_background_save(job):
+    source = """
+        import time
+        import mpicoll
+        from mpicoll import io
+        from fsspec.implementations.local import LocalFileSystem
+
+        class Stuck(LocalFileSystem):
+            def makedirs(self, *arguments, **options):
+                time.sleep(1000)
+
+        comm = mpicoll.init()
+        io.save(comm, "c", {"step": 1}, fs=Stuck(), wait=False)
+        io.load(comm, "absent")
+    """
+    done = job(2, source, check=False, timeout=120)
+    assert done.returncode
+    assert done.stderr.count("mpicoll.CheckpointError: load: there is no complete checkpoint") == 1
+    assert done.stderr.count("Traceback") == 1
+
+
 def test_arrays_on_a_gpu(job):
     source = """
         import cupy
@@ -252,11 +273,10 @@ def test_a_series_on_s3(job, s3):
             fs.mkdir("bucket")
         assert io.latest(comm, "s3://bucket/run") is None
 
-        # The last is long enough to be uploaded in parts.
-        for step, length, wait in [(9, 5, True), (10, 5, False), (11, 5, True), (11, 2**21 + 9, True)]:
+        for step, length in [(9, 5), (10, 5), (11, 5), (11, 2**21 + 9)]:  # The last goes in parts.
             whole = np.arange(2.0 * length).reshape(2, length) + step
             values = {"u": io.Block(whole[comm.rank : comm.rank + 1]), "step": step}
-            io.save(comm, f"s3://bucket/run/{step}", values, keep=2, wait=wait)
+            io.save(comm, f"s3://bucket/run/{step}", values, keep=2, wait=step != 10)
         path = io.latest(comm, "s3://bucket/run")
         assert path == "s3://bucket/run/11"
         found = io.load(comm, path, {"u": 1})["u"]

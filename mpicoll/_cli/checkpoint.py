@@ -149,7 +149,8 @@ def _amount(content: manifest.Manifest) -> str:
 def _spell(array: manifest.Array) -> str:
     if isinstance(array.dtype, dict) and "ml_dtypes" in array.dtype:
         return ascii(array.dtype["ml_dtypes"]).strip("'")
-    return str(dtypes.decode(array.dtype, opaque=True))
+    dtype = dtypes.decode(array.dtype, opaque=True)
+    return str(dtype) if dtype.names is None else f"record{reprlib.repr(dtype.names)}"
 
 
 def _glimpse(value: object) -> str:

@@ -86,7 +86,7 @@ def gather(
     outcome, cause = _attempt(call, step)
     outcomes: list[Any] = [outcome] if comm is None else comm.allgather_object(outcome)
     if failure := _summarise(call, outcomes):
-        raise _exception(comm, failure, cause, error) from cause
+        raise _exception(comm, failure, cause, error)
     return outcomes
 
 
@@ -112,7 +112,7 @@ def decide(
     if comm is not None:
         verdict = comm.broadcast_object(verdict)
     if isinstance(verdict, _Failure):
-        raise _exception(comm, verdict, cause, error) from cause
+        raise _exception(comm, verdict, cause, error)
     return verdict  # type: ignore[no-any-return]
 
 
@@ -212,6 +212,10 @@ def _exception(
     if isinstance(raised, OSError):
         raised.errno = failure.errno
     vars(raised)["_echo"] = place(comm)[0] != (failure.rank or 0)
+    # The message tells all of an expected failure. Only another one needs its traceback shown.
+    bad_argument = error is None and isinstance(cause, TypeError | ValueError)
+    expected = bad_argument or isinstance(cause, Error | OSError)
+    raised.__context__, raised.__cause__ = cause, None if expected else cause
     return raised
 
 
