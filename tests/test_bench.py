@@ -160,7 +160,7 @@ def test_sizes_are_read_and_spelled():
     assert [units.parse_bytes(text) for text in texts] == [8, 8, 65536, 2**20, 2**31]
     assert [units.spell_bytes(size) for size in (8, 12800, 2**27)] == ["8 B", "12.5 KiB", "128 MiB"]
     times = [units.spell(seconds, "s") for seconds in (3.1e-7, 9.7e-5, 0.0128, 2)]
-    assert times == ["0.31 µs", "97.0 µs", "12.8 ms", "2.00 s"]
+    assert times == ["0.310 µs", "97.0 µs", "12.8 ms", "2.00 s"]
 
 
 def test_a_workload_notices_stale_and_damaged_results():
@@ -199,8 +199,8 @@ def test_the_report_takes_median_runs_and_the_best_mpi(tmp_path):
     report(tmp_path, *(saved_run(tmp_path / f"{i}.json", *run) for i, run in enumerate(runs)))
     sections = (tmp_path / "tables.md").read_text().split("### Against the best peer on ")[1:]
     assert {text.splitlines()[0]: text.splitlines()[4] for text in sections} == {
-        "any MPI": "| allreduce | 2.00x | **0.50x** | 1.00x |",
-        "A": "| allreduce | 8.00x | **0.50x** | 2.00x |",
+        "any MPI": "| allreduce | 2.00x | **0.500x** | 1.00x |",
+        "A": "| allreduce | 8.00x | **0.500x** | 2.00x |",
         "B": "| allreduce | 2.00x | 8.00x | 4.00x |",
     }
     assert (tmp_path / "collectives.png").stat().st_size

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ def describe(mpi: MPI.Intracomm) -> dict[str, Any]:
         "hosts": len({host for host, _ in places}),
         "bound": len(cores) == len(set(cores)),
         "cpu": _cpu(),
-        "mpi": library_name(),
+        "mpi": re.sub(r"\(R\)| Library| for Linux.*", "", library_name()),
         "mpi4py": mpi4py.__version__,
         "numpy": np.__version__,
         "python": platform.python_version(),

@@ -17,7 +17,8 @@ def parse_bytes(text: str) -> int:
 
 def spell_number(value: float) -> str:
     """Three significant digits, and never an exponent."""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.{1 if value >= 9.995 else 2}f}"
+    exponent = int(f"{value:.2e}".partition("e")[2] or 0)
+    return f"{value:,.{max(0, 2 - exponent)}f}"
 
 
 def spell_bytes(nbytes: float) -> str:

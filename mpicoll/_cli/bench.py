@@ -102,7 +102,8 @@ def _run(args: argparse.Namespace, bench: Bench) -> int:
             print(f"mpicoll bench: {problem}", file=sys.stderr)
         return 2
 
-    chosen, problem = {}, None
+    chosen: dict[str, ModuleType] = {}
+    problem = None
     try:
         chosen = _suites(args.suite, args.device)
         if bench.rank == 0:
