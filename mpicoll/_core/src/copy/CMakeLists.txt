@@ -8,7 +8,7 @@ function(copy_kernels_for name)
   add_library(copy_${name} OBJECT kernels.cpp)
   target_compile_definitions(copy_${name} PRIVATE MPICOLL_SIMD=${name})
   # The loops are unrolled and vectorised by hand; -O3 would only multiply their versions.
-  target_compile_options(copy_${name} PRIVATE -O2 -fno-tree-vectorize ${ARGN})
+  target_compile_options(copy_${name} PRIVATE $<$<CONFIG:Release>:-O2> -fno-tree-vectorize ${ARGN})
   target_sources(copy_kernels PRIVATE $<TARGET_OBJECTS:copy_${name}>)
 endfunction()
 

@@ -24,6 +24,7 @@ class TileShape {
         reach(std::min({kSourceRunItems, divide_up(kSourceRun, plan.item), affordable}), by_source);
         const Index enough = least(plan.count(), kSmallTile / plan.item);
         while (count() < enough) reach(dst_items *= 2, in_place);
+        if (plan.method != Method::transpose && plan.item < kLine) lengthen_inner_loop();
     }
 
     const Index* extents() const { return extents_; }
@@ -47,6 +48,26 @@ class TileShape {
             if (extent < length) break;
         }
         return items;
+    }
+
+    // A tile of many short axes needs a long one for the kernel's inner loop. One step of a shuffle
+    // may cover several positions.
+    void lengthen_inner_loop() {
+        const Index width = plan_.method == Method::interleave ? kernels().shuffle_bytes : 0;
+        const auto wanted = [&](int axis) {
+            return kLongLoopSteps * std::max<Index>(1, width / plan_.axes[axis].dst);
+        };
+        for (int axis = 0; axis < plan_.ndim; ++axis) {
+            if (extents_[axis] >= wanted(axis)) return;
+        }
+        for (int i = 0; i < plan_.ndim; ++i) {
+            const int axis = plan_.source_order[i];
+            if (extents_[axis] == plan_.axes[axis].length) continue;
+            const Index affordable = kLargeTile / 2 / (count() / extents_[axis] * plan_.item);
+            const Index extent = std::max(extents_[axis], least(wanted(axis), affordable));
+            extents_[axis] = fitting_block(plan_.axes[axis].length, extent);
+            return;
+        }
     }
 
     const Plan& plan_;
@@ -125,7 +146,7 @@ bool needs_tiles(const Plan& plan, Stores stores) {
     }
     if (plan.count() <= kFewItems || plan.item >= kLongCachedItem) return false;
     return plan.method != Method::runs || plan.source_order[0] != 0 ||
-           plan.axes[0].length < kLongLoopSteps;
+           (plan.ndim > 1 && plan.axes[0].length < kLongLoopSteps);
 }
 
 }  // namespace

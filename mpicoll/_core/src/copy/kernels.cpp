@@ -108,34 +108,43 @@ void rows(const Sweep& sweep, Index item, char* dst, const char* src) {
 
 // Transposition
 
-// Loads Bytes from each of a few rows, and stores Lane bytes to each of their columns. It works
-// through bands that are one destination line deep, so that lines are finished while in L1.
+// Loads Bytes from each of a few rows, and stores Lane bytes to each of their columns.
+template <int Item, int Bytes, int Lane>
+MPICOLL_INLINE void transpose_block(char* dst, const Index* __restrict dst_offsets, const char* src,
+                                    const Index* __restrict src_offsets) {
+    constexpr int rows = Lane / Item;
+    Vector<Item, Bytes> vectors[rows];
+#pragma GCC unroll 16
+    for (int i = 0; i < rows; ++i) vectors[i] = load<Vector<Item, Bytes>>(src + src_offsets[i]);
+    transpose_lanes<Item, Lane>(vectors);
+#pragma GCC unroll 16
+    for (int i = 0; i < rows; ++i) scatter_lanes<Lane>(dst, dst_offsets + i, rows, vectors[i]);
+}
+
+// Works through bands that are one destination line deep, so that lines are finished while in L1.
+// Shallow blocks are stacked, as far as the smallest matrix allows, to share a step's overhead.
 template <int Item, int Bytes, int Lane>
 void transpose_with(const Matrix& matrix, const Nest& nest, char* dst, const char* src,
                     Lookahead& lookahead) {
-    constexpr int deep = Lane / Item, wide = Bytes / Item, band = kLine / Item;
+    constexpr int block = Lane / Item, wide = Bytes / Item, band = kLine / Item;
+    constexpr int deep = block >= kShortestSide ? block : least(kShortestSide, band);
     Lookahead ahead = lookahead;
     const Matrix m = matrix;
     Walk outer(nest);
     do {
         for (Index top = 0; top < m.rows; top += band) {
-            const Index bottom = least(top + band, m.rows);
+            const Index bottom = band == deep ? top + band : least(top + band, m.rows);
             for (Index left = 0; left < m.columns; left += wide) {
                 const Index column = least(left, m.columns - wide);
                 const char* from = src + outer.src + column * Item;
                 for (Index upper = top; upper < bottom; upper += deep) {
                     const Index row = least(upper, m.rows - deep);
-                    char* to = dst + outer.dst + row * Item;
                     ahead.keep_up(deep * Bytes);
-                    Vector<Item, Bytes> vectors[deep];
-#pragma GCC unroll 16
-                    for (int i = 0; i < deep; ++i) {
-                        vectors[i] = load<Vector<Item, Bytes>>(from + m.src_offsets[row + i]);
-                    }
-                    transpose_lanes<Item, Lane>(vectors);
-#pragma GCC unroll 16
-                    for (int i = 0; i < deep; ++i) {
-                        scatter_lanes<Lane>(to, m.dst_offsets + column + i, deep, vectors[i]);
+#pragma GCC unroll 4
+                    for (int i = 0; i < deep; i += block) {
+                        transpose_block<Item, Bytes, Lane>(dst + outer.dst + (row + i) * Item,
+                                                           m.dst_offsets + column, from,
+                                                           m.src_offsets + row + i);
                     }
                 }
             }
@@ -172,42 +181,71 @@ void transpose(const Matrix& m, const Nest& nest, char* dst, const char* src, Lo
 
 // Interleaving
 
-// Several steps at once share the work of reading each window's description.
-template <int Steps>
-MPICOLL_INLINE void shuffle_steps(const Shuffle& shuffle, const Loop& loop, Index at, char* dst,
-                                  const char* src) {
-    Shuffled results[Steps] = {};
-    for (int k = 0; k < shuffle.count; ++k) {
-        const Window& window = shuffle.windows[k];
-        take(results, window, src + (window.offset + at * window.step), loop.block * window.step);
-    }
-    const Index bytes = shuffle.bytes;
-#pragma GCC unroll 4
-    for (int i = 0; i < Steps; ++i) {
-        store_shuffled(dst + (at + i * loop.block) * loop.dst, results[i], bytes);
-    }
+// Makes Vectors * kStepsPerVector steps that lie `apart` positions from one another. They share the
+// work of reading each window's description.
+template <int Vectors, bool Careful>
+MPICOLL_INLINE void shuffle_steps(const Shuffle& shuffle, Index at, Index apart, char* dst,
+                                  Index dst_stride, const char* src) {
+    Shuffled results[Vectors] = {};
+    const Window *window = shuffle.windows, *end = window + shuffle.count;
+    do {
+        const char* from = src + (window->offset + at * window->step);
+        take<Careful>(results, *window, from, apart * window->step);
+    } while (++window < end);
+    store_steps(results, shuffle.bytes, dst + at * dst_stride, apart * dst_stride);
 }
 
-void shuffle(const Shuffle& pattern, const Sweep& sweep, char* dst, const char* src,
-             Lookahead& lookahead) {
-    constexpr int steps = 4;
+template <bool Careful>
+void sweep_shuffle(const Shuffle& shuffle, const Sweep& sweep, char* dst, const char* src,
+                   Lookahead& lookahead) {
+    constexpr int vectors = 4, steps = vectors * kStepsPerVector;
     Lookahead ahead = lookahead;
     const Loop inner = sweep.inner;
+    const Index group = steps * inner.block, bytes = shuffle.bytes;
+    // A last group may overlap the one before it, which pays unless very few steps are left.
+    const Index grouped = inner.length < group ? 0 : inner.length - kStepsPerVector * inner.block;
     Walk outer(sweep.outer);
     do {
         char* to = dst + outer.dst;
         const char* from = src + outer.src;
         Index at = 0;
-        for (; at + steps * inner.block <= inner.length; at += steps * inner.block) {
-            ahead.keep_up(steps * pattern.bytes);
-            shuffle_steps<steps>(pattern, inner, at, to, from);
+        for (; at < grouped; at += group) {
+            ahead.keep_up(steps * bytes);
+            shuffle_steps<vectors, Careful>(shuffle, least(at, inner.length - group), inner.block,
+                                            to, inner.dst, from);
         }
         for (; at < inner.length; at += inner.block) {
-            ahead.keep_up(pattern.bytes);
-            shuffle_steps<1>(pattern, inner, least(at, inner.length - inner.block), to, from);
+            ahead.keep_up(bytes);
+            shuffle_steps<1, Careful>(shuffle, least(at, inner.length - inner.block), 0, to,
+                                      inner.dst, from);
         }
     } while (outer.next());
     lookahead = ahead;
+}
+
+// Whether loading a whole window would, at some step, read past its source.
+[[maybe_unused]] bool overruns(const Shuffle& shuffle, const Sweep& sweep, const char* src) {
+    const auto reach = [](const Loop& loop, Index stride) {
+        return stride > 0 ? (loop.length - loop.block) * stride : 0;
+    };
+    Index highest = address_of(src) + kShuffle;
+    for (int i = 0; i < sweep.outer.depth; ++i) {
+        highest += reach(sweep.outer.loops[i], sweep.outer.loops[i].src);
+    }
+    for (const Window* w = shuffle.windows; w < shuffle.windows + shuffle.count; ++w) {
+        if (highest + w->offset + reach(sweep.inner, w->step) > address_of(w->limit)) return true;
+    }
+    return false;
+}
+
+void shuffle(const Shuffle& pattern, const Sweep& sweep, char* dst, const char* src,
+             Lookahead& ahead) {
+    if constexpr (kShuffle == 16) {
+        if (!overruns(pattern, sweep, src)) {
+            return sweep_shuffle<false>(pattern, sweep, dst, src, ahead);
+        }
+    }
+    sweep_shuffle<true>(pattern, sweep, dst, src, ahead);
 }
 
 // Streaming

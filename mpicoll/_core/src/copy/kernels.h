@@ -30,9 +30,11 @@ struct Window {
     alignas(kWidestVector) std::uint8_t control[kWidestVector];
     static constexpr std::uint8_t kUnused = 0x80;
 
+    // The bytes of the window up to the last that is used, and those of the result that it gives.
+    std::uint64_t load_mask, result_mask;
+
     Index offset, step;
-    Index bytes;        // How much of the window is used. The rest may be read too,
-    const char* limit;  // but never from here on.
+    const char* limit;  // Bytes that the window does not use may be read too, but only below this.
     int source;         // Which array it reads, for callers that have several.
 };
 

@@ -92,18 +92,33 @@ class Lookahead {
           lead_(next_tile ? lead : 0) {}
 
     MPICOLL_INLINE void keep_up(Index copied) {
-        for (credit_ += copied * pace_; credit_ > 0; credit_ -= kLine, line_ += kLine) {
-            if (line_ >= end_ && !open_span()) {
-                credit_ = pace_ = 0;
-                return;
-            }
-            prefetch_to_l2(line_);
-        }
+        credit_ += copied;
+        if (__builtin_expect(credit_ >= kPrefetchBurst, false)) fetch();
     }
 
-    MPICOLL_INLINE void finish() { keep_up(kLargeTile); }
+    MPICOLL_INLINE void finish() {
+        credit_ = kLargeTile;
+        fetch();
+    }
 
   private:
+    MPICOLL_INLINE void fetch() {
+        for (Index wanted = credit_ * pace_; wanted > 0;) {
+            if (at_ >= end_ && !open_span()) {
+                credit_ = PTRDIFF_MIN;  // Which no tile's bytes bring back to a burst.
+                return;
+            }
+            const Index bytes = least(wanted, end_ - at_);
+            const Index stop = at_ + bytes;
+            for (Index line = at_ - within_line(at_); line < stop; line += kLine) {
+                prefetch_to_l2(line);
+            }
+            wanted -= bytes;
+            at_ = stop;
+        }
+        credit_ = 0;
+    }
+
     MPICOLL_INLINE bool open_span() {
         if (span_ == stop_) {
             if (!lead_) return false;
@@ -112,15 +127,13 @@ class Lookahead {
             stop_ = first_ + lead_;
             lead_ = 0;
         }
-        const Index start = base_ + span_->offset;
-        end_ = start + span_->bytes;
-        line_ = start - within_line(start);
-        credit_ += within_line(start) + within_line(-end_);  // Only the span's bytes are charged.
+        at_ = base_ + span_->offset;
+        end_ = at_ + span_->bytes;
         ++span_;
         return true;
     }
 
-    Index credit_ = 0, line_ = 0, end_ = 0;
+    Index credit_ = 0, at_ = 0, end_ = 0;
     Index pace_, base_, next_base_;
     const Span *first_, *span_, *stop_;
     Index lead_;

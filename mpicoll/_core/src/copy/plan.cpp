@@ -8,7 +8,6 @@ namespace mpicoll::copy {
 namespace {
 
 constexpr Index kLane = 16;         // The bytes in the narrowest vector.
-constexpr Index kShortestSide = 8;  // Below this, a shuffle beats a transposition.
 constexpr Index kCloseStride = 32;  // Items this close in the source can share a load.
 
 // Gathers the axes that matter, turned forwards and sorted. False if the box is empty.

@@ -12,6 +12,9 @@ using Index = std::ptrdiff_t;
 // A plan has no axis shorter than 2, so no copy that fits in memory has more.
 constexpr int kMostAxes = 64;
 
+// A matrix with a shorter side is not transposed: a shuffle is faster.
+constexpr Index kShortestSide = 8;
+
 // A length, and a stride in bytes on each side.
 struct Axis {
     Index length, dst, src;

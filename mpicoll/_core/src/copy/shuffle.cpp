@@ -5,6 +5,11 @@
 #include <tuple>
 
 namespace mpicoll::copy {
+namespace {
+
+std::uint64_t first_bits(Index count) { return ~std::uint64_t{0} >> (64 - count); }
+
+}  // namespace
 
 Index repeats_per_vector(Index bytes, Index length) {
     return divide_up(length, divide_up(length, kernels().shuffle_bytes / bytes));
@@ -25,6 +30,7 @@ bool build_shuffle(Cell* cells, int count, Shuffle& shuffle) {
             if (shuffle.count == kMostWindows) return false;
             window = &shuffle.windows[shuffle.count++];
             std::memset(window->control, Window::kUnused, sizeof window->control);
+            window->result_mask = 0;
             window->source = cell->source;
             window->offset = cell->offset;
         }
@@ -32,7 +38,8 @@ bool build_shuffle(Cell* cells, int count, Shuffle& shuffle) {
         for (Index i = 0; i < cell->bytes; ++i) {
             window->control[cell->place + i] = static_cast<std::uint8_t>(start + i);
         }
-        window->bytes = start + cell->bytes;
+        window->load_mask = first_bits(start + cell->bytes);
+        window->result_mask |= first_bits(cell->bytes) << cell->place;
         shuffle.bytes += cell->bytes;
         moves += cell->bytes & (cell->bytes - 1) ? 2 : 1;
     }

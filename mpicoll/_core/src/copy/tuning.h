@@ -19,7 +19,7 @@ constexpr Index kFewItems = 256;
 constexpr Index kLongCachedItem = 256;
 constexpr Index kLongStreamedItem = 2048;
 // An inner loop of this many steps hides the cost of the loops around it.
-constexpr Index kLongLoopSteps = 16;
+constexpr Index kLongLoopSteps = 32;
 
 // A tile aims for runs of this length on each side. The item counts bound small items' runs,
 // because each item of one side's run is a separate run on the other side.
@@ -39,6 +39,8 @@ constexpr Index kManyRuns = 8;
 constexpr Index kTileLead = 4096;
 constexpr Index kRunLead = 2048;
 constexpr Index kLeadItems = 16;
+// A tile's prefetches go out in bursts of this much, which saves on their bookkeeping.
+constexpr Index kPrefetchBurst = 1024;
 // Long runs are streamed this many pages at a time, to occupy several hardware prefetchers.
 constexpr Index kPagesAtOnce = 4;
 

@@ -150,67 +150,99 @@ MPICOLL_INLINE void scatter_lanes(char* dst, const Index* offsets, int stride, V
     static_cast<void>(stride);
 }
 
-using Shuffled = Vector<1, kShuffle ? kShuffle : 16>;
+// take() adds a window's bytes to the results of consecutive steps, from one to the next of which
+// the window moves by `stride`. If careful, it reads nothing at or above the window's limit.
+// store_steps() writes those results.
 
 #if defined(__AVX512VBMI__)
 
-MPICOLL_INLINE __mmask64 first_bytes(Index count) { return ~__mmask64{0} >> (64 - count); }
+constexpr int kStepsPerVector = 1;
+using Shuffled = __m512i;
 
-// Adds a window's bytes to each result. The window moves by `stride` from one to the next.
-template <int Count>
+template <bool Careful, int Count>
 MPICOLL_INLINE void take(Shuffled (&results)[Count], const Window& window, const char* from,
                          Index stride) {
     const auto control = load<__m512i>(window.control);
-    const __mmask64 taken = ~_mm512_movepi8_mask(control), used = first_bytes(window.bytes);
 #pragma GCC unroll 4
     for (int i = 0; i < Count; ++i) {
-        const __m512i bytes = _mm512_maskz_loadu_epi8(used, from + i * stride);
-        results[i] =
-            Shuffled(_mm512_mask_permutexvar_epi8(__m512i(results[i]), taken, control, bytes));
+        const __m512i bytes = _mm512_maskz_loadu_epi8(window.load_mask, from + i * stride);
+        results[i] = _mm512_mask_permutexvar_epi8(results[i], window.result_mask, control, bytes);
     }
 }
 
-MPICOLL_INLINE void store_shuffled(char* dst, Shuffled result, Index bytes) {
-    _mm512_mask_storeu_epi8(dst, first_bytes(bytes), __m512i(result));
+template <int Count>
+MPICOLL_INLINE void store_steps(const Shuffled (&results)[Count], Index bytes, char* dst,
+                                Index stride) {
+    const __mmask64 mask = ~__mmask64{0} >> (64 - bytes);
+#pragma GCC unroll 4
+    for (int i = 0; i < Count; ++i) _mm512_mask_storeu_epi8(dst + i * stride, mask, results[i]);
 }
 
 #else
 
-MPICOLL_INLINE Shuffled look_up(Shuffled bytes, Shuffled control) {
-#if defined(__SSSE3__)
+// Bytes cannot cross between 16-byte lanes, so each lane makes a step of its own.
+constexpr int kStepsPerVector = kVector / 16;
+using Shuffled = Vector<1, kVector>;
+using Step = Vector<1, 16>;
+
+#if defined(__AVX2__)
+MPICOLL_INLINE Shuffled of_steps(Step low, Step high) {
+    return Shuffled(
+        _mm256_inserti128_si256(_mm256_castsi128_si256(__m128i(low)), __m128i(high), 1));
+}
+MPICOLL_INLINE Step step_of(Shuffled steps, int lane) {
+    const auto both = __m256i(steps);
+    return Step(lane ? _mm256_extracti128_si256(both, 1) : _mm256_castsi256_si128(both));
+}
+#else
+MPICOLL_INLINE Shuffled of_steps(Step only, Step) { return only; }
+MPICOLL_INLINE Step step_of(Shuffled only, int) { return only; }
+#endif
+
+MPICOLL_INLINE Shuffled look_up([[maybe_unused]] Shuffled bytes,
+                                [[maybe_unused]] Shuffled control) {
+#if defined(__AVX2__)
+    return Shuffled(_mm256_shuffle_epi8(__m256i(bytes), __m256i(control)));
+#elif defined(__SSSE3__)
     return Shuffled(_mm_shuffle_epi8(__m128i(bytes), __m128i(control)));
 #elif defined(__aarch64__)
     return vqtbl1q_u8(bytes, control);
 #else
-    static_cast<void>(bytes), static_cast<void>(control);
     __builtin_trap();  // kShuffle is 0, so no shuffle is ever planned.
 #endif
 }
 
-[[gnu::noinline, gnu::cold]] Shuffled load_only(const char* from, Index bytes) {
-    Shuffled loaded{};
-    std::memcpy(&loaded, from, bytes);
+template <bool Careful>
+MPICOLL_INLINE Step load_window(const Window& window, const char* from) {
+    if (!Careful || window.limit - from >= Index{sizeof(Step)}) return load<Step>(from);
+    Step loaded{};
+    std::memcpy(&loaded, from, window.limit - from);
     return loaded;
 }
 
-template <int Count>
+template <bool Careful, int Count>
 MPICOLL_INLINE void take(Shuffled (&results)[Count], const Window& window, const char* from,
                          Index stride) {
-    const auto control = load<Shuffled>(window.control);
-    const char* highest = stride > 0 ? from + (Count - 1) * stride : from;
-    const bool safe = window.limit - highest >= Index{sizeof(Shuffled)};
+    const Shuffled control = of_steps(load<Step>(window.control), load<Step>(window.control));
 #pragma GCC unroll 4
-    for (int i = 0; i < Count; ++i) {
-        const char* at = from + i * stride;
-        results[i] |= look_up(safe ? load<Shuffled>(at) : load_only(at, window.bytes), control);
+    for (int i = 0; i < Count; ++i, from += kStepsPerVector * stride) {
+        const Step low = load_window<Careful>(window, from);
+        const Step high = kStepsPerVector == 1 ? low : load_window<Careful>(window, from + stride);
+        results[i] |= look_up(of_steps(low, high), control);
     }
 }
 
-// Without masked stores, the halves of a result are its first 8 bytes and its last 8.
-MPICOLL_INLINE void store_shuffled(char* dst, Shuffled result, Index bytes) {
-    const auto halves = Vector<8, 16>(result);
-    store<std::uint64_t>(dst, halves[0]);
-    store<std::uint64_t>(dst + bytes - 8, halves[1]);
+// Without masked stores, the halves of a step are its first 8 bytes and its last 8.
+template <int Count>
+MPICOLL_INLINE void store_steps(const Shuffled (&results)[Count], Index bytes, char* dst,
+                                Index stride) {
+    typedef double Halves __attribute__((vector_size(16)));  // Stored without leaving the vector.
+#pragma GCC unroll 8
+    for (int i = 0; i < Count * kStepsPerVector; ++i, dst += stride) {
+        const auto halves = Halves(step_of(results[i / kStepsPerVector], i % kStepsPerVector));
+        store<double>(dst, halves[0]);
+        store<double>(dst + bytes - 8, halves[1]);
+    }
 }
 
 #endif
