@@ -190,6 +190,17 @@ def test_any_float_reads_back_with_the_same_bits(read, items):
     assert repr(read(content, ())) == repr([value for value, _, _ in items])
 
 
+@pytest.mark.parametrize(("point", "separator"), [(".", ","), (",", ";")])
+def test_short_decimals_round_correctly(read, point, separator):
+    rng = np.random.default_rng(0)
+    words = ["0.5", "-0", "-0.0", "7.", "999999999999999", "9007199254740993", "1.5e3"]
+    for whole, fraction in rng.integers(0, 11, (20_000, 2)):
+        words.append(f"{rng.uniform(-1, 1) * 10.0**whole:.{fraction}f}")
+    content = separator.join(words).replace(".", point)
+    values = read(content, (), decimal=point)
+    assert np.array(values).tobytes() == np.array(list(map(float, words))).tobytes()
+
+
 @pytest.mark.parametrize("block", range(5000, 5012))
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_numbers_comments_and_line_ends_that_straddle_blocks(read, monkeypatch, block, encoding):

@@ -178,8 +178,10 @@ const char* Parser::convert(const char* at, const char* end, char* out) {
   std::from_chars_result plain{at, std::errc::invalid_argument};
   if (range_.integer) {
     plain = std::from_chars(at + integer.negative, end, integer.magnitude);
-  } else if (!dialect_.decimal_comma) {
-    plain = std::from_chars(at, end, real);
+  } else if (!dialect_.decimal_comma || !dialect_.comma_separates) {
+    const char* const stop = read_short_real(at, end, dialect_.decimal_comma ? ',' : '.', real);
+    if (stop) plain = {stop, std::errc()};
+    if (!is_whole_token(plain) && !dialect_.decimal_comma) plain = std::from_chars(at, end, real);
   }
   const char* next = plain.ptr;
   Verdict verdict = Verdict::kGood;
