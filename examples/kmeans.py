@@ -13,6 +13,7 @@ import numpy as np
 import mpicoll
 
 BLOCK = 4096  # Samples whose distances to every centre are in memory at once.
+LARGEST = 1e140  # Sums of squares must not overflow.
 
 
 def open_samples(path: Path | None) -> np.ndarray:
@@ -44,9 +45,9 @@ def read_share(comm: mpicoll.Communicator, path: Path | None, clusters: int) -> 
         raise ValueError(f"{len(samples)} samples cannot make {clusters} clusters")
     shares = np.array_split(samples, comm.size)
     points = np.array(shares[comm.rank], np.float64).reshape(-1, samples[0].size)
-    if (bad := np.flatnonzero(~np.isfinite(points).all(axis=1))).size:
+    if (bad := np.flatnonzero(~(np.abs(points) < LARGEST).all(axis=1))).size:
         row = sum(map(len, shares[: comm.rank])) + bad[0]
-        raise ValueError(f"row {row} holds NaN or infinity; drop or fill such rows")
+        raise ValueError(f"row {row} holds NaN or a value past {LARGEST:g}; drop or fill such rows")
     return points
 
 

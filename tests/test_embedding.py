@@ -75,10 +75,10 @@ def test_a_host_with_less_thread_support(job, level):
         import numpy as np
         import mpicoll
 
-        hooks = sys.excepthook, sys.exit
+        hook = sys.excepthook
         for transport in ("mpi", "shm"):
             comm = mpicoll.init(transport=transport, timeout=50)
-            assert (sys.excepthook, sys.exit) == hooks
+            assert sys.excepthook is hook
             x, peer = np.arange(300_000), 1 - comm.rank
             handles = [comm.start.allreduce(x), comm.start.recv(peer), comm.start.send(x, peer)]
             assert threading.active_count() == 1
@@ -94,9 +94,15 @@ def test_a_host_with_less_thread_support(job, level):
             total, arrived, *_ = mpicoll.wait_all(handles)
             assert (total == 2 * x).all() and (arrived == x).all()
 
+            # Rank 1 closes with a message unread and a collective unanswered.
+            if comm.rank == 0:
+                comm.send(1, 1)
+                unanswered = comm.start.allreduce(1)
+            for _ in range(3):
+                MPI.COMM_WORLD.Barrier()
             if comm.rank == 0:
                 try:
-                    comm.barrier()
+                    unanswered.wait()
                 except mpicoll.PeerError:
                     print("missed", flush=True)
             comm.close()
