@@ -128,7 +128,7 @@ class Session:
 
     def _close_role(self, error: BaseException | None = None) -> None:
         with contextlib.suppress(Error):  # Another thread is in a call on it.
-            self._role.__exit__(error and type(error), error, None)
+            self._role.__exit__(None if error is None else type(error), error, None)
 
     def _at_exit(self) -> None:
         """The thread must not outlive MPI."""
