@@ -186,7 +186,7 @@ def _rows(
         elif arrays[i].size:
             # A row is filed under its far face, which is the near face of a piece that extends it.
             near, far = ((*box[:axis], (end, end), *box[axis + 1 :]) for end in box[axis])
-            at, row = rows[far] = rows.pop(near, None) or ([slice(*ends) for ends in box], [])
+            at, row = rows[far] = rows.pop(near, ([slice(*ends) for ends in box], []))
             at[axis] = slice(at[axis].start, box[axis][1])
             row.append(arrays[i])
     yield from rows.values()

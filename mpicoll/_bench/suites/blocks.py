@@ -6,6 +6,7 @@ make their datatypes and buffers before the clock starts.
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -76,7 +77,7 @@ def _redistribute(
         return np.array_equal(out - added, after)
 
     with contextlib.ExitStack() as stack:
-        ways = {
+        ways: dict[str, Callable[[], object]] = {
             "mpicoll": partial(bench.comm.redistribute, x, src, dst, out=out),
             "Alltoallw": _alltoallw(bench, stack, x, out, redistribution(src, dst, bench.rank)),
         }
@@ -112,10 +113,10 @@ def _mpi4py_fft(
     split_after: int,
 ) -> Any:
     """Its transfer between the slabs, or None unless it is installed for every rank."""
-    pencils = None
+    pencils: Any = None
     with contextlib.suppress(ImportError):
-        from mpi4py_fft import pencil as pencils
-    if not all(bench.mpi.allgather(pencils is not None)) or pencils is None:
+        pencils = importlib.import_module("mpi4py_fft.pencil")
+    if not all(bench.mpi.allgather(pencils is not None)):
         return None
     grid = pencils.Subcomm(bench.mpi, [0 if axis == split_before else 1 for axis in range(3)])
     stack.callback(grid.destroy)
@@ -145,7 +146,7 @@ def _halo(bench: Bench, side: int, axis: int, periodic: bool) -> _Contest:
     def verify(_: object) -> bool:
         return np.array_equal(x, (filled + added) * in_array)
 
-    ways = {
+    ways: dict[str, Callable[[], object]] = {
         "mpicoll": partial(bench.comm.exchange_halo, x, layout, 1, periodic),
         "Sendrecv": _sendrecv(bench, x, axis, periodic),
     }

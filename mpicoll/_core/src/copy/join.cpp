@@ -66,18 +66,17 @@ class Stretch {
         : join_(join), axes_(axes), begin_(begin), end_(end) {
         merge_rows();
         cut_segments();
-        Index widest = 0, bytes = 0;
+        Index bytes = 0;
         for (const Segment& segment : segments_) {
-            widest = std::max(widest, segment.bytes);
+            widest_ = std::max(widest_, segment.bytes);
             bytes += segment.bytes;
         }
         const Index for_parts = least(kMostBlockRows, divide_up(kPartRun * (end - begin), bytes));
         const bool flat = std::all_of(begin, end, [](const Column& column) { return column.flat; });
         // Parts that are not flat are planned anew for each block, so those blocks are large.
         const Index wanted =
-            std::max(flat ? for_parts : 1, (flat ? kSmallTile : kLargeTile) / widest);
-        widest_ = widest;
-        block_rows_ = fitting_block(grid_axes_[0].length, least(wanted, kLargeTile / widest));
+            std::max(flat ? for_parts : 1, (flat ? kSmallTile : kLargeTile) / widest_);
+        block_rows_ = fitting_block(grid_axes_[0].length, least(wanted, kLargeTile / widest_));
     }
 
     void copy(Stores stores) {
@@ -96,13 +95,15 @@ class Stretch {
         }
         Walk walk(grid);
         locate(segments_[0], walk);
-        for (Index row = 0, index = 0, more = true; more;) {
+        Index row = 0;
+        std::size_t index = 0;
+        for (bool more = true; more;) {
             const Segment& segment = segments_[index];
             char* dst = segment.begin->dst + row;
             sources_.clear();
             for (const Column* c = segment.begin; c < segment.end; ++c) sources_.push_back(c->at);
 
-            if (++index == static_cast<Index>(segments_.size())) {
+            if (++index == segments_.size()) {
                 index = 0;
                 more = walk.next();
                 row = walk.dst;
@@ -267,7 +268,8 @@ class Stretch {
     Column *const begin_, *const end_;
     std::vector<GridAxis> grid_axes_;
     std::vector<Segment> segments_;
-    Index widest_, block_rows_;
+    Index widest_ = 0;  // The bytes in a row of the widest segment.
+    Index block_rows_;
     Index pitch_;  // From row to row where blocks are put together, staged or not.
 
     std::vector<const char*> sources_;
