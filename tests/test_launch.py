@@ -23,7 +23,7 @@ def python(source, **options):
 
 def test_another_librarys_launcher_is_refused_unless_ranks_are_independent():
     env, launcher, library = (
-        (HYDRA, "Hydra's mpiexec", "Open MPI")
+        (HYDRA, "Hydra's mpiexec (MPICH or Intel MPI)", "Open MPI")
         if jobs.is_open_mpi()
         else (OPEN_MPI, "Open MPI's mpiexec", "MPICH")
     )

@@ -44,13 +44,16 @@ def library_path() -> str | None:
     return next((path for path in _mapped_files() if "/libmpi" in path), None)
 
 
-def unlink_mpich_memory() -> None:
-    """Removes the name of MPICH 5's shared memory, which a job that is killed would leave behind.
+def unlink_mpi_memory() -> None:
+    """Removes the names of MPI's shared memory that it would leave in /dev/shm.
 
-    All ranks of a node have mapped it by the time that MPI_Init returns on any of them.
+    MPICH 5 leaves its file when a job is killed; all ranks of a node have mapped that by the time
+    MPI_Init returns on any of them. Open MPI 5 leaves one whenever it runs alone, with no launcher.
     """
+    alone = load_mpi().COMM_WORLD.Get_size() == 1 and "PMIX_RANK" not in os.environ
+    prefixes = ("/dev/shm/mpich_shm_", *(["/dev/shm/sm_segment."] if alone else []))
     for path in _mapped_files():
-        if path.startswith("/dev/shm/mpich_shm_"):
+        if path.startswith(prefixes):
             with contextlib.suppress(OSError):
                 os.unlink(path)
 

@@ -9,7 +9,7 @@ import warnings
 from types import ModuleType
 
 from mpicoll._launch import hooks, launchers
-from mpicoll._launch.library import load_mpi, unlink_mpich_memory
+from mpicoll._launch.library import load_mpi, unlink_mpi_memory
 from mpicoll._launch.network import use_interface
 from mpicoll._launch.settings import Settings, switch
 from mpicoll._launch.slurm import short_pmi_values
@@ -100,7 +100,7 @@ def _start(mpi: ModuleType, settings: Settings, independent: bool) -> None:
         with bounded(seconds, "MPI's own start (MPI_Init)"):
             mpi.Init_thread(_thread_level(mpi))
     _started_with = settings
-    unlink_mpich_memory()
+    unlink_mpi_memory()
     launchers.take_place(settings.address, settings.rank)
     atexit.register(_finalize, mpi, os.getpid())
 
