@@ -70,6 +70,19 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative and dtype.names is None else dtype.newbyteorder("=")
 
 
+def has_holes(dtype: np.dtype[Any]) -> bool:
+    """Whether records have bytes outside their fields. In a view, those may be other fields."""
+    dtype = dtype.base
+    if dtype.fields is None or dtype.names is None:
+        return False
+    covered = 0
+    for field, offset in sorted((dtype.fields[n][:2] for n in dtype.names), key=lambda f: f[1]):
+        if offset > covered or has_holes(field):
+            return True
+        covered = max(covered, offset + field.itemsize)
+    return covered < dtype.itemsize
+
+
 def overlap(a: Array, b: Array) -> bool:
     """Whether the two may share memory. Where that is hard to decide, the answer is yes."""
     if on_device(a) or on_device(b):

@@ -65,7 +65,7 @@ def exchange_halo(call: Call, x: Any, layout: Any, width: Any, periodic: Any) ->
     value = Value.in_place(call.name, x)
     padded = tuple(n + 2 * w for n, w in zip(layout.local_shape(call.rank), width, strict=True))
     form, terms = _block(call, value, padded, f"this rank's block with a halo of {width}")
-    array = value.source()
+    array = value.work()
     yield from call.open((("layout", layout), ("width", width), ("periodic", periodic), *terms))
 
     transport = yield from call.transport(form.device)

@@ -106,7 +106,7 @@ def _show(value: Any) -> str:
     if isinstance(value, np.ufunc):
         return f"np.{value.__name__}"
     if isinstance(value, int | float | complex | np.generic):
-        return f"{value!r:.40}" if not isinstance(value, int) or abs(value) < 2**128 else "int"
+        return repr(value)[:40] if not isinstance(value, int) or abs(value) < 2**128 else "int"
     if isinstance(value, Mapping):
         items = [f"{key!r}: {_show(value[key])}" for key in sorted(value, key=repr)[:_MOST_KEYS]]
         return "{" + ", ".join(items + ["..."] * (len(value) > _MOST_KEYS)) + "}"

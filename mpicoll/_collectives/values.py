@@ -93,6 +93,10 @@ class Value:
         dtype = native(self.x.dtype)
         return self.x if dtype == self.x.dtype else self.x.astype(dtype)
 
+    def work(self) -> Array:
+        """The input, or a copy of it if a transport could not write to the input itself."""
+        return self.x if _takes_bytes(self.x) else self.x.astype(native(self.x.dtype))
+
     def room(self, form: Form, any_order: bool = False) -> Array:
         """Checks ``out``, and gives the array that the result is to be written into."""
         target = self.target
@@ -106,7 +110,7 @@ class Value:
                 raise TypeError(f"{name} has dtype {target.dtype}, but the result is {form.dtype}")
             if on_device(target) != form.device:
                 raise TypeError(f"{name} is {side(not form.device)}, but the result is not")
-        if target is None or not (any_order or target.dtype == form.dtype):
+        if target is None or not (any_order or _takes_bytes(target)):
             target = form.empty()
         self._result = target
         return target
@@ -209,6 +213,12 @@ def apart(
         if clashes > (own is not None and _arrays.same_elements(source, own)):
             kept[index] = source.copy()
     return kept
+
+
+def _takes_bytes(array: Array) -> bool:
+    """Whether whole native elements may be written over the array's."""
+    dtype = array.dtype
+    return bool(dtype == native(dtype) and not _arrays.has_holes(dtype))
 
 
 def _suspects(sources: Sequence[Array], targets: Sequence[Array]) -> list[Sequence[Array]]:

@@ -1,7 +1,6 @@
 """The executor of strided copies for NumPy arrays, whose shapes and dtypes have been checked."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpicoll import _cores
-from mpicoll._arrays import same_elements
+from mpicoll._arrays import has_holes, same_elements
 from mpicoll._core import _copy
 
 # How hard NumPy may try to prove that two arrays within the same bounds share no byte.
@@ -40,7 +39,7 @@ def join(
     dst: NDArray[Any], parts: Sequence[NDArray[Any]], axis: int, total: int | None = None
 ) -> None:
     """Fills ``dst`` with parts that do not overlap it. ``total`` is the bytes of a larger whole."""
-    if dst.dtype.names is not None and _has_holes(dst.dtype):
+    if has_holes(dst.dtype):
         # Bytes between fields may be someone else's, as in the view records[["x", "z"]].
         for name in dst.dtype.names:
             join(dst[name], [part[name] for part in parts], axis, 0)
@@ -60,16 +59,3 @@ def threads_for(nbytes: int) -> int:
     if not limit.isdecimal() or not int(limit):
         raise ValueError(f"MPICOLL_COPY_THREADS is {limit!r}, but must be a positive integer")
     return min(useful, int(limit), _cores.own_cores())
-
-
-@functools.lru_cache(maxsize=64)
-def _has_holes(dtype: np.dtype[Any]) -> bool:
-    dtype = dtype.base
-    if dtype.fields is None or dtype.names is None:
-        return False
-    covered = 0
-    for field, offset in sorted((dtype.fields[n][:2] for n in dtype.names), key=lambda f: f[1]):
-        if offset > covered or _has_holes(field):
-            return True
-        covered = max(covered, offset + field.itemsize)
-    return covered < dtype.itemsize
