@@ -9,6 +9,8 @@ variables apply as usual.
 """
 
 import argparse
+import contextlib
+import ctypes
 import faulthandler
 import os
 import sys
@@ -25,6 +27,7 @@ from mpicoll._bench import MiB, memory, units
 GROUPS = 4  # the world, and up to three communicators split from it or from each other
 MOST_PENDING = 6
 CHECKPOINTS = 20
+M_ARENA_MAX = -8  # from glibc's malloc.h
 WARM_UP = 0.25  # the share of the run in which caches and buffers may still grow
 
 
@@ -165,6 +168,9 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args = parse()
+    # glibc does not trim the top of another thread's heap, which would look like a leak.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     with mpicoll.init(timeout=args.timeout) as world:
         soak = Soak(world, args.seed, args.largest)
         soak.warm_up()
