@@ -141,7 +141,7 @@ def _run(args: argparse.Namespace, bench: Bench) -> int:
 
 def _suites(names: list[str] | None, device: str) -> dict[str, ModuleType]:
     names = names or ["collectives" if device == "cpu" else "all"]
-    chosen = {}
+    chosen: dict[str, ModuleType] = {}
     for name in names:
         if name == "all":
             every = {each: suites.load(each) for each in suites.names()}
