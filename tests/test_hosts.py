@@ -97,8 +97,8 @@ def test_a_stall_on_the_other_host_is_located(pair, tmp_path):
     assert any("ranks 0-1,3" in row and "job.py:6" in row for row in rows), rows
 
 
-@pytest.mark.parametrize("length", [1, 1 << 20])
-def test_a_cut_link_ends_both_sides(pair, tmp_path, length):
+@pytest.mark.parametrize(("length", "launched"), [(1, True), (1 << 20, False)])
+def test_a_cut_link_ends_both_sides(pair, tmp_path, length, launched):
     source = f"""
         import numpy as np, mpicoll
         comm = mpicoll.init()
@@ -109,16 +109,16 @@ def test_a_cut_link_ends_both_sides(pair, tmp_path, length):
         while True:
             comm.allreduce(x)
     """
+    program = python(tmp_path, source)
+    commands = [pair.mpiexec(1) + program] if launched else unlaunched(pair, list(pair), program)
     with ThreadPoolExecutor() as pool:
-        job = pool.submit(together, unlaunched(pair, list(pair), python(tmp_path, source)))
+        job = pool.submit(together, commands)
         wait_until(lambda: len(list(tmp_path.glob("running-*"))) == 2, "the job to run")
         pair.cut()
         for rank, done in enumerate(job.result()):
             assert done.returncode == 1, done.stderr
-            report = done.stderr.partition("mpicoll.CommTimeout")[2].splitlines()
-            assert any(f"rank  {1 - rank}" in row and "answer" in row for row in report), (
-                done.stderr
-            )
+            report = done.stderr.partition("mpicoll.CommTimeout")[2]
+            assert f"rank  {1 - rank}  gave no answer" in report, done.stderr
 
 
 @pytest.mark.usefixtures("pair")

@@ -21,7 +21,7 @@ _LENGTHS = (1, 1 << 19)  # elements; small and large arrays take different route
 def examine() -> tuple[list[Finding], bool]:
     """The findings, and whether this is the process that should report them."""
     findings = list(checks.variables(os.environ))
-    limits = {
+    limits: dict[str, Any] = {
         name: UNSET if f"MPICOLL_{name.upper()}" in os.environ else _PATIENCE
         for name in ("timeout", "init_timeout")
     }

@@ -240,7 +240,7 @@ class _Meeting:
 
     def _await_other_ranks(self, pid: int) -> None:
         """Rank 0 leaves last: in a container, its end would take the server with it."""
-        if self._server is not None and os.getpid() == pid and not hooks.failing():
+        if self._server and self._server.stdout and os.getpid() == pid and not hooks.failing():
             select.select([self._server.stdout], [], [], _ANSWER)
 
 
