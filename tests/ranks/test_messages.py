@@ -1,16 +1,17 @@
 """Point-to-point messages and pickled objects."""
 
 import gc
+import time
 
 import numpy as np
 import pytest
-from calls import assert_in_step, blamed, refused
+from calls import assert_in_step, blamed
 from samples import NUMBERS, OTHERS, assert_same, sample, samples
 
 import mpicoll
 from mpicoll import ANY
 
-pytestmark = pytest.mark.transports("shm")  # Messages go through MPI on every transport.
+pytestmark = pytest.mark.transports("mpi", "shm")  # Across nodes, messages go as on "mpi".
 
 several = pytest.mark.mpi(min_size=2)
 
@@ -230,5 +231,47 @@ def test_scatter_object_needs_one_object_for_each_rank(comm):
 def test_an_object_is_not_an_array(comm):
     if comm.rank == 0:
         comm.send_object("text", 1)
-    with refused(comm, (TypeError, ValueError, mpicoll.Error)):
-        comm.recv(0 if comm.rank == 1 else comm.size)
+    elif comm.rank == 1:
+        with pytest.raises(TypeError, match="recv_object"):
+            comm.recv(0)
+        assert comm.recv_object(0) == "text"
+
+
+@several
+@pytest.mark.parametrize("delay", [0, 0.05], ids=["prompt", "late"])
+def test_a_long_run_of_every_kind_of_message_keeps_its_order(comm, delay):
+    # Enough to wrap a ring in shared memory many times, and to fill it if the receiver is late.
+    wide = np.dtype([(f"column number {index}", "f4") for index in range(300)])
+    lengths = [0, 1, 37, 4099, 60_001, 131_072, 131_073, 40_000, 55_555, 300_000, 9]
+    arrays = [sample(lengths[turn % 11], "uint8", seed=turn) for turn in range(120)]
+    arrays[50] = arrays[51] = sample(2, wide)
+    started = []
+    time.sleep(delay * (comm.rank == 1))
+    for turn, x in enumerate(arrays):
+        if comm.rank == 0:
+            if turn % 13 == 12:
+                comm.send_object(x, 1)
+            elif turn % 17 == 16:
+                started.append(comm.start.send(x, 1))
+            else:
+                comm.send(np.repeat(x, 2)[::2] if turn % 7 == 6 else x, 1)
+        elif comm.rank == 1:
+            if turn % 13 == 12:
+                assert_same(comm.recv_object(0), x)
+            elif turn % 19 == 18:
+                assert_same(comm.start.recv(0).wait(), x)
+            else:
+                out = [None, np.zeros_like(x), np.zeros_like(x)[::-1]][turn % 3]
+                assert_same(comm.recv(0, out=out), x)
+    mpicoll.wait_all(started)
+
+
+def test_sendrecv_sends_once_however_it_receives(comm, meet):
+    right, left = neighbours(comm)
+    for turn in range(40):
+        xs = samples(comm, 1 + 997 * (turn % 5), seed=turn)
+        out = np.zeros_like(xs[0])[:: -1 if (turn + comm.rank) % 3 == 0 else 1]
+        time.sleep(0.002 * (turn % 8 == comm.rank))
+        assert_same(comm.sendrecv(xs[comm.rank], right, left, out=out), xs[left])
+    meet()
+    assert comm.probe(timeout=0) is None
