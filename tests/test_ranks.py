@@ -24,9 +24,9 @@ def test_on_ranks(ranks, tmp_path):
 
 
 def test_a_failure_on_one_rank_ends_the_job_with_its_report(tmp_path):
-    (tmp_path / "ranks").mkdir()
+    (tmp_path / "tests/ranks").mkdir(parents=True)
     for name in ("conftest.py", "jobs.py", "ranks/conftest.py"):
-        shutil.copy(jobs.ROOT / "tests" / name, tmp_path / name)
+        shutil.copy(jobs.ROOT / "tests" / name, tmp_path / "tests" / name)
     source = """
         from mpi4py import MPI
 
@@ -34,8 +34,9 @@ def test_a_failure_on_one_rank_ends_the_job_with_its_report(tmp_path):
             assert MPI.COMM_WORLD.rank != 1
             meet()
     """
-    jobs.script(tmp_path / "ranks", source, "test_one.py")
-    done = run_pytest(2, "--import-mode=importlib", "ranks", cwd=tmp_path, check=False)
+    jobs.script(tmp_path / "tests/ranks", source, "test_one.py")
+    shutil.copy(jobs.ROOT / "pyproject.toml", tmp_path)
+    done = run_pytest(2, "tests/ranks", cwd=tmp_path, check=False)
     assert done.returncode != 0
-    assert "FAILED on rank 1 of 2: ranks/test_one.py::test_rank" in done.stderr
+    assert "FAILED on rank 1 of 2: tests/ranks/test_one.py::test_rank" in done.stderr
     assert "assert 1 != 1" in done.stderr
