@@ -11,15 +11,28 @@
 namespace mpicoll {
 namespace {
 
-using Apply = void (*)(char*, const char*, const char*, std::size_t);
+using Apply = void (*)(char*, const char*, const char*, std::size_t, bool);
 using Types = std::tuple<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t, std::int8_t,
                          std::int16_t, std::int32_t, std::int64_t, float, double>;
 constexpr int first_signed = 4, first_float = 8, type_count = std::tuple_size_v<Types>;
 using Table = std::array<Apply, type_count * op_count>;
 
+// A store that bypasses the cache, to an address that is a multiple of the vector's width.
+template <class Vector>
+[[gnu::always_inline]] inline void stream_store(Vector* to, const Vector& value) {
+#if defined(__clang__)
+    __builtin_nontemporal_store(value, to);
+#elif defined(__x86_64__)
+    if constexpr (sizeof value == 16) asm("movntdq %1, %0" : "=m"(*to) : "x"(value));
+    else asm("vmovntdq %1, %0" : "=m"(*to) : "v"(value));
+#else
+    *to = value;
+#endif
+}
+
 // Folds `width` bytes at a time while they last. Vectors of one element serve as scalars, which
 // keeps narrow integers from being promoted to int, where a product could overflow.
-template <class T, Op op, std::size_t width>
+template <class T, Op op, std::size_t width, bool streaming = false>
 [[gnu::always_inline]] inline std::size_t sweep(char* out, const char* left, const char* right,
                                                 std::size_t at, std::size_t bytes) {
     typedef T Vector __attribute__((vector_size(width)));
@@ -34,20 +47,30 @@ template <class T, Op op, std::size_t width>
         else if constexpr (op == Op::bit_and) a &= b;
         else if constexpr (op == Op::bit_or) a |= b;
         else a ^= b;
-        std::memcpy(out + at, &a, width);
+        if constexpr (streaming) stream_store(reinterpret_cast<Vector*>(out + at), a);
+        else std::memcpy(out + at, &a, width);
     }
     return at;
 }
 
 template <class T, Op op, std::size_t width>
-[[gnu::always_inline]] inline void fold(char* out, const char* a, const char* b, std::size_t n) {
-    sweep<T, op, sizeof(T)>(out, a, b, sweep<T, op, width>(out, a, b, 0, n), n);
+[[gnu::always_inline]] inline void fold(char* out, const char* a, const char* b, std::size_t n,
+                                        bool streaming) {
+    std::size_t at = 0;
+    const std::size_t head = -reinterpret_cast<std::uintptr_t>(out) % width;
+    if (streaming && head % sizeof(T) == 0 && head < n) {
+        at = sweep<T, op, width, true>(out, a, b, sweep<T, op, sizeof(T)>(out, a, b, 0, head), n);
+#ifdef __x86_64__
+        __builtin_ia32_sfence();
+#endif
+    }
+    sweep<T, op, sizeof(T)>(out, a, b, sweep<T, op, width>(out, a, b, at, n), n);
 }
 
 struct Portable {
     template <class T, Op op>
-    static void apply(char* out, const char* a, const char* b, std::size_t n) {
-        fold<T, op, 16>(out, a, b, n);
+    static void apply(char* out, const char* a, const char* b, std::size_t n, bool streaming) {
+        fold<T, op, 16>(out, a, b, n, streaming);
     }
 };
 
@@ -55,16 +78,17 @@ struct Portable {
 struct Avx2 {
     template <class T, Op op>
     [[gnu::target("avx2")]] static void apply(char* out, const char* a, const char* b,
-                                              std::size_t n) {
-        fold<T, op, 32>(out, a, b, n);
+                                              std::size_t n, bool streaming) {
+        fold<T, op, 32>(out, a, b, n, streaming);
     }
 };
 
 struct Avx512 {
     template <class T, Op op>
     [[gnu::target("avx512f,avx512bw,avx512dq")]] static void apply(char* out, const char* a,
-                                                                   const char* b, std::size_t n) {
-        fold<T, op, 64>(out, a, b, n);
+                                                                   const char* b, std::size_t n,
+                                                                   bool streaming) {
+        fold<T, op, 64>(out, a, b, n, streaming);
     }
 };
 #endif
@@ -133,7 +157,8 @@ Reducer::Reducer(int kernel, int divisor)
       divisor_(divisor) {}
 
 // Partial results stay in a block that fits the first-level cache, so `out` is written once.
-void Reducer::fold_many(char* out, const char* const* sources, int count, std::size_t bytes) const {
+void Reducer::fold_many(char* out, const char* const* sources, int count, std::size_t bytes,
+                        bool streaming) const {
     if (count == 1) {
         if (out != sources[0]) std::memcpy(out, sources[0], bytes);
         return;
@@ -141,9 +166,9 @@ void Reducer::fold_many(char* out, const char* const* sources, int count, std::s
     alignas(64) char partial[4096];
     for (std::size_t at = 0; at < bytes; at += sizeof partial) {
         const std::size_t n = std::min(bytes - at, sizeof partial);
-        apply_(partial, sources[0] + at, sources[1] + at, n);
-        for (int i = 2; i < count - 1; ++i) apply_(partial, partial, sources[i] + at, n);
-        apply_(out + at, partial, sources[count - 1] + at, n);
+        apply_(partial, sources[0] + at, sources[1] + at, n, false);
+        for (int i = 2; i < count - 1; ++i) apply_(partial, partial, sources[i] + at, n, false);
+        apply_(out + at, partial, sources[count - 1] + at, n, streaming);
     }
 }
 

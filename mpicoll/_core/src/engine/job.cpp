@@ -15,7 +15,7 @@ constexpr std::ptrdiff_t least_rows = 64;  // Keeps the tiles of a transposing c
 // Short messages go in several steps too, so that reading overlaps writing. Strided ones go in long
 // steps, which use more of each cache line that they touch.
 std::size_t step_for(const Stream& stream, const RingEnd& ring) {
-    const std::size_t step = std::clamp(round_up(stream.bytes() / 4, line), least_step,
+    const std::size_t step = std::clamp(round_up(stream.bytes() / 2, line), least_step,
                                         stream.strided() ? 4 * usual_step : usual_step);
     return std::min(step, ring.capacity() / 4);
 }
@@ -23,7 +23,7 @@ std::size_t step_for(const Stream& stream, const RingEnd& ring) {
 }  // namespace
 
 void Job::begin(std::size_t written) {
-    stores_ = written > usual_step ? stores_for(written) : Stores::cached;
+    stores_ = stores_for(written);
     sends_.clear();
     receives_.clear();
     runs_.clear();
@@ -155,17 +155,10 @@ std::size_t Job::step(Combine& task) {
         task.reducer(result, operands_.data(), count, bytes);
         task.forward->pass(bytes);
         deliver(task.exclusive ? operands_[0] : result, combined_, bytes, 0);
-    } else if (stores_ == Stores::cached) {
-        task.reducer(task.outs[0] + combined_, operands_.data(), count, bytes);
-        deliver(task.outs[0] + combined_, combined_, bytes, 1);
     } else {
-        alignas(line) char result[2048];
-        for (std::size_t at = 0; at < bytes; at += sizeof result) {
-            const std::size_t n = std::min(bytes - at, sizeof result);
-            task.reducer(result, operands_.data(), count, n);
-            deliver(result, combined_ + at, n, 0);
-            for (const char*& operand : operands_) operand += n;
-        }
+        task.reducer(task.outs[0] + combined_, operands_.data(), count, bytes,
+                     task.outs.size() > 1 ? Stores::cached : stores_);
+        deliver(task.outs[0] + combined_, combined_, bytes, 1);
     }
     for (const Source& source : task.sources)
         if (source.ring) source.ring->pass(bytes);

@@ -15,7 +15,8 @@ struct Control {
 
 // What a rank tells one peer. The control block is followed by one for each rank.
 struct Link {
-    Counter written, read, cast_read, mail_written, mail_read, arena_mapped;
+    Counter written, read, cast_read, swap_written, swap_read, mail_written, mail_read,
+        arena_mapped;
 };
 
 std::size_t within_budget(std::size_t bytes, int count, std::size_t budget) {
@@ -29,12 +30,20 @@ std::size_t Node::Shape::pair_ring() const { return within_budget(ring, size - 1
 
 std::size_t Node::Shape::mail_ring() const { return within_budget(ring / 2, size, mail_budget); }
 
+std::size_t Node::Shape::swap_ring() const {
+    return within_budget(ring / 4, size - 1, pair_budget);
+}
+
 std::size_t Node::Shape::control_bytes() const {
     return round_up(sizeof(Control) + size * sizeof(Link), page);
 }
 
 std::size_t Node::Shape::region_bytes() const {
     return control_bytes() + ring + (size - 1) * pair_ring() + size * mail_ring();
+}
+
+std::size_t Node::Shape::segment_bytes() const {
+    return size * region_bytes() + size * (size - 1) / 2 * swap_ring();
 }
 
 Node::Node(char* memory, int rank, Shape shape, bool crowded)
@@ -62,14 +71,21 @@ Node::Node(char* memory, int rank, Shape shape, bool crowded)
         peer.slots[1] = &control(p)->slots[1];
         Link *mine = link(rank, p), *theirs = link(p, rank);
         peer.mail_to = Writer(mail_ring(rank, p), mail, &mine->mail_written);
-        peer.mail_to.add_reader(&theirs->mail_read);
+        peer.mail_to.follow(&theirs->mail_read, mail);
         peer.mail_from = Reader(mail_ring(p, rank), mail, &mine->mail_read, &theirs->mail_written);
         if (p == rank) continue;
-        peer.to = Writer(pair_ring(rank, p), pair, &mine->written);
-        peer.to.add_reader(&theirs->read);
-        peer.from = Reader(pair_ring(p, rank), pair, &mine->read, &theirs->written);
+        peer.to[0] = Writer(pair_ring(rank, p), pair, &mine->written);
+        peer.to[0].follow(&theirs->read, pair);
+        peer.from[0] = Reader(pair_ring(p, rank), pair, &mine->read, &theirs->written);
+        const int low = std::min(rank, p), high = std::max(rank, p);
+        const std::size_t swap = shape.swap_ring(), half = swap / 2;
+        char* shared = region(size) + (high * (high - 1) / 2 + low) * swap;
+        peer.to[1] = Writer(shared, swap, &mine->swap_written, rank == low ? 0 : half);
+        peer.to[1].follow(&mine->swap_read, half);
+        peer.from[1] =
+            Reader(shared, swap, &mine->swap_read, &theirs->swap_written, p == low ? 0 : half);
         peer.cast = Reader(cast_ring(p), shape.ring, &mine->cast_read, &control(p)->cast_written);
-        cast_.add_reader(&theirs->cast_read);
+        cast_.follow(&theirs->cast_read, shape.ring);
         peer.mapped_by_me = &mine->arena_mapped;
         peer.mapped_by_peer = &theirs->arena_mapped;
     }

@@ -2,7 +2,8 @@
 //
 // Each rank writes only to its own region, so the pages lie on its own NUMA node. A region holds
 // two slots for meetings, a ring to each peer, one ring, the cast, that all peers read, and a
-// smaller ring to each rank for the mail of point-to-point calls.
+// smaller ring to each rank for the mail of point-to-point calls. After the regions come the
+// swap rings, one for each pair of ranks.
 //
 // To meet, a rank fills a slot and stamps it with the meeting's number. It cannot come back to that
 // slot before it has seen all peers at the next meeting, and by then they have finished reading it.
@@ -22,13 +23,14 @@ namespace mpicoll {
 
 inline constexpr std::size_t payload_bytes = 4096;
 
-// The header and the first 32 bytes of the payload share a cache line.
+// A short payload arrives in the header's cache line. A longer one starts a line of its own,
+// because vector loads that straddle lines in another core's cache are slow.
 struct alignas(2 * line) Slot {
     std::atomic<std::uint32_t> meeting;
     std::uint32_t flags;
     std::uint64_t digest;
     std::uint64_t length, expected;
-    char payload[payload_bytes];
+    char brief[32], payload[payload_bytes];
     // For peers that have to make an array like this rank's.
     std::int32_t type_num, ndim;
     std::ptrdiff_t shape[8];
@@ -46,11 +48,13 @@ class Node {
 
         std::size_t pair_ring() const;
         std::size_t mail_ring() const;
+        std::size_t swap_ring() const;
         std::size_t control_bytes() const;
         std::size_t region_bytes() const;
+        std::size_t segment_bytes() const;
     };
 
-    // The memory starts out zero, and holds `size` regions.
+    // The memory starts out zero, and is `segment_bytes` long.
     Node(char* memory, int rank, Shape shape, bool crowded);
 
     const int rank, size;
@@ -69,8 +73,9 @@ class Node {
     std::vector<int> absent() const;
     const Slot& slot(int peer) const { return *peers_[peer].slots[meeting_ & 1]; }
 
-    Writer& to(int peer) { return peers_[peer].to; }
-    Reader& from(int peer) { return peers_[peer].from; }
+    // `swapping`: both ranks send each other the same number of bytes in this job.
+    Writer& to(int peer, bool swapping = false) { return peers_[peer].to[swapping]; }
+    Reader& from(int peer, bool swapping = false) { return peers_[peer].from[swapping]; }
     Writer& cast() { return cast_; }
     Reader& cast_of(int peer) { return peers_[peer].cast; }
     Writer& mail_to(int peer) { return peers_[peer].mail_to; }
@@ -84,8 +89,8 @@ class Node {
   private:
     struct Peer {
         Slot* slots[2];
-        Writer to, mail_to;
-        Reader from, cast, mail_from;
+        Writer to[2], mail_to;
+        Reader from[2], cast, mail_from;
         PeerArena arena;
         Counter* mapped_by_me;
         const Counter* mapped_by_peer;

@@ -15,14 +15,17 @@ std::size_t share_start(std::size_t bytes, int index, int count) {
 void plan_whole(Node& node, Job& job, const Reducer& reducer, Span x, char* out, int root,
                 const std::vector<const char*>& inputs) {
     const bool rings = inputs.empty() && node.size > 1;
-    if (rings && root != node.rank)
-        job.send(root == everyone ? node.cast() : node.to(root), {x.data, x.bytes});
+    const bool cast = root == everyone && node.size > 2, swapping = root == everyone;
+    if (rings && root != node.rank) {
+        const int peer = swapping ? 1 - node.rank : root;
+        job.send(cast ? node.cast() : node.to(peer, swapping), {x.data, x.bytes});
+    }
     if (!out) return;
     Combine& combine = job.combine(reducer, x.bytes);
     for (int p = 0; p < node.size; ++p) {
         if (p == node.rank) combine.sources.emplace_back(x.data);
         else if (!rings) combine.sources.emplace_back(inputs[p]);
-        else combine.sources.emplace_back(root == everyone ? node.cast_of(p) : node.from(p));
+        else combine.sources.emplace_back(cast ? node.cast_of(p) : node.from(p, swapping));
     }
     combine.outs.push_back(out);
     combine.behind_send = rings && root == everyone && out == x.data;
@@ -34,12 +37,17 @@ void plan_shares(Node& node, Job& job, const Reducer& reducer, Span x, char* out
                  const InArenas& arenas) {
     const bool rings = arenas.inputs.empty(), written_in_place = !arenas.outputs.empty();
     const int owners = node.size - (root != everyone);
+    const auto share_of = [&](int rank) -> std::size_t {
+        const int index = rank - (root != everyone && rank > root);
+        if (rank == root) return 0;
+        return share_start(x.bytes, index + 1, owners) - share_start(x.bytes, index, owners);
+    };
+    const auto swapping = [&](int peer) { return share_of(peer) == share_of(node.rank); };
     for (int owner = 0, index = 0; owner < node.size; ++owner) {
         if (owner == root) continue;
-        const std::size_t start = share_start(x.bytes, index, owners);
-        const std::size_t bytes = share_start(x.bytes, ++index, owners) - start;
+        const std::size_t start = share_start(x.bytes, index++, owners), bytes = share_of(owner);
         if (owner != node.rank) {
-            if (rings) job.send(node.to(owner), {x.data + start, bytes});
+            if (rings) job.send(node.to(owner, swapping(owner)), {x.data + start, bytes});
             if (!out || written_in_place) continue;
             Reader& ring = root == everyone ? node.cast_of(owner) : node.from(owner);
             job.receive(ring, {out + start, bytes});
@@ -48,7 +56,7 @@ void plan_shares(Node& node, Job& job, const Reducer& reducer, Span x, char* out
         Combine& combine = job.combine(reducer, bytes);
         for (int p = 0; p < node.size; ++p) {
             if (p == node.rank) combine.sources.emplace_back(x.data + start);
-            else if (rings) combine.sources.emplace_back(node.from(p));
+            else if (rings) combine.sources.emplace_back(node.from(p, swapping(p)));
             else combine.sources.emplace_back(arenas.inputs[p] + start);
         }
         if (out) combine.outs.push_back(out + start);
@@ -65,11 +73,10 @@ void plan_reduce(Node& node, Job& job, const Reducer& reducer, Span x, char* out
     job.begin(x.bytes);
     // Two ranks send each other as many bytes either way, and the whole takes one phase less.
     bool whole = node.size <= 2 || x.bytes * node.size <= whole_up_to;
-    if (!arenas.inputs.empty() && root == everyone && node.size > 1) {
-        constexpr std::size_t cached_up_to = 256 << 10;
-        if (arenas.any_in_place || (!arenas.outputs.empty() && x.bytes > cached_up_to))
-            whole = false;
-    }
+    // Shares are the only safe way to overwrite an input that peers read, and need no ring at all
+    // if the outputs lie in arenas too.
+    const bool in_place = !arenas.inputs.empty() && arenas.any_in_place;
+    if (in_place || !arenas.outputs.empty()) whole = false;
     if (whole) plan_whole(node, job, reducer, x, out, root, arenas.inputs);
     else plan_shares(node, job, reducer, x, out, root, arenas);
 }
@@ -84,8 +91,9 @@ void plan_reduce_scatter(Node& node, Job& job, const Reducer& reducer,
         if (p == node.rank) {
             combine.sources.emplace_back(pieces[p].data);
         } else if (inputs.empty()) {
-            combine.sources.emplace_back(node.from(p));
-            job.send(node.to(p), {pieces[p].data, pieces[p].bytes});
+            const bool swapping = pieces[p].bytes == pieces[node.rank].bytes;
+            combine.sources.emplace_back(node.from(p, swapping));
+            job.send(node.to(p, swapping), {pieces[p].data, pieces[p].bytes});
         } else {
             combine.sources.emplace_back(inputs[p]);
         }

@@ -2,6 +2,11 @@
 //
 // Each party publishes how many bytes it has passed, a count that only grows. Messages are padded
 // to whole cache lines, so an element is never cut and no line is in use on both sides at once.
+//
+// Handing a cache line to another core is what costs time, and a ring does that twice for each
+// line: to the reader, and back when the writer comes round. Two ranks that send each other equal
+// amounts can do with once, by sharing a *swap ring*: they start half a lap apart, and each writes
+// over what it has just read, which is in its own cache. A writer's limit is then its own reading.
 #pragma once
 
 #include <algorithm>
@@ -29,11 +34,11 @@ class RingEnd {
   public:
     RingEnd() = default;
     // The capacity is a power of two.
-    RingEnd(char* data, std::size_t capacity, Counter* own)
-        : data_(data), capacity_(capacity), own_(own) {}
+    RingEnd(char* data, std::size_t capacity, Counter* own, std::size_t origin = 0)
+        : data_(data), capacity_(capacity), origin_(origin), own_(own) {}
 
     std::size_t capacity() const { return capacity_; }
-    char* cursor() const { return data_ + (passed_ & (capacity_ - 1)); }
+    char* cursor() const { return data_ + position(0); }
 
     void pass(std::size_t bytes) {
         passed_ += round_up(bytes, line);
@@ -41,20 +46,24 @@ class RingEnd {
     }
 
   protected:
+    std::size_t position(std::size_t offset) const {
+        return (origin_ + passed_ + offset) & (capacity_ - 1);
+    }
+
     // Visits `bytes` from `offset` past the cursor, in two stretches if they wrap.
     template <class Visit>
     void stretches(std::size_t offset, std::size_t bytes, Visit visit) const {
-        const std::size_t at = (passed_ + offset) & (capacity_ - 1);
+        const std::size_t at = position(offset);
         const std::size_t first = std::min(bytes, capacity_ - at);
         visit(data_ + at, 0, first);
         if (first < bytes) visit(data_, first, bytes - first);
     }
     std::size_t before_wrap(std::size_t bytes) const {
-        return std::min<std::size_t>(bytes, capacity_ - (passed_ & (capacity_ - 1)));
+        return std::min<std::size_t>(bytes, capacity_ - position(0));
     }
 
     char* data_ = nullptr;
-    std::size_t capacity_ = 0;
+    std::size_t capacity_ = 0, origin_ = 0;
     Counter* own_ = nullptr;
     // `limit_` is how far this end may go by what it last saw of the others.
     std::uint64_t passed_ = 0, limit_ = 0;
@@ -64,7 +73,11 @@ class Writer : public RingEnd {
   public:
     using RingEnd::RingEnd;
 
-    void add_reader(const Counter* reader) { readers_.push_back(reader); }
+    // The writer stays within `lead` bytes of each count that it follows.
+    void follow(const Counter* count, std::size_t lead) {
+        readers_.push_back(count);
+        lead_ = lead;
+    }
 
     // How many of the bytes wanted can be written, at the cursor or in all.
     std::size_t room(std::size_t wanted) { return room_in_all(before_wrap(wanted)); }
@@ -73,7 +86,7 @@ class Writer : public RingEnd {
             std::uint64_t slowest = passed_;
             for (const Counter* reader : readers_)
                 slowest = std::min(slowest, reader->value.load(std::memory_order_acquire));
-            limit_ = slowest + capacity_;
+            limit_ = slowest + lead_;
         }
         return std::min<std::size_t>(wanted, limit_ - passed_);
     }
@@ -86,13 +99,15 @@ class Writer : public RingEnd {
 
   private:
     std::vector<const Counter*> readers_;
+    std::size_t lead_ = 0;
 };
 
 class Reader : public RingEnd {
   public:
     Reader() = default;
-    Reader(char* data, std::size_t capacity, Counter* own, const Counter* writer)
-        : RingEnd(data, capacity, own), writer_(writer) {}
+    Reader(char* data, std::size_t capacity, Counter* own, const Counter* writer,
+           std::size_t origin = 0)
+        : RingEnd(data, capacity, own, origin), writer_(writer) {}
 
     // How many of the bytes wanted can be read at the cursor now.
     std::size_t ready(std::size_t wanted) {

@@ -17,6 +17,14 @@ inline void relax() {
 #endif
 }
 
+inline void prefetch_to_write(const char* address) {
+#if defined(__x86_64__)
+    asm volatile("prefetchw %0" : : "m"(*address));  // Older processors ignore it.
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 // Polls until `ready()` is true, or gives up and returns false. On a crowded node the peer may need
 // this very core, so every poll is followed by a yield.
 template <class Ready>

@@ -96,6 +96,7 @@ struct Route {
     struct Leg {
         int peer;
         Views views;
+        bool swapping = false;
     };
     std::vector<Leg> sends, receives;
     std::vector<LocalCopy> copies;

@@ -13,6 +13,7 @@ enum Flag : std::uint32_t {
     in_place = 8,
     // Not all peers have mapped the arena yet. This call uses the rings, and they map it meanwhile.
     arena_offered = 16,
+    input_is_brief = 32,
 };
 
 // The payload of a rank whose input lies in its arena.
@@ -66,20 +67,16 @@ Lane::Lane(NodeObject::State& state, const LaneObject& owner)
       owner_(owner) {}
 
 void Lane::offer(Span x, bool shareable, const char* out) {
-    char* payload = node.next_slot().payload;
-    if (x.bytes <= riding) {
-        // Peers poll the header's cache line, so its share of the payload is written last.
-        constexpr std::size_t beside_header = line - offsetof(Slot, payload);
-        if (x.bytes > beside_header) {
-            std::memcpy(payload + beside_header, x.data + beside_header, x.bytes - beside_header);
-            std::memcpy(payload, x.data, beside_header);
-        } else {
-            std::memcpy(payload, x.data, x.bytes);
-        }
+    Slot& slot = node.next_slot();
+    if (x.bytes <= sizeof slot.brief) {
+        std::memcpy(slot.brief, x.data, x.bytes);
+        own_flags_ = input_rides | input_is_brief;
+    } else if (x.bytes <= riding) {
+        std::memcpy(slot.payload, x.data, rode_ = x.bytes);
         own_flags_ = input_rides;
     } else if (shareable && size > 1 && own_arena.holds(x.data, x.bytes)) {
         const InArena place{own_arena.offset(x.data), own_arena.offset(out), own_arena.offer};
-        std::memcpy(payload, &place, sizeof place);
+        std::memcpy(slot.payload, &place, sizeof place);
         const bool output = own_arena.holds(out, x.bytes);
         if (!node.arena_mapped(std::max(place.input, output ? place.output : 0) + x.bytes))
             own_flags_ = arena_offered;
@@ -108,7 +105,7 @@ bool Lane::open(const Digest& digest, std::uint64_t length, std::uint64_t expect
 
 const char* Lane::input(int peer) const {
     const Slot& slot = node.slot(peer);
-    if (slot.flags & input_rides) return slot.payload;
+    if (slot.flags & input_rides) return slot.flags & input_is_brief ? slot.brief : slot.payload;
     if (!(slot.flags & input_in_arena)) return nullptr;
     return (peer == rank ? reinterpret_cast<char*>(own_arena.base) : node.arena(peer)) +
            in_arena(slot).input;
@@ -141,6 +138,15 @@ void Lane::finish() {
         node.next_slot().digest = Digest(closing_call).value();
         meet();
     }
+    count();
+}
+
+// Peers have finished with the other slot, and the next call is likely to be like this one. So the
+// cache lines that it will write are fetched now, while Python runs.
+void Lane::count() {
+    const char* next = reinterpret_cast<const char*>(&node.next_slot());
+    const std::size_t end = offsetof(Slot, payload) + std::exchange(rode_, 0);
+    for (std::size_t at = 0; at < end; at += line) prefetch_to_write(next + at);
     ++completed;
 }
 
@@ -159,7 +165,7 @@ void Lane::wait(bool moving) {
 
 Owned lane_barrier(Lane& lane, Arguments) {
     if (!lane.open(Digest(barrier_call))) return nullptr;
-    ++lane.completed;
+    lane.count();
     return none();
 }
 

@@ -118,6 +118,8 @@ class Lane {
     void run_job();
     // Runs the job, waits until no peer reads this rank's arena, and counts the call.
     void finish();
+    // The same for a call that has needed nothing but the slots.
+    void count();
 
     // Scratch space that keeps its capacity from call to call.
     std::vector<Span> pieces;
@@ -136,6 +138,7 @@ class Lane {
 
     const LaneObject& owner_;
     InArenas arrays_;
+    std::size_t rode_ = 0;
     std::uint32_t own_flags_ = 0, any_flags_ = 0, all_flags_ = 0;
 };
 

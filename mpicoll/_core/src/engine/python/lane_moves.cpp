@@ -115,13 +115,18 @@ Owned gather(Lane& lane, Arguments arguments, int root) {
 
     Node& node = lane.node;
     lane.job.begin(result.bytes);
-    if (root != lane.rank && lane.size > 1 && !lane.input(lane.rank))
-        lane.job.send(root == everyone ? node.cast() : node.to(root), {x.data, x.bytes});
+    const bool cast = root == everyone && lane.size > 2;
+    const bool swapping = root == everyone && lane.size == 2 && rows == 2 * x.rows &&
+                          !lane.input(0) && !lane.input(1);
+    if (root != lane.rank && lane.size > 1 && !lane.input(lane.rank)) {
+        const int peer = root == everyone ? 1 - lane.rank : root;
+        lane.job.send(cast ? node.cast() : node.to(peer, swapping), {x.data, x.bytes});
+    }
     char* into = result.data;
     for (int p = 0; wanted && p < lane.size; ++p) {
         const std::size_t bytes = node.slot(p).length * x.row_bytes;
         if (p == lane.rank) lane.job.copy(into, x.data, bytes);
-        else fetch(lane, p, root == everyone ? node.cast_of(p) : node.from(p), 0, into, bytes);
+        else fetch(lane, p, cast ? node.cast_of(p) : node.from(p, swapping), 0, into, bytes);
         into += bytes;
     }
     lane.finish();
@@ -172,9 +177,10 @@ Owned lane_alltoall(Lane& lane, Arguments arguments) {
             lane.job.copy(into, piece, bytes);
             continue;
         }
-        if (rings)
-            lane.job.send(lane.node.to(p), {piece, (start_of(p + 1) - start_of(p)) * x.row_bytes});
-        fetch(lane, p, lane.node.from(p), start * x.row_bytes, into, bytes);
+        const std::size_t sent = (start_of(p + 1) - start_of(p)) * x.row_bytes;
+        const bool swapping = rings && !lane.input(p) && sent == bytes;
+        if (rings) lane.job.send(lane.node.to(p, swapping), {piece, sent});
+        fetch(lane, p, lane.node.from(p, swapping), start * x.row_bytes, into, bytes);
     }
     lane.finish();
     return std::move(result.object);

@@ -105,7 +105,7 @@ Reducer reducer_for(const Lane& lane, int op, int kernel) {
 void fold_slots(Lane& lane, const Reducer& reducer, char* out, std::size_t start, std::size_t bytes,
                 int count) {
     if (count == 2) {
-        const char* pair[] = {lane.node.slot(0).payload + start, lane.node.slot(1).payload + start};
+        const char* pair[] = {lane.input(0) + start, lane.input(1) + start};
         reducer(out, pair, 2, bytes);
     } else {
         reducer(out, lane.arrays(start).inputs.data(), count, bytes);
@@ -124,7 +124,7 @@ Owned reduce(Lane& lane, PyObject* x_object, int op, PyObject* out, int root) {
     const Reducer reducer = reducer_for(lane, op, operand.kernel);
     if (x.bytes <= lane.riding) {
         if (wanted) fold_slots(lane, reducer, output, 0, x.bytes, lane.size);
-        ++lane.completed;
+        lane.count();
     } else {
         plan_reduce(lane.node, lane.job, reducer, x, output, root, lane.arrays());
         lane.finish();
@@ -199,7 +199,7 @@ Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
             lane.run_job();
         }
     }
-    ++lane.completed;
+    lane.count();
 
     for (std::size_t i = 0; i < count; ++i)
         std::memcpy(operands[i].output(), packed + operands[i].packed_at, operands[i].x.bytes);
@@ -231,11 +231,11 @@ Owned extreme(Lane& lane, PyObject* x_object, Call call) {
     npy_intp count = 0, winner = 0;
     for (int p = 0; p < lane.size; ++p) {
         const Slot& slot = lane.node.slot(p);
-        if (slot.length) std::memcpy(&lane.packed[count++ * itemsize], slot.payload, itemsize);
+        if (slot.length) std::memcpy(&lane.packed[count++ * itemsize], lane.input(p), itemsize);
     }
     if (!count) return nullptr;
     pick(lane.packed.data(), count, &winner, x_object);
-    ++lane.completed;
+    lane.count();
     const Owned value = owned(PyArray_Scalar(&lane.packed[winner * itemsize], x.dtype, nullptr));
     int rank = 0;
     while (!lane.node.slot(rank).length || winner--) ++rank;

@@ -80,7 +80,7 @@ PyObject* repack(PyObject*, PyObject* args) {
 PyObject* segment_bytes(PyObject*, PyObject* args) {
     Node::Shape shape{};
     parse(args, "in", &shape.size, &shape.ring);
-    return PyLong_FromSize_t(shape.size * shape.region_bytes());
+    return PyLong_FromSize_t(shape.segment_bytes());
 }
 
 PyObject* set_arena(PyObject*, PyObject* args) {

@@ -19,8 +19,7 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
               &crowded);
         const bool sound = rank >= 0 && rank < shape.size && shape.group > 0 &&
                            shape.ring >= 4 * line && !(shape.ring & (shape.ring - 1));
-        if (!sound ||
-            static_cast<std::size_t>(object->memory.len) < shape.size * shape.region_bytes())
+        if (!sound || static_cast<std::size_t>(object->memory.len) < shape.segment_bytes())
             raise(PyExc_ValueError, "the segment does not suit this node");
         object->state = new NodeObject::State{
             {static_cast<char*>(object->memory.buf), rank, shape, crowded != 0}, Job(crowded), {}};

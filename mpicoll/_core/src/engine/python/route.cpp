@@ -34,6 +34,15 @@ PyObject* read_legs(PyObject* parts, const Node& node, std::vector<Route::Leg>& 
     return own;
 }
 
+void pair_up(std::vector<Route::Leg>& sends, std::vector<Route::Leg>& receives, int size) {
+    std::vector<Route::Leg*> to(size);
+    for (Route::Leg& leg : sends) to[leg.peer] = &leg;
+    for (Route::Leg& leg : receives) {
+        if (to[leg.peer] && Stream(to[leg.peer]->views).bytes() == Stream(leg.views).bytes())
+            leg.swapping = to[leg.peer]->swapping = true;
+    }
+}
+
 struct RouteObject {
     PyObject_HEAD
     Route* route;
@@ -77,12 +86,14 @@ PyType_Slot slots[] = {
 PyType_Spec route_spec = {"mpicoll._core.engine.Route", sizeof(RouteObject), 0, Py_TPFLAGS_DEFAULT,
                           slots};
 
-Route::Route(PyObject* send_parts, PyObject* receive_parts, bool cast, const Node& node)
-    : cast(cast) {
+Route::Route(PyObject* send_parts, PyObject* receive_parts, bool casting, const Node& node)
+    : cast(casting && node.size > 2) {
     PyObject* own_sends = read_legs(send_parts, node, sends);
     PyObject* own_receives = read_legs(receive_parts, node, receives);
     for (const Leg& leg : receives) written += Stream(leg.views).bytes();
-    if (cast && own_sends && node.size > 1) sends.push_back({node.rank, views_of(own_sends)});
+    if (casting && own_sends && node.size > 1)
+        sends.push_back({cast ? node.rank : 1 - node.rank, views_of(own_sends)});
+    if (!cast) pair_up(sends, receives, node.size);
     if (!own_sends || !own_receives) return;
     Py_ssize_t index = 0;
     for_each(own_receives, [&](PyObject* item) {
@@ -97,9 +108,10 @@ void Route::plan(Node& node, Job& job, std::ptrdiff_t read_shift,
                  std::ptrdiff_t write_shift) const {
     job.begin(written);
     for (const Leg& leg : sends)
-        job.send(cast ? node.cast() : node.to(leg.peer), Stream(leg.views, read_shift));
+        job.send(cast ? node.cast() : node.to(leg.peer, leg.swapping),
+                 Stream(leg.views, read_shift));
     for (const Leg& leg : receives)
-        job.receive(cast ? node.cast_of(leg.peer) : node.from(leg.peer),
+        job.receive(cast ? node.cast_of(leg.peer) : node.from(leg.peer, leg.swapping),
                     Stream(leg.views, write_shift));
     for (const LocalCopy& copy : copies) job.copy(copy, write_shift, read_shift);
 }
