@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mpicoll._core import engine
+
 # A numpy.ndarray or a cupy.ndarray. CuPy is optional, so its type cannot be named here.
 Array: TypeAlias = Any
 
@@ -129,7 +131,7 @@ def segments(shape: tuple[int, ...], most: int) -> Iterator[tuple[Any, ...]]:
 
 
 def _address(array: Array) -> int:
-    return int(array.data.ptr if on_device(array) else array.ctypes.data)
+    return int(array.data.ptr if on_device(array) else engine.address(array))
 
 
 def _view(x: Any, what: str) -> Array:

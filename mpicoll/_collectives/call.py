@@ -101,13 +101,20 @@ class Call:
         if self.place is not None:
             yield QUEUED
 
-    def open(self, terms: Terms, body: bytes = b"", merge: Merge = b"".join) -> Steps[bytes]:
-        """Meets the other ranks, and gives the merge of their bodies if all agree on the terms."""
+    def open(
+        self, terms: Terms, body: bytes = b"", merge: Merge = b"".join, digest: int = 0
+    ) -> Steps[bytes]:
+        """Meets the other ranks, and gives the merge of their bodies if all agree on the terms.
+
+        A caller that has kept the digest of the terms can pass it.
+        """
         self.terms, self.opened = terms, True
         if self.place is not None:
             yield QUEUED
         context = self.context
-        digest = digest_of(self.name, terms if context.check else ())
+        digest = (
+            digest_of(self.name, ()) if not context.check else digest or digest_of(self.name, terms)
+        )
         merged = yield from context.host.meet(digest, body, merge)
         self.met = time.monotonic()
         if merged is None:

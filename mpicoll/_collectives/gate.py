@@ -59,7 +59,7 @@ class Gate:
         self.check, self.timeout = settings.check, settings.timeout
         self.guards = 0
         self.closed: str | None = None
-        self.wire = Wire(private, key)
+        self.wire = Wire(private, key, topology.crowded)
         self.mailbox = Mailbox(self.wire)
         self.host: HostTransport = MpiTransport(self.wire, range(self.size))
         self.lane: engine.Lane | None = None

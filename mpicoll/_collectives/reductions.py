@@ -4,7 +4,7 @@ import itertools
 import marshal
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ import numpy as np
 from mpicoll import _arrays
 from mpicoll._arrays import Array, on_device, segments
 from mpicoll._collectives import scalars
-from mpicoll._collectives.call import Call
+from mpicoll._collectives.call import Call, digest_of
+from mpicoll._collectives.disputes import Terms
 from mpicoll._collectives.ops import Op, Recipe, checked_op, identity, recipe
-from mpicoll._collectives.values import Bundle, Form, Value, apart, as_kind, convert
+from mpicoll._collectives.values import Bundle, DType, Form, Value, apart, as_kind, convert
+from mpicoll._core import engine
 from mpicoll._pieces import checked_axis, checked_sizes, cut
 from mpicoll._transport import in_order
 from mpicoll._transport.base import Transport
@@ -23,6 +25,7 @@ from mpicoll._transport.steps import Steps
 _RIDING = 4096  # Bytes that are reduced while the ranks meet.
 _FUSED = 256 << 10  # A dict's arrays up to this many bytes are packed together.
 _LEAST_SEGMENT = 16 << 10
+_QUICK_SCALARS = (float, np.float64)
 
 
 class _Operand:
@@ -33,11 +36,7 @@ class _Operand:
         shape, dtype, self.device, _ = value.form()
         self.recipe = recipe(call.name, op, dtype)
         self.loose = not shape and scalars.is_loose(value)
-        self.terms = (
-            ("shape", shape),
-            ("dtype", scalars.TERM if self.loose else dtype),
-            ("device", self.device),
-        )
+        self.terms = _terms(shape, scalars.TERM if self.loose else dtype, self.device)
         self.room: Array = None
         if wanted:
             self.room = value.room(Form(shape, self.recipe.result, self.device), any_order=True)
@@ -52,6 +51,12 @@ class _Operand:
 
 
 def allreduce(call: Call, x: Any, op: Any, out: Any) -> Steps[Any]:
+    if type(op) is str:
+        if engine.are_plain(x, out):
+            if plan := _plain_plan(op, x.dtype, x.shape):
+                return _allreduce_plain(call, x, np.empty_like(x) if out is None else out, *plan)
+        elif out is None and type(x) in _QUICK_SCALARS and op in ("sum", "min", "max", "mean"):
+            return _allreduce_float(call, x, op)
     return _reduce(call, Bundle(call.name, x, out), checked_op(call.name, op), None)
 
 
@@ -102,7 +107,7 @@ def reduce_scatter(call: Call, x: Any, op: Any, axis: Any, sizes: Any, out: Any)
     if out is not None and not _arrays.same_elements(room, pieces[call.rank]):
         pieces = cut(apart([value.x], [room])[0], axis, sizes)
     call.nbytes = value.x.nbytes
-    terms = ("shape", shape), ("dtype", dtype), ("device", device), ("op", op), ("axis", axis)
+    terms = *_terms(shape, dtype, device), ("op", op), ("axis", axis)
     yield from call.open((*terms, ("sizes", tuple(sizes))))
 
     transport = yield from call.transport(device)
@@ -118,6 +123,46 @@ def reduce_scatter(call: Call, x: Any, op: Any, axis: Any, sizes: Any, out: Any)
         yield from transport.reduce_scatter(how.fold, flat, own.out)
         own.finish(call.size)
     return value.result()
+
+
+# Between nodes there is no lane, and reading arguments in Python takes longer than a message does.
+# These two serve the commonest calls with less of it. Ranks may mix them with `_reduce`.
+
+
+@lru_cache(maxsize=256)
+def _plain_plan(op: str, dtype: DType, shape: tuple[int, ...]) -> tuple[Terms, int, Recipe] | None:
+    how = recipe("allreduce", checked_op("allreduce", op), dtype)
+    if not shape or how.fold.dtype != dtype:
+        return None
+    terms = ("keys", None), *_terms(shape, dtype, False), ("op", op), ("root", None)
+    return terms, digest_of("allreduce", terms), how
+
+
+def _allreduce_plain(
+    call: Call, x: Array, out: Array, terms: Terms, digest: int, how: Recipe
+) -> Steps[Array]:
+    call.nbytes = nbytes = x.nbytes
+    if nbytes <= _RIDING:
+        merged = yield from call.open(terms, x.tobytes(), how.fold.merge, digest)
+        _store(how, out, np.ndarray(x.shape, x.dtype, merged), call.size)
+    else:
+        yield from call.open(terms, digest=digest)
+        yield from _reduce_array(call.context.host, how, x, out, None)
+    return out
+
+
+def _allreduce_float(call: Call, x: float, op: str) -> Steps[Any]:
+    python = type(x) is float
+    call.nbytes = 8
+    terms = ("keys", None), *_terms((), scalars.TERM, False), ("op", op), ("root", None)
+    body = marshal.dumps([scalars.term_of_float(float(x), python)])
+    (fold,) = marshal.loads((yield from call.open(terms, body, scalars.merger(op))))
+    total = yield from scalars.settle(call, op, fold, call.size, "")
+    return total.item() if python else total[()]
+
+
+def _terms(shape: tuple[int, ...], dtype: DType | str, device: bool) -> Terms:
+    return ("shape", shape), ("dtype", dtype), ("device", device)
 
 
 def _reduce(call: Call, bundle: Bundle, op: Op, root: int | None) -> Steps[Any]:

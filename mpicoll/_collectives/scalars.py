@@ -26,6 +26,7 @@ TERM = "Python or 64-bit scalar"
 # In the order in which they widen. A set of them is a bit mask.
 _DTYPES = [np.dtype(name) for name in ("bool", "int64", "uint64", "float64", "complex128")]
 _BITS = {dtype: 1 << index for index, dtype in enumerate(_DTYPES)}
+_FLOAT = _BITS[np.dtype("float64")]
 
 # A *term* stands for one rank's scalar, or for the fold of several. It holds the dtypes of the
 # Python numbers among them; those of the others; those that cannot be widened, being arrays or
@@ -42,6 +43,10 @@ def term_of(value: Value) -> tuple[Any, ...]:
     fixed = value.kind == ARRAY or value.target is not None
     python = value.kind == PYTHON_SCALAR
     return bit * python, bit * (not python), bit * fixed, value.x.item()
+
+
+def term_of_float(value: float, python: bool) -> tuple[Any, ...]:
+    return (_FLOAT, 0, 0, value) if python else (0, _FLOAT, 0, value)
 
 
 def common_dtype(python: int, numpy: int, fixed: int) -> DType | None:
@@ -66,6 +71,7 @@ def masks_of(value: Value) -> tuple[int, ...] | None:
     return term_of(value)[:2] if is_loose(value) else None
 
 
+@functools.cache
 def merger(op: Op) -> Callable[[Sequence[bytes]], bytes]:
     """Merges bodies that are lists of terms, entry by entry."""
 

@@ -21,6 +21,13 @@ def segment_bytes(size: int, ring: int, /) -> int:
 def set_arena(fd: int, address: int, nbytes: int, /) -> None:
     """Lets peers map the first bytes of this file, which this process has mapped at ``address``."""
 
+def address(array: Any, /) -> int: ...
+def are_plain(x: Any, out: Any, /) -> bool:
+    """Whether both are contiguous, native, numeric and alike, and ``out`` is writable or None.
+
+    They may be the same memory, but may not overlap otherwise.
+    """
+
 def give_way() -> None:
     """``sched_yield`` without the GIL."""
 

@@ -11,6 +11,7 @@ step of its operations runs under the device and the stream that were current wh
 made, perhaps on another thread.
 """
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +28,7 @@ Parts: TypeAlias = Mapping[int, Sequence[Array]]
 # Joins the bodies of neighbouring ranks into one. It is associative.
 Merge: TypeAlias = Callable[[Sequence[bytes]], bytes]
 
-_HALVE_FROM = 32 << 10  # Bytes from which a reduction is split among the ranks.
+_HALVE_FROM = 128 << 10  # Bytes from which a reduction is split among the ranks.
 _DIRECT_FROM = 32 << 10  # Bytes per rank from which allgather skips the intermediaries.
 _BATCH = 1 << 20  # Bytes in one stage of a pipelined broadcast.
 
@@ -96,7 +97,7 @@ class Transport(ABC):
         its span and folds the half that it keeps; then the spans are joined in reverse. A small
         array is swapped whole, and needs no joining.
         """
-        rank, cube = self.rank, Cube(self.rank, self.size)
+        rank, cube = self.rank, _cube(self.rank, self.size)
         if cube.host is not None:
             yield from self.exchange({cube.host: [x]}, {})
             if out is not None:
@@ -204,6 +205,9 @@ class Cube:
 
     def _corner_of(self, rank: int) -> int:
         return max(rank // 2, rank - self._pairs)
+
+
+_cube = functools.lru_cache(maxsize=64)(Cube)
 
 
 class Subset(Transport):

@@ -1,6 +1,7 @@
 """A binary operation, ready to be applied to arrays of one dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,10 @@ class Fold:
         self.dtype = dtype
         # The vectorised kernel for host arrays, where there is one.
         self.kernel = engine.kernel(op, dtype) if isinstance(op, str) else None
+        # The same fold for arrays that travel as bytes.
+        self.merge: Callable[[Sequence[bytes]], bytes] = (
+            self._merge if self.kernel is None else partial(engine.fold_bytes, self.kernel)
+        )
 
     def __call__(self, out: Array, sources: Sequence[Array]) -> None:
         """Folds flat, contiguous sources from left to right. ``out`` may be one of them."""
@@ -42,10 +47,7 @@ class Fold:
                     total = self.ufunc(total, source)
                 self.ufunc(total, sources[-1], out=out)
 
-    def merge(self, bodies: Sequence[bytes]) -> bytes:
-        """The same for arrays that travel as bytes."""
-        if self.kernel is not None:
-            return engine.fold_bytes(self.kernel, bodies)
+    def _merge(self, bodies: Sequence[bytes]) -> bytes:
         sources = [np.frombuffer(body, self.dtype) for body in bodies]
         out = np.empty_like(sources[0])
         self(out, sources)

@@ -4,7 +4,7 @@ It uses point-to-point messages only. MPI's collectives could not be given a dea
 and they do not all agree with NumPy, for example on NaN.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mpicoll import strided
 from mpicoll._transport.base import Cube, HostTransport, Merge, Parts
@@ -13,6 +13,8 @@ from mpicoll._transport.wire import Leg, Wire, abandon, complete
 
 _DIGEST_BYTES = 8
 _DISAGREED = bytes(_DIGEST_BYTES)
+
+_Join = Callable[[bytes, bytes, Merge], bytes]
 
 
 class MpiTransport(HostTransport):
@@ -24,45 +26,45 @@ class MpiTransport(HostTransport):
         self.rank, self.size = members.index(wire.comm.Get_rank()), len(members)
         self._wire, self._members = wire, members
         cube = Cube(self.rank, self.size)
-        self._host = None if cube.host is None else members[cube.host]
-        self._guest = None if cube.guest is None else members[cube.guest]
-        self._partners = [(members[partner], self.rank < partner) for partner in cube.partners]
-        heard = [cube.host] if cube.host is not None else [cube.guest, *cube.partners]
-        self._heard = [members[rank] for rank in heard if rank is not None]
+        # In each round a rank may send to a peer, and then may hear from it and join or adopt that.
+        rounds = [
+            (partner, True, _join if self.rank < partner else _join_to) for partner in cube.partners
+        ]
+        self._rounds: list[tuple[int, bool, _Join | None]] = list(rounds)
+        if cube.host is not None:
+            self._rounds = [(cube.host, True, _adopt)]
+        elif cube.guest is not None:
+            self._rounds = [(cube.guest, False, _join), *rounds, (cube.guest, True, None)]
+        self._rounds = [(members[peer], sends, join) for peer, sends, join in self._rounds]
+        self._peers = [peer for peer, _, _ in self._rounds]
 
     def meet(self, digest: int, body: bytes, merge: Merge) -> Steps[bytes | None]:
         """A message is a digest and a body. Two that disagree join into one with digest 0."""
         wire = self._wire
-        send, tag = wire.comm.Isend, wire.meet_tag
         mine = digest.to_bytes(_DIGEST_BYTES) + body
         sent = []
         try:
-            if self._host is not None:
-                sent.append(send(mine, self._host, tag))
-                mine = yield from wire.take(self._host, Waiting(self._heard, False))
-            else:
-                if self._guest is not None:
-                    theirs = yield from wire.take(self._guest, Waiting(self._heard, False))
-                    mine = _join(mine, theirs, merge)
-                for partner, lower in self._partners:
-                    sent.append(send(mine, partner, tag))
-                    theirs = yield from wire.take(partner, Waiting(self._heard, False))
-                    mine = _join(mine, theirs, merge) if lower else _join(theirs, mine, merge)
-                if self._guest is not None:
-                    sent.append(send(mine, self._guest, tag))
+            for peer, sends, join in self._rounds:
+                if sends:
+                    sent.append(wire.comm.Isend(mine, peer, wire.meet_tag))
+                if join is not None:
+                    waiting = None
+                    while (theirs := wire.take(peer)) is None:
+                        yield (waiting := waiting or Waiting(self._peers, moving=False))
+                    mine = join(mine, theirs, merge)
         except BaseException:
             abandon(sent)
             raise
         for request in sent:
             if not request.Test():
-                yield from complete([request], self._heard)
+                yield from complete([request], self._peers)
         return None if mine.startswith(_DISAGREED) else mine[_DIGEST_BYTES:]
 
     def exchange(self, sends: Parts, recvs: Parts) -> Steps[None]:
-        for dst, src in zip(recvs.get(self.rank, ()), sends.get(self.rank, ()), strict=True):
-            strided.copy(dst, src)
-        wire = self._wire
-        yield from wire.transfer(self._legs(sends, 1), self._legs(recvs, -1), wire.data_tag)
+        if self.rank in recvs:
+            for dst, src in zip(recvs[self.rank], sends[self.rank], strict=True):
+                strided.copy(dst, src)
+        return self._wire.transfer(self._legs(sends, 1), self._legs(recvs, -1), self._wire.data_tag)
 
     def _legs(self, parts: Parts, direction: int) -> list[Leg]:
         """In order of how far ahead the receiver is, on which both of its ends agree."""
@@ -77,3 +79,11 @@ def _join(low: bytes, high: bytes, merge: Merge) -> bytes:
     if digest == _DISAGREED or not high.startswith(digest):
         return _DISAGREED
     return digest + merge([low[_DIGEST_BYTES:], high[_DIGEST_BYTES:]])
+
+
+def _join_to(high: bytes, low: bytes, merge: Merge) -> bytes:
+    return _join(low, high, merge)
+
+
+def _adopt(mine: bytes, whole: bytes, merge: Merge) -> bytes:
+    return whole

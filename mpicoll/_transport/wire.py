@@ -15,7 +15,7 @@ from mpicoll._transport.steps import Steps, Waiting
 _CHUNK = 4 << 20  # Bytes in one message, far below the limit of MPIs without large counts.
 # What may be in flight in each direction.
 _WINDOW_BYTES, _WINDOW_MESSAGES = 12 << 20, 32
-_POLLS = range(16)  # Tests of a request before the wait loop gets a turn.
+_POLLS, _POLLS_IF_CROWDED = 64, 4  # Tests of a request before the wait loop gets a turn.
 
 # Requests of abandoned calls. MPI may still touch their buffers, which the requests keep alive.
 _abandoned: list[Any] = []
@@ -31,30 +31,70 @@ class Wire:
     ``salt``, which differs from one communicator to the next.
     """
 
-    def __init__(self, comm: MPI.Intracomm, salt: int) -> None:
+    def __init__(self, comm: MPI.Intracomm, salt: int, crowded: bool) -> None:
         self.comm = comm
         self.meet_tag, self.data_tag, self.envelope_tag = (salt % 4096 * 3 + i for i in range(3))
         self.spare_tags = range(4096 * 3, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767)
         self._status = MPI.Status()
+        self._polls = range(_POLLS_IF_CROWDED if crowded else _POLLS)
+        self._taking: tuple[MPI.Request, bytearray] | None = None
 
-    def take(self, peer: int, waiting: Waiting) -> Steps[bytes]:
-        """The peer's next message of a meeting, however long it is."""
-        probe, tag, status = self.comm.Improbe, self.meet_tag, self._status
-        while True:
-            for _ in _POLLS:
+    def take(self, peer: int) -> bytes | None:
+        """The peer's next message of a meeting, if it comes soon."""
+        if self._taking is None:
+            probe, tag, status = self.comm.Improbe, self.meet_tag, self._status
+            for _ in self._polls:
                 if (message := probe(peer, tag, status)) is not None:
-                    buffer = bytearray(status.Get_count())
-                    request = message.Irecv(buffer)
-                    if not request.Test():
-                        yield from complete([request], [peer])
-                    return bytes(buffer)
-            yield waiting
+                    break
+            else:
+                return None
+            buffer = bytearray(status.Get_count())
+            self._taking = message.Irecv(buffer), buffer
+        request, buffer = self._taking
+        if not request.Test():
+            return None
+        self._taking = None
+        return bytes(buffer)
 
-    def transfer(self, sends: Iterable[Leg], recvs: Iterable[Leg], tag: int) -> Steps[None]:
+    def transfer(self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int) -> Steps[None]:
         """Works through both lists in order, with a bounded amount in flight.
 
         This cannot deadlock if one order of all the ranks' legs agrees with each of the lists.
         """
+        legs = [*recvs, *sends]
+        if len(legs) <= _WINDOW_MESSAGES and all(
+            [
+                len(parts) == 1 and 0 < parts[0].nbytes <= _CHUNK and parts[0].flags.c_contiguous
+                for _, parts in legs
+            ]
+        ):
+            return self._transfer_at_once(sends, recvs, tag)
+        return self._transfer_in_turn(sends, recvs, tag)
+
+    def _transfer_at_once(
+        self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int
+    ) -> Steps[None]:
+        incoming = [self.comm.Irecv(_message(parts[0]), peer, tag) for peer, parts in recvs]
+        requests = incoming + [
+            self.comm.Isend(_message(parts[0]), peer, tag) for peer, parts in sends
+        ]
+        test, waiting = MPI.Request.Testall, None
+        try:
+            while True:
+                for _ in self._polls:
+                    if test(requests):
+                        return
+                waiting = waiting or Waiting([peer for peer, _ in (*recvs, *sends)])
+                yield waiting
+        except BaseException:
+            for request in filter(None, incoming):
+                request.Cancel()
+            abandon(requests)
+            raise
+
+    def _transfer_in_turn(
+        self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int
+    ) -> Steps[None]:
         flows = [
             _Flow(self.comm.Irecv, recvs, tag, True),
             _Flow(self.comm.Isend, sends, tag, False),
@@ -62,7 +102,7 @@ class Wire:
         waiting = None
         try:
             while flows := [flow for flow in flows if flow.pending or flow.posted]:
-                for _ in _POLLS:
+                for _ in self._polls:
                     if any([flow.advance() for flow in flows]):  # noqa: C419 - all must advance
                         waiting = None
                         break
@@ -88,6 +128,12 @@ def abandon(requests: Iterable[MPI.Request]) -> None:
     _abandoned.extend(request for request in requests if request)
 
 
+def _message(array: Array) -> tuple[Array, MPI.Datatype]:
+    """Not every dtype supports the buffer protocol."""
+    numeric = array.dtype.char in "?bBhHiIlLqQefdFD"
+    return array if numeric else array.reshape(-1).view(np.uint8), MPI.BYTE
+
+
 class _Flow:
     """The messages of one direction. A contiguous array goes as it is; the rest are packed."""
 
@@ -110,16 +156,16 @@ class _Flow:
         while self.pending and self._bytes < _WINDOW_BYTES and len(self.posted) < _WINDOW_MESSAGES:
             peer, parts, nbytes = self.pending.popleft()
             direct = len(parts) == 1 and parts[0].flags.c_contiguous
-            buffer = parts[0].reshape(-1).view(np.uint8) if direct else np.empty(nbytes, np.uint8)
+            buffer = parts[0] if direct else np.empty(nbytes, np.uint8)
             if not direct and not self._incoming:
                 engine.pack(parts, buffer)
-            request = self._post((buffer, MPI.BYTE), peer, self._tag)
+            request = self._post(_message(buffer), peer, self._tag)
             self.posted.append((peer, request, None if direct else parts, buffer))
             self._bytes += nbytes
         if not self.posted[0][1].Test():
             return False
         _, _, packed, buffer = self.posted.popleft()
-        self._bytes -= len(buffer)
+        self._bytes -= buffer.nbytes
         if packed and self._incoming:
             engine.unpack(packed, buffer)
         return True

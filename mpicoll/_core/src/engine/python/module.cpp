@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "engine/python/api.h"
+#include "engine/python/lane.h"
 
 namespace mpicoll {
 
@@ -91,6 +91,20 @@ PyObject* set_arena(PyObject*, PyObject* args) {
     Py_RETURN_NONE;
 }
 
+PyObject* address(PyObject*, PyObject* array) {
+    return PyLong_FromVoidPtr(PyArray_DATA(array_of(array)));
+}
+
+PyObject* are_plain(PyObject*, PyObject* args) {
+    PyObject *x_object, *out;
+    parse(args, "OO", &x_object, &out);
+    Plain x;
+    Result result;
+    if (!x.read(x_object) || !result.adopt(out, x)) Py_RETURN_FALSE;
+    return PyBool_FromLong(
+        !given(out) || (result.rows == x.rows && (result.data == x.data || !result.overlaps(x))));
+}
+
 PyObject* give_way(PyObject*, PyObject*) {
     {
         WithoutGil released;
@@ -107,6 +121,8 @@ PyMethodDef functions[] = {
     {"unpack", entry<repack<true>>, METH_VARARGS, nullptr},
     {"segment_bytes", entry<segment_bytes>, METH_VARARGS, nullptr},
     {"set_arena", entry<set_arena>, METH_VARARGS, nullptr},
+    {"address", entry<address>, METH_O, nullptr},
+    {"are_plain", entry<are_plain>, METH_VARARGS, nullptr},
     {"give_way", give_way, METH_NOARGS, nullptr},
     {},
 };
