@@ -28,11 +28,6 @@ if TYPE_CHECKING:
 
     from mpicoll._collectives.gate import Gate
 
-_ON_THE_LANE = (
-    *("barrier", "allreduce", "reduce", "scan", "reduce_scatter"),
-    *("broadcast", "scatter", "allgather", "gather", "alltoall"),
-    *("argmax", "argmin", "send", "recv", "sendrecv"),
-)
 _ROUTED = ("redistribute", "exchange_halo")
 
 
@@ -54,7 +49,7 @@ class Communicator(ArrayMethods):
         self._transport_name, self._transport_report = gate.host.name, gate.report
         # A shortcut hides its method, and calls it for whatever the lane cannot serve.
         if gate.lane is not None:
-            for name in _ON_THE_LANE:
+            for name in gate.lane_calls:
                 method = getattr(self, name)
                 shortcut = engine.Shortcut(gate.lane, name, method)
                 setattr(self, name, functools.update_wrapper(shortcut, method))
@@ -175,7 +170,7 @@ class Communicator(ArrayMethods):
         shape, dtype = checked_shape(shape, "shared_empty: shape"), np.dtype(dtype)
         if dtype.hasobject:
             raise TypeError(f"shared_empty: dtype {dtype} holds objects, which cannot be shared")
-        return arena.empty(shape, dtype) if self._gate.lane else np.empty(shape, dtype)
+        return arena.empty(shape, dtype) if self._gate.routes else np.empty(shape, dtype)
 
     def print(self, *values: Any, rank: int | None = 0, sep: str = " ") -> None:
         """Prints a whole line on one rank. ``rank=None`` is collective, and prints all in order."""
@@ -254,7 +249,7 @@ class Communicator(ArrayMethods):
 
     def _close(self, how: str, reported: bool = False) -> None:
         self._gate.close(how, reported)
-        for name in _ON_THE_LANE + _ROUTED:
+        for name in (*self._gate.lane_calls, *_ROUTED):
             vars(self).pop(name, None)
 
     def _whereabouts(self, ranks: Iterable[int]) -> dict[int, str]:

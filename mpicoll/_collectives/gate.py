@@ -26,12 +26,13 @@ from mpicoll._launch.settings import Settings
 from mpicoll._trace import recorder
 from mpicoll._transport import arena, choice, notes
 from mpicoll._transport.base import HostTransport, Transport
+from mpicoll._transport.lane import LaneOver
 from mpicoll._transport.mpi import MpiTransport
 from mpicoll._transport.post import NodePost
 from mpicoll._transport.shm import ShmTransport
 from mpicoll._transport.steps import Steps
 from mpicoll._transport.topology import Topology
-from mpicoll._transport.wire import Wire
+from mpicoll._transport.wire import Wire, abandon
 from mpicoll.errors import Error
 
 Operation = Callable[..., Steps[Any]]
@@ -63,6 +64,8 @@ class Gate:
         self.mailbox = Mailbox(self.wire)
         self.host: HostTransport = MpiTransport(self.wire, range(self.size))
         self.lane: engine.Lane | None = None
+        self.lane_calls: Sequence[str] = ()
+        self._over: LaneOver | None = None
         self.routes: Routes | None = None
         self.gpu: int | None = None  # The device that its transport serves.
         self._device: Transport | None = None
@@ -80,12 +83,13 @@ class Gate:
 
         self.host, self.report = self.run(init)
         if isinstance(self.host, ShmTransport):
-            node = self.host.node
-            self.mailbox.post_office = NodePost(node)
-            if self._recorder is None:
-                held = self._queue.messages, self.mailbox.unclaimed
-                self.lane = engine.Lane(node, self._await_lane, self.abandon, *held)
-                self.routes = Routes(node, self.lane)
+            self.mailbox.post_office = NodePost(self.host.node)
+        if self._recorder is None and settings.transport != "mpi":
+            held = self._queue.messages, self.mailbox.unclaimed
+            over = LaneOver(self.host, self.wire, topology, self._await_lane, self.abandon, *held)
+            self._over, self.lane, self.lane_calls = over, over.lane, over.calls
+            if isinstance(self.host, ShmTransport):
+                self.routes = Routes(self.host.node, self.lane)
 
     def run(self, operation: Operation, /, **arguments: Any) -> Any:
         """Makes a call, and gives its result."""
@@ -253,14 +257,14 @@ class Gate:
                 wait.end()
         raise error
 
-    def _await_lane(self, moving: bool) -> None:
-        host, lane = self.host, self.lane
-        if lane is None or not isinstance(host, ShmTransport):
+    def _await_lane(self, awaiting: int) -> None:
+        over = self._over
+        if over is None:
             raise Error(f"the communicator was closed in mid-call, because {self.closed}")
-        call = Call(self, lane.serving or "", {})
+        call = Call(self, over.lane.serving or "", {})
         call.number = self._counts()[0]
         self.group.thread = threading.get_ident()
-        self._drive(call, host.transfer() if moving else host.arrival())
+        self._drive(call, over.steps(awaiting))
 
     def _enqueue(self, call: Call, operation: Operation) -> TaskHandle:
         call.place = _places.caller()
@@ -302,11 +306,12 @@ class Gate:
                 self.lane.hold()
                 if failed:
                     arena.retire_blocks()
+                    abandon([self.lane])  # MPI may still use its buffers.
             failed = failed or any(map(_involves_peers, self._queue.tasks()))
             self._queue.cancel(error)
         del open_gates[self]
         self.group.leave(cause)
-        self.lane = self.routes = None
+        self.lane = self._over = self.routes = None
         self.host, self.mailbox = MpiTransport(self.wire, range(self.size)), Mailbox(self.wire)
         if self._device is not None:
             self._device.close(failed)

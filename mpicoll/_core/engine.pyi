@@ -62,7 +62,7 @@ class Node:
         """0 if the job is finished, 1 if it has advanced, and 2 if it is stuck."""
 
 class Lane:
-    """``wait(moving)`` sees out a long meeting or job; ``fail(error)`` hears of a broken call.
+    """``wait(awaiting)`` sees out a wait that lasts; ``fail(error)`` hears of a broken call.
 
     Messages stay off the lane unless the lists ``started`` and ``unclaimed`` are empty.
     """
@@ -70,7 +70,7 @@ class Lane:
     def __new__(
         cls,
         node: Node,
-        wait: Callable[[bool], None],
+        wait: Callable[[int], None],
         fail: Callable[[BaseException], None],
         started: list[Any],
         unclaimed: list[Any],
@@ -81,6 +81,12 @@ class Lane:
     @property
     def serving(self) -> str | None:
         """The name of the call that is on the lane."""
+
+    def connect(self, *network: Any) -> None:
+        """Lets barrier and allreduce reach other nodes. See ``_transport/lane.py``."""
+
+    def poll(self, spin: bool, /) -> bool:
+        """Whether what the lane awaits of other nodes has happened."""
 
     def hold(self) -> bool:
         """Keeps new calls off the lane until ``release``, and tells whether one is on it."""

@@ -13,6 +13,9 @@ from mpicoll._transport.wire import Leg, Wire, abandon, complete
 
 _DIGEST_BYTES = 8
 _DISAGREED = bytes(_DIGEST_BYTES)
+# Digests of the lane have this bit. Ranks on the lane that meet others leave it and come again.
+_LANE_BIT = 0x80
+_AGAIN = bytes([_LANE_BIT]).ljust(_DIGEST_BYTES, b"\0")
 
 _Join = Callable[[bytes, bytes, Merge], bytes]
 
@@ -58,6 +61,8 @@ class MpiTransport(HostTransport):
         for request in sent:
             if not request.Test():
                 yield from complete([request], self._peers)
+        if mine == _AGAIN:
+            return (yield from self.meet(digest, body, merge))
         return None if mine.startswith(_DISAGREED) else mine[_DIGEST_BYTES:]
 
     def exchange(self, sends: Parts, recvs: Parts) -> Steps[None]:
@@ -75,6 +80,8 @@ class MpiTransport(HostTransport):
 
 
 def _join(low: bytes, high: bytes, merge: Merge) -> bytes:
+    if (low[0] | high[0]) & _LANE_BIT:
+        return _AGAIN
     digest = low[:_DIGEST_BYTES]
     if digest == _DISAGREED or not high.startswith(digest):
         return _DISAGREED

@@ -27,7 +27,7 @@ class TwoLevelTransport(HostTransport):
 
     def __init__(self, local: ShmTransport, wire: Wire, topology: Topology) -> None:
         self.rank, self.size = wire.comm.Get_rank(), wire.comm.Get_size()
-        self._local, self._topology = local, topology
+        self.local, self._topology = local, topology
         self._flat = MpiTransport(wire, range(self.size))
         self._local_rank = {rank: index for index, rank in enumerate(topology.local)}
         self._strands = max(map(len, topology.nodes))
@@ -41,20 +41,20 @@ class TwoLevelTransport(HostTransport):
         }
 
     def meet(self, digest: int, body: bytes, merge: Merge) -> Steps[bytes | None]:
-        merged = yield from self._local.meet(digest, body, merge)
+        merged = yield from self.local.meet(digest, body, merge)
         news = b""
         if 0 in self._across:
             digest = 0 if merged is None else digest
             merged = yield from self._across[0].meet(digest, merged or b"", merge)
             news = b"" if merged is None else b"+" + merged
-        told = yield from self._local.meet(1, news, b"".join)
+        told = yield from self.local.meet(1, news, b"".join)
         return told[1:] if told else None
 
     def exchange(self, sends: Parts, recvs: Parts) -> Steps[None]:
         local = self._local_rank
         near = [{local[p]: side[p] for p in side if p in local} for side in (sends, recvs)]
         far = [{p: side[p] for p in side if p not in local} for side in (sends, recvs)]
-        return together(self._flat.exchange(*far), self._local.exchange(*near))
+        return together(self._flat.exchange(*far), self.local.exchange(*near))
 
     def broadcast(self, parts: Sequence[Array], root: int) -> Steps[None]:
         nbytes = sum(part.nbytes for part in parts)
@@ -63,19 +63,19 @@ class TwoLevelTransport(HostTransport):
         strands = [list(itertools.chain(*pieces[strand::count])) for strand in range(count)]
         node = self._topology.node_of[root]
         if node == self._topology.node:
-            yield from self._local.broadcast(parts, self._local_rank[root])
+            yield from self.local.broadcast(parts, self._local_rank[root])
         for strand, across in self._across.items():
             if strand < count:
                 yield from across.broadcast(strands[strand], node)
         if node != self._topology.node:
-            yield from self._local.allgather(None, self._by_holder(strands))
+            yield from self.local.allgather(None, self._by_holder(strands))
 
     def allgather(
         self, mine: Sequence[Array] | None, into: Sequence[Sequence[Array]]
     ) -> Steps[None]:
         """Strand ``s`` is the parts of each node's rank ``s``."""
         topology = self._topology
-        yield from self._local.allgather(mine, [into[rank] for rank in topology.local])
+        yield from self.local.allgather(mine, [into[rank] for rank in topology.local])
         strands = [
             [into[node[strand]] if strand < len(node) else () for node in topology.nodes]
             for strand in range(self._strands)
@@ -85,10 +85,10 @@ class TwoLevelTransport(HostTransport):
         for by_node in strands:
             del by_node[topology.node]
         remote = [list(itertools.chain(*by_node)) for by_node in strands]
-        yield from self._local.allgather(None, self._by_holder(remote))
+        yield from self.local.allgather(None, self._by_holder(remote))
 
     def reduce(self, fold: Fold, x: Array, out: Array | None, root: int | None) -> Steps[None]:
-        local, topology = self._local, self._topology
+        local, topology = self.local, self._topology
         total = np.empty_like(x) if out is None else out
         count = self._count(x.nbytes)
         edges = [len(x) * min(strand, count) // count for strand in range(self._strands + 1)]

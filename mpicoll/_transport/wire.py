@@ -61,12 +61,8 @@ class Wire:
 
         This cannot deadlock if one order of all the ranks' legs agrees with each of the lists.
         """
-        legs = [*recvs, *sends]
-        if len(legs) <= _WINDOW_MESSAGES and all(
-            [
-                len(parts) == 1 and 0 < parts[0].nbytes <= _CHUNK and parts[0].flags.c_contiguous
-                for _, parts in legs
-            ]
+        if len(sends) + len(recvs) <= _WINDOW_MESSAGES and all(
+            map(_is_one_message, [*sends, *recvs])
         ):
             return self._transfer_at_once(sends, recvs, tag)
         return self._transfer_in_turn(sends, recvs, tag)
@@ -124,8 +120,13 @@ def complete(requests: list[MPI.Request], peers: Sequence[int], moving: bool = T
         raise
 
 
-def abandon(requests: Iterable[MPI.Request]) -> None:
+def abandon(requests: Iterable[object]) -> None:
     _abandoned.extend(request for request in requests if request)
+
+
+def _is_one_message(leg: Leg) -> bool:
+    parts = leg[1]
+    return len(parts) == 1 and 0 < parts[0].nbytes <= _CHUNK and parts[0].flags.c_contiguous
 
 
 def _message(array: Array) -> tuple[Array, MPI.Datatype]:

@@ -6,11 +6,6 @@ namespace {
 // Up to this many bytes in all, it is quicker for a rank to read everything than to share the work.
 constexpr std::size_t whole_up_to = 64 << 10;
 
-// Where share `index` of `count` starts. Shares are whole cache lines.
-std::size_t share_start(std::size_t bytes, int index, int count) {
-    return std::min(round_up(bytes, line) / line * index / count * line, bytes);
-}
-
 // Each rank that wants the result folds all of it.
 void plan_whole(Node& node, Job& job, const Reducer& reducer, Span x, char* out, int root,
                 const std::vector<const char*>& inputs) {

@@ -17,6 +17,11 @@ struct Span {
     std::size_t bytes;
 };
 
+// Where share `index` of `count` starts. Shares are whole cache lines.
+inline std::size_t share_start(std::size_t bytes, int index, int count) {
+    return std::min(round_up(bytes, line) / line * index / count * line, bytes);
+}
+
 // The ranks' arrays, by rank, where all of them lie in arenas. Otherwise the lists are empty.
 struct InArenas {
     std::vector<const char*> inputs;

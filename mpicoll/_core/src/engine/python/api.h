@@ -17,6 +17,7 @@
 #include <utility>
 
 #include "engine/job.h"
+#include "engine/network.h"
 #include "engine/node.h"
 #include "engine/reductions.h"
 
@@ -59,6 +60,8 @@ PyObject* guarded(Body body) {
         return body();
     } catch (const Raised&) {
         return nullptr;
+    } catch (const MpiError& error) {
+        return PyErr_Format(PyExc_ConnectionError, "MPI failed with error code %d", error.code);
     } catch (const std::bad_alloc&) {
         return PyErr_NoMemory();
     }

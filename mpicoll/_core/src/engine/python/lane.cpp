@@ -28,11 +28,6 @@ InArena in_arena(const Slot& slot) {
     return place;
 }
 
-// Every rank reads every payload, so on a large node they must be shorter.
-std::size_t riding_limit(int size) {
-    return std::clamp<std::size_t>(65536 / size, line, payload_bytes);
-}
-
 }  // namespace
 
 bool Result::adopt(PyObject* out, const Plain& like) {
@@ -63,6 +58,7 @@ Lane::Lane(NodeObject::State& state, const LaneObject& owner)
       job(state.job),
       rank(node.rank),
       size(node.size),
+      world(size),
       riding(riding_limit(size)),
       owner_(owner) {}
 
@@ -129,7 +125,7 @@ void Lane::run_job() {
         WithoutGil released;
         job.run();
     }
-    if (!job.finished()) wait(true);
+    if (!job.finished()) wait(Awaiting::job);
 }
 
 void Lane::finish() {
@@ -152,19 +148,23 @@ void Lane::count() {
 
 void Lane::meet() {
     node.arrive();
-    if (!soon([this] { return node.all_arrived(); })) wait(false);
+    if (!soon([this] { return node.all_arrived(); })) wait(Awaiting::node);
 }
 
 bool Lane::mail_is_clear() const {
     return !PyList_GET_SIZE(owner_.started) && !PyList_GET_SIZE(owner_.unclaimed);
 }
 
-void Lane::wait(bool moving) {
-    owned(PyObject_CallOneArg(owner_.wait, moving ? Py_True : Py_False));
+void Lane::wait(Awaiting what) {
+    owned(PyObject_CallFunction(owner_.wait, "i", static_cast<int>(what)));
 }
 
 Owned lane_barrier(Lane& lane, Arguments) {
-    if (!lane.open(Digest(barrier_call))) return nullptr;
+    const Digest digest(barrier_call);
+    if (!lane.open(digest)) return nullptr;
+    if (lane.network &&
+        !lane.open_across(digest, nullptr, 0, [](char*, const char*, const char*) {}))
+        return nullptr;
     lane.count();
     return none();
 }
@@ -223,6 +223,19 @@ PyObject* release(PyObject* self, PyObject*) {
     Py_RETURN_NONE;
 }
 
+PyObject* connect(PyObject* self, PyObject* args) {
+    lane_of(self).connect(args);
+    Py_RETURN_NONE;
+}
+
+PyObject* poll(PyObject* self, PyObject* patient) {
+    Lane& lane = lane_of(self);
+    if (!lane.serving || !lane.awaited) raise(PyExc_RuntimeError, "the lane is not waiting");
+    const bool ready = patient == Py_True ? lane.soon(*lane.awaited) : (*lane.awaited)();
+    if (ready) lane.awaited = nullptr;
+    return PyBool_FromLong(ready);
+}
+
 PyObject* completed(PyObject* self, void*) {
     return PyLong_FromUnsignedLongLong(lane_of(self).completed);
 }
@@ -230,6 +243,8 @@ PyObject* completed(PyObject* self, void*) {
 PyObject* serving(PyObject* self, void*) { return Py_BuildValue("z", lane_of(self).serving); }
 
 PyMethodDef methods[] = {
+    {"connect", entry<connect>, METH_VARARGS, nullptr},
+    {"poll", entry<poll>, METH_O, nullptr},
     {"hold", hold, METH_NOARGS, nullptr},
     {"release", release, METH_NOARGS, nullptr},
     {},

@@ -1,4 +1,4 @@
-// The lane serves plain calls on one node without entering Python.
+// The lane serves plain calls without entering Python: many on one node, and a few across nodes.
 //
 // It is optimistic. A rank whose arguments are plain opens the call with a digest that has the lane
 // bit. If all ranks did so, and their digests and lengths agree, the call goes ahead. If not, each
@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "engine/network.h"
 #include "engine/python/api.h"
 #include "engine/spin.h"
 
@@ -81,6 +82,11 @@ inline std::size_t piece_start(std::size_t rows, int index, int count) {
     return rows / count * index + std::min<std::size_t>(index, rows % count);
 }
 
+// Every rank reads every payload, so on a large node they must be shorter.
+inline std::size_t riding_limit(int size) {
+    return std::clamp<std::size_t>(65536 / size, line, payload_bytes);
+}
+
 struct LaneObject;
 
 class Lane {
@@ -89,9 +95,20 @@ class Lane {
 
     Node& node;
     Job& job;
+    // On this node, and in all.
     const int rank, size;
-    // Inputs up to this size ride in the slot.
-    const std::size_t riding;
+    int world;
+    // Inputs up to the first size ride in the slot. Those past the second are not served.
+    std::size_t riding, longest = SIZE_MAX;
+
+    // There is a network if the communicator has other nodes.
+    std::unique_ptr<Network> network;
+    const Network::Ready* awaited = nullptr;
+    void connect(PyObject* args);
+    // Follows `open`. Tells whether the other nodes agree too, and if so merges the nodes' bodies.
+    bool open_across(const Digest& digest, char* body, std::size_t bytes,
+                     const Network::Merge& merge);
+    void allreduce_across(const Reducer& reducer, Span x, char* out);
 
     // Says in the slot where this rank's input is: riding, in its arena, or still to be sent.
     void offer(Span x, bool shareable = true, const char* out = nullptr);
@@ -133,8 +150,10 @@ class Lane {
     bool opened = false, sent = false;
 
   private:
+    enum class Awaiting { node, job, nodes, transfer };
+
     void meet();
-    void wait(bool moving);
+    void wait(Awaiting what);
 
     const LaneObject& owner_;
     InArenas arrays_;

@@ -62,7 +62,7 @@ class Operand {
             // Only where no result can overflow, which Python's ints must never do unnoticed.
             int overflow;
             const long long value = PyLong_AsLongLongAndOverflow(object, &overflow);
-            const long long most = INT64_MAX / lane.size;
+            const long long most = INT64_MAX / lane.world;
             if (overflow || value > most || value < -most || op == static_cast<int>(Op::prod))
                 return false;
             kind_ = Kind::integer, kind = 'i', set(value);
@@ -98,7 +98,7 @@ class Operand {
 };
 
 Reducer reducer_for(const Lane& lane, int op, int kernel) {
-    return Reducer(kernel, op == mean ? lane.size : 1);
+    return Reducer(kernel, op == mean ? lane.world : 1);
 }
 
 // Folds part of what rode in the slots of the first `count` ranks.
@@ -112,17 +112,60 @@ void fold_slots(Lane& lane, const Reducer& reducer, char* out, std::size_t start
     }
 }
 
+// A stretch of a rank's input that has one kernel.
+struct Section {
+    int kernel;
+    std::size_t start, bytes;
+};
+
+// Follows `open` where there are other nodes. False, with `out` untouched, if they do not agree.
+template <class Sections>
+bool allreduce_across(Lane& lane, const Digest& digest, int op, const Sections& sections, Span x,
+                      char* out) {
+    const bool rides = x.bytes <= lane.riding;
+    alignas(line) char body[payload_bytes];
+    for (const Section& each : sections)
+        if (rides && lane.rank == 0)
+            fold_slots(lane, Reducer(each.kernel), body + each.start, each.start, each.bytes,
+                       lane.size);
+    const auto merge = [&](char* into, const char* low, const char* high) {
+        for (const Section& each : sections) {
+            const char* pair[] = {low + each.start, high + each.start};
+            if (rides) Reducer(each.kernel)(into + each.start, pair, 2, each.bytes);
+        }
+    };
+    if (!lane.open_across(digest, body, rides ? x.bytes : 0, std::cref(merge))) return false;
+    for (const auto& [kernel, start, bytes] : sections) {
+        if (!rides) lane.allreduce_across(Reducer(kernel), {x.data + start, bytes}, out + start);
+        const char* total = (rides ? body : out) + start;
+        reducer_for(lane, op, kernel)(out + start, &total, 1, bytes);
+    }
+    return true;
+}
+
 Owned reduce(Lane& lane, PyObject* x_object, int op, PyObject* out, int root) {
     const bool wanted = root == everyone || root == lane.rank;
     Operand operand;
     if (!operand.read(lane, op, x_object, out, wanted)) return nullptr;
     const Span x{operand.input(), operand.x.bytes};
     char* output = wanted ? operand.output() : nullptr;
-    lane.offer(x, true, root == everyone ? output : nullptr);
-    if (!lane.open(Digest(reduce_call) << (op | root * 16LL) << operand.digest)) return nullptr;
+    if (x.bytes > lane.longest) return nullptr;
+    lane.offer(x, !lane.network, root == everyone ? output : nullptr);
+    const Digest digest = Digest(reduce_call) << (op | root * 16LL) << operand.digest;
+    if (!lane.open(digest)) return nullptr;
 
     const Reducer reducer = reducer_for(lane, op, operand.kernel);
-    if (x.bytes <= lane.riding) {
+    if (lane.network) {
+        const Section whole[] = {{operand.kernel, 0, x.bytes}};
+        try {
+            if (!allreduce_across(lane, digest, op, whole, x, output)) return nullptr;
+        } catch (...) {  // MPI may still be using both arrays, so they are never freed.
+            Py_INCREF(x_object);
+            Py_XINCREF(operand.result.object.get());
+            throw;
+        }
+        lane.count();
+    } else if (x.bytes <= lane.riding) {
         if (wanted) fold_slots(lane, reducer, output, 0, x.bytes, lane.size);
         lane.count();
     } else {
@@ -149,10 +192,6 @@ bool digest_key(Digest& digest, PyObject* key) {
 Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
     if (given(outs) && (!PyDict_CheckExact(outs) || PyDict_GET_SIZE(outs) != PyDict_GET_SIZE(dict)))
         return nullptr;
-    struct Section {
-        int kernel;
-        std::size_t start, bytes;
-    };
     std::vector<Section> sections;
     const auto section_of = [&](int kernel) -> Section& {
         for (Section& section : sections)
@@ -187,9 +226,13 @@ Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
         std::memcpy(packed + operands[i].packed_at, operands[i].input(), operands[i].x.bytes);
     }
 
+    if (total > lane.longest) return nullptr;
     lane.offer({packed, total});
     if (!lane.open(digest)) return nullptr;
+    if (lane.network && !allreduce_across(lane, digest, op, sections, {packed, total}, packed))
+        return nullptr;
     for (const auto& [kernel, start, bytes] : sections) {
+        if (lane.network) break;
         const Reducer reducer = reducer_for(lane, op, kernel);
         if (total <= lane.riding) {
             fold_slots(lane, reducer, packed + start, start, bytes, lane.size);

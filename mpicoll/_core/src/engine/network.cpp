@@ -1,0 +1,143 @@
+#include "engine/network.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "engine/ring.h"
+
+namespace mpicoll {
+namespace {
+
+// Tells ranks on the general path that some were on the lane, and will come again.
+constexpr char again[8] = {'\x80'};
+constexpr std::size_t digest_bytes = sizeof again;
+
+// Halving saves bytes only in later rounds. In the last it saves just half of the arithmetic.
+constexpr std::size_t halve_from = 32 << 10, halve_last_from = 1 << 20;
+
+void check(int code) {
+    if (code) throw MpiError{code};
+}
+
+}  // namespace
+
+bool Network::meet(std::uint64_t digest, char* body, std::size_t bytes, const Merge& merge) {
+    mine_.resize(digest_bytes + bytes);
+    for (std::size_t i = 0; i < digest_bytes; ++i)
+        mine_[i] = static_cast<char>(digest >> (56 - 8 * i));
+    std::copy_n(body, bytes, mine_.data() + digest_bytes);
+    const auto agreed = [&] { return std::memcmp(mine_.data(), again, digest_bytes) != 0; };
+    const auto join = [&](bool above) {
+        if (theirs_.size() != mine_.size() ||
+            std::memcmp(mine_.data(), theirs_.data(), digest_bytes))
+            return mine_.assign(again, again + digest_bytes);
+        char *own = mine_.data() + digest_bytes, *other = theirs_.data() + digest_bytes;
+        if (agreed()) merge(own, above ? own : other, above ? other : own);
+    };
+    const auto tell = [&](int peer, bool listen) {
+        Handle request = 0;
+        check(mpi_.isend(mine_.data(), static_cast<int>(mine_.size()), mpi_.byte, peer,
+                         mpi_.meet_tag, mpi_.comm, &request));
+        if (listen) hear(peer);
+        await_([&] { return done(request); }, true);
+    };
+
+    if (schedule_.host >= 0) {
+        tell(schedule_.host, true);
+        mine_.swap(theirs_);
+    } else {
+        if (schedule_.guest >= 0) hear(schedule_.guest), join(true);
+        for (const Partner& partner : schedule_.partners)
+            tell(partner.rank, true), join(partner.above);
+        if (schedule_.guest >= 0) tell(schedule_.guest, false);
+    }
+    if (agreed()) std::copy_n(mine_.data() + digest_bytes, bytes, body);
+    return agreed();
+}
+
+void Network::hear(int peer) {
+    Handle message = 0, request = 0;
+    Status status;
+    await_(
+        [&] {
+            int found = 0;
+            check(mpi_.improbe(peer, mpi_.meet_tag, mpi_.comm, &found, &message, &status));
+            return found != 0;
+        },
+        false);
+    int count = 0;
+    check(mpi_.get_count(&status, mpi_.byte, &count));
+    theirs_.resize(count);
+    check(mpi_.imrecv(theirs_.data(), count, mpi_.byte, &message, &request));
+    await_([&] { return done(request); }, true);
+}
+
+void Network::allreduce(const Reducer& reducer, const char* x, char* out, std::size_t bytes) {
+    if (schedule_.host >= 0) {
+        swap(schedule_.host, x, bytes, nullptr, 0);
+        return swap(schedule_.host, nullptr, 0, out, bytes);
+    }
+    if (scratch_.size() < bytes) scratch_.resize(bytes);
+    if (schedule_.guest < 0) return halve(reducer, 0, x, out, bytes);
+    swap(schedule_.guest, nullptr, 0, scratch_.data(), bytes);
+    const char* pair[] = {x, scratch_.data()};
+    reducer(out, pair, 2, bytes);
+    halve(reducer, 0, out, out, bytes);
+    swap(schedule_.guest, out, bytes, nullptr, 0);
+}
+
+// Swaps halves with this round's partner, reduces the half that it keeps with the later partners,
+// and swaps the results. A short array is swapped whole.
+void Network::halve(const Reducer& reducer, std::size_t round, const char* x, char* out,
+                    std::size_t bytes) {
+    if (round == schedule_.partners.size()) return reducer(out, &x, 1, bytes);
+    const auto [peer, above] = schedule_.partners[round];
+    const bool last = round + 1 == schedule_.partners.size();
+    const bool whole = bytes < (last ? halve_last_from : halve_from);
+    const std::size_t middle = round_up(bytes / 2, line);
+    const std::size_t kept_at = whole || above ? 0 : middle,
+                      given_at = whole || !above ? 0 : middle;
+    const std::size_t kept = whole ? bytes : above ? middle : bytes - middle;
+    const std::size_t given = whole ? bytes : bytes - kept;
+
+    swap(peer, x + given_at, given, scratch_.data(), kept);
+    const char* pair[] = {x + kept_at, scratch_.data()};
+    if (!above) std::swap(pair[0], pair[1]);
+    reducer(out + kept_at, pair, 2, kept);
+    halve(reducer, round + 1, out + kept_at, out + kept_at, kept);
+    if (!whole) swap(peer, out + kept_at, kept, out + given_at, given);
+}
+
+void Network::swap(int peer, const char* sent, std::size_t sent_bytes, char* room,
+                   std::size_t room_bytes) {
+    Handle sending = 0, receiving = 0;
+    bool has_sent = !sent_bytes, has_received = !room_bytes;
+    const int tag = mpi_.data_tag;
+    if (room_bytes)
+        check(mpi_.irecv(room, static_cast<int>(room_bytes), mpi_.byte, peer, tag, mpi_.comm,
+                         &receiving));
+    try {
+        if (sent_bytes)
+            check(mpi_.isend(sent, static_cast<int>(sent_bytes), mpi_.byte, peer, tag, mpi_.comm,
+                             &sending));
+        await_(
+            [&] {
+                has_received = has_received || done(receiving);
+                has_sent = has_sent || done(sending);
+                return has_sent && has_received;
+            },
+            true);
+    } catch (...) {
+        if (!has_received) mpi_.cancel(&receiving);
+        throw;
+    }
+}
+
+bool Network::done(Handle& request) {
+    int complete = 0;
+    Status status;
+    check(mpi_.test(&request, &complete, &status));
+    return complete != 0;
+}
+
+}  // namespace mpicoll

@@ -1,0 +1,76 @@
+// The lane's way between nodes: meetings and allreduce among one rank of each node.
+//
+// It calls the MPI library that mpi4py has loaded, through addresses, so the engine links none.
+// The schedule and the messages of a meeting are those of _transport/mpi.py, which tells them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "engine/fold.h"
+
+namespace mpicoll {
+
+// A handle is an int in some MPIs and a pointer in others. Either fits here, and is passed alike.
+using Handle = std::uintptr_t;
+
+struct Mpi {
+    int (*isend)(const void*, int, Handle, int, int, Handle, Handle*);
+    int (*irecv)(void*, int, Handle, int, int, Handle, Handle*);
+    int (*improbe)(int, int, Handle, int*, Handle*, void*);
+    int (*get_count)(const void*, Handle, int*);
+    int (*imrecv)(void*, int, Handle, Handle*, Handle*);
+    int (*test)(Handle*, int*, void*);
+    int (*cancel)(Handle*);
+    Handle comm, byte;
+    int meet_tag, data_tag;
+};
+
+struct MpiError {
+    int code;
+};
+
+class Network {
+  public:
+    struct Partner {
+        int rank;
+        bool above;
+    };
+    struct Schedule {
+        int host, guest;  // -1 for none.
+        std::vector<Partner> partners;
+    };
+    using Ready = std::function<bool()>;
+    // Returns once `ready()` has been true, or throws. After that, MPI may still use the buffers.
+    using Await = std::function<void(const Ready& ready, bool moving)>;
+    using Merge = std::function<void(char* out, const char* low, const char* high)>;
+
+    Network(const Mpi& mpi, Schedule schedule, Await await)
+        : mpi_(mpi), schedule_(std::move(schedule)), await_(std::move(await)) {}
+
+    // Merges the ranks' bodies in place, if all are on the lane with this digest.
+    bool meet(std::uint64_t digest, char* body, std::size_t bytes, const Merge& merge);
+    // `out` may be `x`.
+    void allreduce(const Reducer& reducer, const char* x, char* out, std::size_t bytes);
+
+  private:
+    struct alignas(16) Status {
+        char fields[128];
+    };
+
+    void hear(int peer);
+    void halve(const Reducer& reducer, std::size_t round, const char* x, char* out,
+               std::size_t bytes);
+    void swap(int peer, const char* sent, std::size_t sent_bytes, char* room,
+              std::size_t room_bytes);
+    bool done(Handle& request);
+
+    const Mpi mpi_;
+    const Schedule schedule_;
+    const Await await_;
+    std::vector<char> mine_, theirs_, scratch_;
+};
+
+}  // namespace mpicoll
