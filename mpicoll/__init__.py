@@ -43,11 +43,11 @@ __all__ = [
     "wait_any",
 ]
 
+__version__ = "0.1.0"
+
 
 def __getattr__(name: str) -> object:
     """Loads on first use what many programs never need."""
     if name in ("io", "nccl", "params"):
         return _importlib.import_module(f"{__name__}.{name}")
-    if name == "__version__":
-        return _importlib.import_module("importlib.metadata").version(__name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

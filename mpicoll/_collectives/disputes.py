@@ -124,7 +124,7 @@ def _first_difference(statements: Sequence[Statement]) -> str:
     if len({statement.call for statement in statements}) == 1:
         for terms in zip(*(statement.terms for statement in statements), strict=False):
             if len(set(terms)) > 1:
-                return terms[0][0]
+                return str(terms[0][0])
     return "call"
 
 

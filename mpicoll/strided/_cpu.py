@@ -41,7 +41,7 @@ def join(
     """Fills ``dst`` with parts that do not overlap it. ``total`` is the bytes of a larger whole."""
     if has_holes(dst.dtype):
         # Bytes between fields may be someone else's, as in the view records[["x", "z"]].
-        for name in dst.dtype.names:
+        for name in dst.dtype.names or ():
             join(dst[name], [part[name] for part in parts], axis, 0)
         return
     if not dst.ndim:

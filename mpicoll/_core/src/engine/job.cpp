@@ -61,7 +61,14 @@ void Job::copy(const LocalCopy& copy, std::ptrdiff_t dst_shift, std::ptrdiff_t s
     for (std::size_t axis = 1; axis < copy.shape.size(); ++axis) row *= copy.shape[axis];
     const bool outermost = static_cast<std::size_t>(std::min(std::abs(copy.dst_strides[0]),
                                                              std::abs(copy.src_strides[0]))) >= row;
-    const auto step = std::max<std::ptrdiff_t>(4 * usual_step / row, outermost ? 1 : least_rows);
+    // Items that lie apart cost a cache line each. Copies of neighbouring faces of a block share
+    // those lines, and find them still cached if their steps are short.
+    const std::size_t apart =
+        std::max(std::abs(copy.dst_strides.back()), std::abs(copy.src_strides.back()));
+    const std::size_t touched =
+        row / copy.itemsize * std::max(copy.itemsize, std::min(apart, line));
+    const auto step = std::max<std::ptrdiff_t>((outermost ? 1 : 4) * usual_step / touched,
+                                               outermost ? 1 : least_rows);
     boxes_.push_back({&copy, dst, src, copy.shape[0], step});
     ++unfinished_;
 }

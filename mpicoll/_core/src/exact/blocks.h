@@ -11,12 +11,12 @@ enum class Element { kReal, kComplex, kSigned, kUnsigned };
 
 // Contiguous, aligned elements whose components have 8 bytes.
 struct Run {
-  Element element;
-  const void* data;
+    Element element;
+    const void* data;
 };
 
 struct Sum {
-  Accumulator real, imaginary;
+    Accumulator real, imaginary;
 };
 
 // Both need the default floating-point environment.

@@ -23,9 +23,9 @@ constexpr int kMostLevels = 8;
 
 // Bounds on exponent fields: from above on all, from below on those of values that are not zero.
 struct Exponents {
-  int least, greatest;
+    int least, greatest;
 
-  bool all_zero() const { return least > greatest; }
+    bool all_zero() const { return least > greatest; }
 };
 
 // Sets totals[level] to the wrapping sum of the bits of value + constants[level]. For products,
@@ -34,11 +34,11 @@ using Split = void (*)(const double* x, const double* y, std::size_t count, int 
                        const double* constants, std::uint64_t* totals);
 
 struct Kernels {
-  const char* name;
-  Exponents (*scan)(const double* x, std::size_t count);
-  Split split_terms;
-  Split split_products;  // null without a fused multiply-add
-  int most_levels;       // past this, adding terms one by one is faster
+    const char* name;
+    Exponents (*scan)(const double* x, std::size_t count);
+    Split split_terms;
+    Split split_products;  // null without a fused multiply-add
+    int most_levels;       // past this, adding terms one by one is faster
 };
 
 // Those that this processor can run, fastest first.

@@ -13,56 +13,56 @@ namespace {
 constexpr char kWatchdog[] = "mpicoll.watchdog";
 
 PyObject* no_thread(const std::exception& error) {
-  return PyErr_Format(PyExc_OSError, "mpicoll cannot start a thread: %s", error.what());
+    return PyErr_Format(PyExc_OSError, "mpicoll cannot start a thread: %s", error.what());
 }
 
 PyObject* arm(PyObject*, PyObject* args) {
-  double seconds;
-  const char* message;
-  int status;
-  if (!PyArg_ParseTuple(args, "dyi", &seconds, &message, &status)) return nullptr;
-  try {
-    return PyCapsule_New(new mpicoll::Watchdog(seconds, message, status), kWatchdog, nullptr);
-  } catch (const std::exception& error) {
-    return no_thread(error);
-  }
+    double seconds;
+    const char* message;
+    int status;
+    if (!PyArg_ParseTuple(args, "dyi", &seconds, &message, &status)) return nullptr;
+    try {
+        return PyCapsule_New(new mpicoll::Watchdog(seconds, message, status), kWatchdog, nullptr);
+    } catch (const std::exception& error) {
+        return no_thread(error);
+    }
 }
 
 PyObject* disarm(PyObject*, PyObject* capsule) {
-  auto* watchdog = static_cast<mpicoll::Watchdog*>(PyCapsule_GetPointer(capsule, kWatchdog));
-  if (watchdog == nullptr) return nullptr;
-  PyCapsule_SetName(capsule, "mpicoll.disarmed");
-  delete watchdog;
-  Py_RETURN_NONE;
+    auto* watchdog = static_cast<mpicoll::Watchdog*>(PyCapsule_GetPointer(capsule, kWatchdog));
+    if (watchdog == nullptr) return nullptr;
+    PyCapsule_SetName(capsule, "mpicoll.disarmed");
+    delete watchdog;
+    Py_RETURN_NONE;
 }
 
 PyObject* watch_lifeline(PyObject*, PyObject* args) {
-  int fd;
-  const char* lost;
-  if (!PyArg_ParseTuple(args, "iy", &fd, &lost)) return nullptr;
-  try {
-    mpicoll::watch_lifeline(fd, lost);
-  } catch (const std::exception& error) {
-    return no_thread(error);
-  }
-  Py_RETURN_NONE;
+    int fd;
+    const char* lost;
+    if (!PyArg_ParseTuple(args, "iy", &fd, &lost)) return nullptr;
+    try {
+        mpicoll::watch_lifeline(fd, lost);
+    } catch (const std::exception& error) {
+        return no_thread(error);
+    }
+    Py_RETURN_NONE;
 }
 
 PyObject* relay(PyObject*, PyObject* args) {
-  int client, server;
-  const char *from, *to;
-  if (!PyArg_ParseTuple(args, "iiyy", &client, &server, &from, &to)) return nullptr;
-  try {
-    mpicoll::relay(client, server, from, to);
-  } catch (const std::exception& error) {
-    return no_thread(error);
-  }
-  Py_RETURN_NONE;
+    int client, server;
+    const char *from, *to;
+    if (!PyArg_ParseTuple(args, "iiyy", &client, &server, &from, &to)) return nullptr;
+    try {
+        mpicoll::relay(client, server, from, to);
+    } catch (const std::exception& error) {
+        return no_thread(error);
+    }
+    Py_RETURN_NONE;
 }
 
 PyObject* set_exit_hook(PyObject*, PyObject* hook) {
-  if (!mpicoll::set_exit_hook(hook)) return nullptr;
-  Py_RETURN_NONE;
+    if (!mpicoll::set_exit_hook(hook)) return nullptr;
+    Py_RETURN_NONE;
 }
 
 PyMethodDef methods[] = {

@@ -15,54 +15,54 @@ namespace {
 constexpr double kLongestSeconds = 1e9;  // more would overflow the clock's nanoseconds
 
 [[noreturn]] void end_process(const std::string& message, int status) {
-  // A full pipe must not keep the process alive.
-  std::thread([status] {
-    std::this_thread::sleep_for(std::chrono::seconds(1));
+    // A full pipe must not keep the process alive.
+    std::thread([status] {
+        std::this_thread::sleep_for(std::chrono::seconds(1));
+        _exit(status);
+    }).detach();
+    [[maybe_unused]] ssize_t written = write(STDERR_FILENO, message.data(), message.size());
     _exit(status);
-  }).detach();
-  [[maybe_unused]] ssize_t written = write(STDERR_FILENO, message.data(), message.size());
-  _exit(status);
 }
 
 std::string read_to_end(int fd) {
-  std::string text;
-  for (char buffer[512];;) {
-    ssize_t count = read(fd, buffer, sizeof buffer);
-    if (count > 0) {
-      text.append(buffer, static_cast<size_t>(count));
-    } else if (count == 0 || errno != EINTR) {
-      return text;
+    std::string text;
+    for (char buffer[512];;) {
+        ssize_t count = read(fd, buffer, sizeof buffer);
+        if (count > 0) {
+            text.append(buffer, static_cast<size_t>(count));
+        } else if (count == 0 || errno != EINTR) {
+            return text;
+        }
     }
-  }
 }
 
 }  // namespace
 
 Watchdog::Watchdog(double seconds, std::string message, int status) {
-  std::chrono::duration<double> limit(std::min(seconds, kLongestSeconds));
-  thread_ = start_deaf([this, limit, status, message = std::move(message)] {
-    std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, limit, [this] { return cancelled_; })) {
-      end_process(message, status);
-    }
-  });
+    std::chrono::duration<double> limit(std::min(seconds, kLongestSeconds));
+    thread_ = start_deaf([this, limit, status, message = std::move(message)] {
+        std::unique_lock lock(mutex_);
+        if (!changed_.wait_for(lock, limit, [this] { return cancelled_; })) {
+            end_process(message, status);
+        }
+    });
 }
 
 Watchdog::~Watchdog() {
-  {
-    std::lock_guard lock(mutex_);
-    cancelled_ = true;
-  }
-  changed_.notify_one();
-  thread_.join();
+    {
+        std::lock_guard lock(mutex_);
+        cancelled_ = true;
+    }
+    changed_.notify_one();
+    thread_.join();
 }
 
 void watch_lifeline(int fd, std::string lost) {
-  start_deaf([fd, lost = std::move(lost)] {
-    std::string verdict = read_to_end(fd);
-    if (verdict.empty()) end_process(lost, 1);
-    if (verdict[0] != 0) end_process(verdict.substr(1), static_cast<unsigned char>(verdict[0]));
-  }).detach();
+    start_deaf([fd, lost = std::move(lost)] {
+        std::string verdict = read_to_end(fd);
+        if (verdict.empty()) end_process(lost, 1);
+        if (verdict[0] != 0) end_process(verdict.substr(1), static_cast<unsigned char>(verdict[0]));
+    }).detach();
 }
 
 }  // namespace mpicoll

@@ -10,15 +10,15 @@ namespace mpicoll {
 
 // Writes `message` to stderr and exits with `status`, unless destroyed within `seconds`.
 class Watchdog {
- public:
-  Watchdog(double seconds, std::string message, int status);
-  ~Watchdog();
+  public:
+    Watchdog(double seconds, std::string message, int status);
+    ~Watchdog();
 
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  bool cancelled_ = false;
-  std::thread thread_;
+  private:
+    std::mutex mutex_;
+    std::condition_variable changed_;
+    bool cancelled_ = false;
+    std::thread thread_;
 };
 
 // Waits, in the background, for one verdict on the socket `fd`: a status byte and then

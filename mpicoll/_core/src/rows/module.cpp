@@ -17,7 +17,7 @@ using mpicoll::Rows;
 constexpr std::size_t least_bytes_without_gil = 64 << 10;
 
 class WithoutGil {
-public:
+  public:
     explicit WithoutGil(std::size_t bytes)
         : state_(bytes >= least_bytes_without_gil ? PyEval_SaveThread() : nullptr) {}
     WithoutGil(const WithoutGil&) = delete;
@@ -25,7 +25,7 @@ public:
         if (state_) PyEval_RestoreThread(state_);
     }
 
-private:
+  private:
     PyThreadState* state_;
 };
 

@@ -13,8 +13,8 @@ constexpr std::size_t kLongestNumber = 2048;
 enum class Verdict { kGood, kNotANumber, kNotWhole, kOutOfRange };
 
 struct Integer {
-  std::uint64_t magnitude = 0;
-  bool negative = false;
+    std::uint64_t magnitude = 0;
+    bool negative = false;
 };
 
 constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
@@ -22,21 +22,21 @@ constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
 // Reads the likes of -12.75 from the start of the text, and gives where they end, or null. Up to 15
 // digits and their power of ten are both exact as doubles, so one division rounds correctly.
 inline const char* read_short_real(const char* at, const char* end, char point, double& value) {
-  constexpr int kMostDigits = 15;
-  static constexpr double kPowers[kMostDigits + 1] = {1e0, 1e1, 1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
-                                                      1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15};
-  if (end - at <= kMostDigits + 1) return nullptr;
-  const bool negative = *at == '-';
-  const char* const first = at += negative;
-  const char* const last = first + kMostDigits;
-  std::int64_t digits = 0, scale = 0;
-  for (; at < last && is_digit(*at); ++at) digits = digits * 10 + (*at - '0');
-  if (at == first || at == last) return nullptr;
-  if (*at == point) {
-    for (++at; at < last && is_digit(*at); ++at, ++scale) digits = digits * 10 + (*at - '0');
-  }
-  value = static_cast<double>(digits) / kPowers[scale] * (1 - 2 * negative);
-  return at;
+    constexpr int kMostDigits = 15;
+    static constexpr double kPowers[kMostDigits + 1] = {
+        1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15};
+    if (end - at <= kMostDigits + 1) return nullptr;
+    const bool negative = *at == '-';
+    const char* const first = at += negative;
+    const char* const last = first + kMostDigits;
+    std::int64_t digits = 0, scale = 0;
+    for (; at < last && is_digit(*at); ++at) digits = digits * 10 + (*at - '0');
+    if (at == first || at == last) return nullptr;
+    if (*at == point) {
+        for (++at; at < last && is_digit(*at); ++at, ++scale) digits = digits * 10 + (*at - '0');
+    }
+    value = static_cast<double>(digits) / kPowers[scale] * (1 - 2 * negative);
+    return at;
 }
 
 // Correctly rounded. Besides C's forms it takes quotes, Fortran's 1.0D+00 and 1.0+100, and
