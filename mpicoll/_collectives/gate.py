@@ -163,7 +163,7 @@ class Gate:
         """Finishes the calls that have been started, and tells any rank that waits for this one."""
         if self.closed:
             return
-        self._take(how)
+        self._take("close")
         try:
             if not reported:
                 self._drain()

@@ -125,8 +125,8 @@ def reduce_scatter(call: Call, x: Any, op: Any, axis: Any, sizes: Any, out: Any)
     return value.result()
 
 
-# Between nodes there is no lane, and reading arguments in Python takes longer than a message does.
-# These two serve the commonest calls with less of it. Ranks may mix them with `_reduce`.
+# Reading arguments in Python takes longer than a message does. These two serve the commonest calls
+# with less of it, where they are started or there is no lane. Ranks may mix them with `_reduce`.
 
 
 @lru_cache(maxsize=256)

@@ -16,7 +16,10 @@ from mpicoll.errors import Error
 
 
 class Wait:
-    """What a thread does between two polls of a call. The deadline runs from its creation."""
+    """What a thread does between two polls of a call.
+
+    The deadline runs from its creation, and anew whenever data has moved.
+    """
 
     def __init__(self, group: Group, call: Call, timeout: float | None) -> None:
         self._group, self._name = group, call.name
@@ -28,6 +31,8 @@ class Wait:
         now = time.monotonic()
         if waiting is not self._waiting:
             self._waiting, self._since = waiting, now
+            if waiting.moving:
+                self._watch.began = now
         self._watch.check(waiting, now)
         return now - self._since
 

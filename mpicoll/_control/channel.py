@@ -15,7 +15,7 @@ from mpi4py import MPI
 
 from mpicoll import _places
 
-_SERVICE_PERIOD = 0.02  # Seconds between the service thread's looks at the channels.
+_SERVICE_PERIOD = 0.1  # Seconds between looks at the channels. Each one disturbs a busy core.
 _DEPARTURES_KEPT = 1024
 _MOST_TOLD_UNASKED = 64
 _NEW_WATCHES = 32  # At one time, so that a wait on thousands of ranks floods nobody.

@@ -34,8 +34,8 @@ class Watch:
         self._group, self._call, self._number, self._raised = group, call, number, raised
         self._title = call if number is None else f"{call} (collective {number})"
         self._timeout = math.inf if timeout is None else timeout
-        self._began = time.monotonic()
-        self._next = self._began + min(_QUIET, self._timeout)
+        self.began = time.monotonic()
+        self._next = self.began + min(_QUIET, self._timeout)
         self._stagger = 0 if number is None else _STAGGER * math.log2(1 + group.rank)
         self._warned = False
         self._doomed: tuple[Waiting, float] | None = None
@@ -45,7 +45,7 @@ class Watch:
         if now < self._next:
             return
         self._next = now + _PERIOD
-        group, waited = self._group, now - self._began
+        group, waited = self._group, now - self.began
         group.watch(waiting.peers)
         group.channel.serve()
         if self._raised and self._number is not None and waited > _ANNOUNCE_AFTER:
