@@ -9,7 +9,8 @@ PACKAGE = jobs.ROOT / "mpicoll"
 
 # From the bottom up. A part may import only from earlier lines.
 LAYERS = [
-    "errors _arrays _core _cores _pieces _places _ranks _wildcard",
+    "errors _core _cores _pieces _places _ranks _wildcard",
+    "_arrays",
     "_exact _launch _layout _pacing _trace",
     "_handles strided",
     "_transport",

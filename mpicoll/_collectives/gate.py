@@ -32,7 +32,7 @@ from mpicoll._transport.post import NodePost
 from mpicoll._transport.shm import ShmTransport
 from mpicoll._transport.steps import Steps
 from mpicoll._transport.topology import Topology
-from mpicoll._transport.wire import Wire, abandon
+from mpicoll._transport.wire import Wire, abandon, free
 from mpicoll.errors import Error
 
 Operation = Callable[..., Steps[Any]]
@@ -317,9 +317,8 @@ class Gate:
             self._device.close(failed)
         # After a failure, messages may be in flight that a recycled communicator would receive.
         if not failed:
-            self.wire.comm.Free()
-            if self.public:
-                self.public.Free()
+            free(self.wire.comm)
+            free(self.public)
 
 
 def _involves_peers(task: queue.Task) -> bool:

@@ -1,5 +1,6 @@
 """Bytes and arrays as MPI point-to-point messages, none of which ever blocks."""
 
+import contextlib
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -118,6 +119,13 @@ def complete(requests: list[MPI.Request], peers: Sequence[int], moving: bool = T
     except BaseException:
         abandon(requests)
         raise
+
+
+def free(comm: MPI.Comm) -> None:
+    """Frees a communicator, unless it holds a message that nobody received, as MPICH demands."""
+    with contextlib.suppress(MPI.Exception):  # One can still arrive in between.
+        if comm and not comm.Iprobe():
+            comm.Free()
 
 
 def abandon(requests: Iterable[object]) -> None:

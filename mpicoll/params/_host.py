@@ -14,6 +14,7 @@ from mpi4py import MPI
 
 from mpicoll import _ranks
 from mpicoll._arrays import Array
+from mpicoll._transport.wire import free
 from mpicoll.errors import CommTimeout, Error, MismatchError, PeerError
 from mpicoll.params import _tuning, _waiting, _wire
 from mpicoll.params._holdings import Holdings
@@ -295,6 +296,6 @@ class Host:
             if not self._listener.Test():
                 self._listener.Cancel()
                 self._listener.Wait()
-            self._listener.Free()
+            free(self._listener)
         finally:
             self.finished = True

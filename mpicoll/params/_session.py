@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from mpi4py import MPI
 
 from mpicoll._launch import hooks
+from mpicoll._transport.wire import free
 from mpicoll.errors import Error, PeerError
 from mpicoll.params import _checkpoint, _tuning, _waiting
 from mpicoll.params._client import Client
@@ -105,7 +106,7 @@ class Session:
             self._hosts.close()
         # MPI could hand a message that nobody received to the next communicator that it makes.
         if (host is None or host.tidy) and (self.client is None or self.client.failure is None):
-            self._mpi.Free()
+            free(self._mpi)
 
     def _run(self, client: Client) -> None:
         """Keeps transfers and this rank's host going while the user's threads do other things."""
