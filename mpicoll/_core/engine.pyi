@@ -83,7 +83,7 @@ class Lane:
         """The name of the call that is on the lane."""
 
     def connect(self, *network: Any) -> None:
-        """Lets barrier and allreduce reach other nodes. See ``_transport/lane.py``."""
+        """Lets some calls reach other nodes. See ``_transport/lane.py``."""
 
     def poll(self, spin: bool, /) -> bool:
         """Whether what the lane awaits of other nodes has happened."""

@@ -20,7 +20,7 @@ _ON_ONE_NODE = (
     *("broadcast", "scatter", "allgather", "gather", "alltoall"),
     *("argmax", "argmin", "send", "recv", "sendrecv"),
 )
-_ACROSS_NODES = ("barrier", "allreduce")
+_ACROSS_NODES = ("barrier", "allreduce", "broadcast", "allgather")
 _FUNCTIONS = ("Isend", "Irecv", "Improbe", "Get_count", "Imrecv", "Test", "Cancel")
 _NODE, _JOB, _NODES, _TRANSFER = range(4)  # What the lane can wait for.
 
@@ -68,7 +68,7 @@ class LaneOver:
             _addresses(),
             *(wire.comm.handle, MPI.BYTE.handle, wire.meet_tag, wire.data_tag),
             (host, guest, partners),
-            *(sum(map(len, nodes)), max(map(len, nodes)), even),
+            *(rank, sum(map(len, nodes)), max(map(len, nodes)), even),
         )
 
 

@@ -71,3 +71,25 @@ def test_a_rank_on_another_node_that_stays_away_is_named(spread, meet):
             spread.allreduce(np.ones(2))
         assert caught.value.missing == [SIZE - 1]
     meet()
+
+
+@pytest.mark.parametrize("shape", [(0, 2), (1,), (8,), (9,), (3, 171), (8192,), (8193,)])
+def test_broadcast_and_allgather(spread, shape):
+    xs = [noise(rank, np.prod(shape)).reshape(shape) for rank in range(SIZE)]
+    mine = xs[spread.rank]
+    for root in (0, SIZE - 1):
+        out = np.empty(shape) if spread.rank % 2 else None
+        assert_same(spread.broadcast(mine if spread.rank == root else None, root=root), xs[root])
+        assert_same(spread.broadcast(mine, root=root, out=out), xs[root])
+    assert_same(spread.allgather(mine), np.concatenate(xs))
+    uneven = [x[:rank] for rank, x in enumerate(xs)]
+    assert_same(spread.allgather(uneven[spread.rank]), np.concatenate(uneven))
+
+
+def test_a_wrong_out_for_a_broadcast_stops_all_ranks(spread):
+    last = spread.rank == SIZE - 1
+    out = np.zeros(4 + last)
+    with pytest.raises(ValueError if last else mpicoll.PeerError, match="shape"):
+        spread.broadcast(np.ones(4), out=out)
+    assert not out.any()
+    assert_same(spread.broadcast(np.array(spread.rank + 7, "i2")), np.array(7, "i2"))

@@ -97,7 +97,7 @@ class Lane {
     Job& job;
     // On this node, and in all.
     const int rank, size;
-    int world;
+    int world, world_rank = 0;
     // Inputs up to the first size ride in the slot. Those past the second are not served.
     std::size_t riding, longest = SIZE_MAX;
 
@@ -186,6 +186,11 @@ Owned lane_send(Lane&, Arguments);
 Owned lane_recv(Lane&, Arguments);
 Owned lane_sendrecv(Lane&, Arguments);
 Owned lane_follow(Lane&, Arguments);
+Owned broadcast_across(Lane&, Arguments);
+Owned allgather_across(Lane&, Arguments);
+
+// Opens a call across nodes, and replaces `data` by the bitwise or of all ranks' if they agree.
+bool merge_bits(Lane& lane, const Digest& digest, char* data, std::size_t bytes);
 
 enum Call : std::uint64_t {
     barrier_call,

@@ -136,6 +136,7 @@ Owned gather(Lane& lane, Arguments arguments, int root) {
 }  // namespace
 
 Owned lane_broadcast(Lane& lane, Arguments arguments) {
+    if (lane.network) return broadcast_across(lane, arguments);
     return from_root(lane, broadcast_call, arguments[0], arguments[1], arguments[2]);
 }
 
@@ -144,7 +145,9 @@ Owned lane_scatter(Lane& lane, Arguments arguments) {
     return from_root(lane, scatter_call, arguments[0], arguments[1], arguments[2]);
 }
 
-Owned lane_allgather(Lane& lane, Arguments arguments) { return gather(lane, arguments, everyone); }
+Owned lane_allgather(Lane& lane, Arguments arguments) {
+    return lane.network ? allgather_across(lane, arguments) : gather(lane, arguments, everyone);
+}
 
 Owned lane_gather(Lane& lane, Arguments arguments) {
     const int root = index_of(arguments[4]);

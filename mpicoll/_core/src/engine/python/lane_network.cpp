@@ -1,5 +1,8 @@
-// The lane across nodes, which serves barrier and allreduce. Ranks meet on their node, its first
-// rank meets those of the other nodes, and the ranks meet again to hear how that went.
+// The lane across nodes. Ranks meet on their node, its first rank meets those of the other nodes,
+// and the ranks meet again to hear how that went.
+//
+// It serves barrier and allreduce, and short broadcasts and allgathers as the bitwise or of buffers
+// that are zero but for a rank's own part.
 #include <cstring>
 
 #include "engine/python/lane.h"
@@ -8,6 +11,23 @@ namespace mpicoll {
 namespace {
 
 constexpr std::size_t segment = 8 << 20;  // Bounds the network's scratch space.
+
+constexpr std::size_t most_merged = 64 << 10;
+
+// What a broadcast opens with. All but the last two fields are the root's.
+struct Announcement {
+    std::uint64_t form, bytes;
+    std::int32_t type_num, ndim;
+    npy_intp shape[8];
+    char brief[64];
+    // The bits that are set in some rank's form of `out`, and those that are clear in some.
+    std::uint64_t set, clear;
+};
+
+char* zeroed(Lane& lane, std::size_t bytes) {
+    lane.packed.assign(bytes + 1, 0);
+    return lane.packed.data();
+}
 
 template <class Function>
 void point(Function& function, PyObject* addresses, Py_ssize_t index) {
@@ -24,8 +44,8 @@ void Lane::connect(PyObject* args) {
     PyObject *addresses, *partners;
     unsigned long long comm, byte;
     int fullest, even;
-    parse(args, "OKKii(iiO)iip", &addresses, &comm, &byte, &mpi.meet_tag, &mpi.data_tag,
-          &schedule.host, &schedule.guest, &partners, &world, &fullest, &even);
+    parse(args, "OKKii(iiO)iiip", &addresses, &comm, &byte, &mpi.meet_tag, &mpi.data_tag,
+          &schedule.host, &schedule.guest, &partners, &world_rank, &world, &fullest, &even);
     mpi.comm = comm, mpi.byte = byte;
     point(mpi.isend, addresses, 0), point(mpi.irecv, addresses, 1),
         point(mpi.improbe, addresses, 2);
@@ -81,6 +101,68 @@ void Lane::allreduce_across(const Reducer& reducer, Span x, char* out) {
             if (p != rank) job.receive(node.cast_of(p), {place(p), pieces[p].bytes});
         run_job();
     }
+}
+
+Owned broadcast_across(Lane& lane, Arguments arguments) {
+    PyObject *x_object = arguments[0], *out = arguments[2];
+    const int root = index_of(arguments[1]);
+    const std::size_t most = std::min(most_merged, lane.longest);
+    Announcement said{};
+    Plain x;
+    Result result;
+    if (root < 0 || root >= lane.world || sizeof said > lane.longest) return nullptr;
+    if ((root == lane.world_rank || given(x_object)) && !(x_object && x.read(x_object)))
+        return nullptr;
+    if (given(out)) {
+        if (!result.read_output(out) || result.bytes > most) return nullptr;
+        result.object.reset(Py_NewRef(out));
+        said.set = result.row_digest() + result.rows;
+        said.clear = ~said.set;
+    }
+    if (root == lane.world_rank) {
+        if (x.bytes > most || x.ndim > static_cast<int>(std::size(said.shape))) return nullptr;
+        said.form = x.row_digest() + x.rows;
+        said.bytes = x.bytes;
+        said.type_num = x.dtype->type_num;
+        said.ndim = x.ndim;
+        std::copy_n(x.shape, x.ndim, said.shape);
+        if (x.bytes <= sizeof said.brief) std::copy_n(x.data, x.bytes, said.brief);
+    }
+    char* data = zeroed(lane, sizeof said);
+    std::memcpy(data, &said, sizeof said);
+    const Digest digest = Digest(broadcast_call) << root;
+    if (!merge_bits(lane, digest, data, sizeof said)) return nullptr;
+    std::memcpy(&said, data, sizeof said);
+    if ((said.set & ~said.form) || (said.clear & said.form)) return nullptr;
+
+    data = said.brief;
+    if (said.bytes > sizeof said.brief) {
+        data = zeroed(lane, said.bytes);
+        if (root == lane.world_rank) std::copy_n(x.data, x.bytes, data);
+        merge_bits(lane, digest, data, said.bytes);
+    }
+    if (!result.object)
+        result.object = owned(PyArray_SimpleNew(said.ndim, said.shape, said.type_num));
+    std::copy_n(data, said.bytes, PyArray_BYTES(array_of(result.object.get())));
+    lane.count();
+    return std::move(result.object);
+}
+
+// Only for ranks with equal numbers of rows.
+Owned allgather_across(Lane& lane, Arguments arguments) {
+    Plain x;
+    Result result;
+    if (!arguments[0] || !x.read(arguments[0]) || !x.ndim || index_of(arguments[1])) return nullptr;
+    if (arguments[3] && arguments[3] != Py_False) return nullptr;
+    if (x.bytes * lane.world > std::min(most_merged, lane.longest)) return nullptr;
+    if (!result.adopt(arguments[2], x) || !result.provide(x, x.rows * lane.world)) return nullptr;
+    char* data = zeroed(lane, result.bytes);
+    std::copy_n(x.data, x.bytes, data + lane.world_rank * x.bytes);
+    if (!merge_bits(lane, Digest(gather_call) << x.row_digest() << x.rows, data, result.bytes))
+        return nullptr;
+    std::copy_n(data, result.bytes, result.data);
+    lane.count();
+    return std::move(result.object);
 }
 
 }  // namespace mpicoll

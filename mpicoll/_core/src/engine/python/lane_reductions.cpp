@@ -288,6 +288,13 @@ Owned extreme(Lane& lane, PyObject* x_object, Call call) {
 
 }  // namespace
 
+bool merge_bits(Lane& lane, const Digest& digest, char* data, std::size_t bytes) {
+    const Section whole[] = {{find_kernel(Op::bit_or, 'u', 1), 0, bytes}};
+    lane.offer({data, bytes}, false);
+    return lane.open(digest) &&
+           allreduce_across(lane, digest, static_cast<int>(Op::bit_or), whole, {data, bytes}, data);
+}
+
 Owned lane_argmax(Lane& lane, Arguments arguments) {
     return extreme(lane, arguments[0], argmax_call);
 }
