@@ -14,7 +14,6 @@ from mpi4py import MPI
 
 from mpicoll import _ranks
 from mpicoll._arrays import Array
-from mpicoll._transport.wire import free
 from mpicoll.errors import CommTimeout, Error, MismatchError, PeerError
 from mpicoll.params import _tuning, _waiting, _wire
 from mpicoll.params._holdings import Holdings
@@ -296,6 +295,6 @@ class Host:
             if not self._listener.Test():
                 self._listener.Cancel()
                 self._listener.Wait()
-            free(self._listener)
+            self._listener.Free()
         finally:
             self.finished = True
