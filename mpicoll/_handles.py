@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from mpicoll._launch.settings import checked_timeout
 from mpicoll._pacing import pause
 
 
@@ -68,13 +69,8 @@ def wait_all(handles: Iterable[Handle], timeout: float | None = None) -> list[An
 
 def seconds(timeout: Any, call: str) -> float:
     """How long to wait: zero only polls, and None has no end."""
-    if timeout is None:
-        return math.inf
-    if isinstance(timeout, bool) or not hasattr(timeout, "__float__"):
-        raise TypeError(f"{call}: timeout must be a number of seconds or None, not {timeout!r}")
-    if not timeout >= 0:
-        raise ValueError(f"{call}: timeout is {timeout}, but must be at least 0, or None")
-    return float(timeout)
+    limit = checked_timeout(timeout, call)
+    return math.inf if limit is None else limit
 
 
 def _checked(handles: Iterable[Handle], call: str) -> list[Handle]:

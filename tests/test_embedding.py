@@ -214,3 +214,25 @@ def test_thousands_of_communicators(job):
         assert comm.mpi.allreduce(1) == 2
     """
     job(2, source, timeout=280)
+
+
+def test_a_rank_that_was_only_slow_may_finish_last(job):
+    """Without a thread it cannot answer a warning's roll call, which is no reason to give it up."""
+    source = """
+        import time
+        import mpi4py
+        mpi4py.rc.thread_level = "single"
+        from mpi4py import MPI
+        import mpicoll
+
+        comm = mpicoll.init()
+        from mpicoll._control import leaving, stalls
+        stalls.WARN_AFTER = leaving._PATIENCE = 0.3
+        time.sleep(3 * comm.rank)
+        comm.barrier()
+        time.sleep(3 * comm.rank)
+        comm.print("done", rank=1)
+    """
+    done = job(2, source)
+    assert done.stdout == "done\n"
+    assert "gave no answer" in done.stderr

@@ -114,7 +114,7 @@ class Channel:
         self.left: dict[int, tuple[int, int, Departure]] = {}
         # By process: the communicator, collective and error with which it waits to end a guard.
         self.raised: dict[int, tuple[int, int, str]] = {}
-        # Processes that did not answer when last asked.
+        # Processes that did not answer at a deadline, and have not been heard from since.
         self.silent: set[int] = set()
         self.mute = False
         self._sending: list[MPI.Request] = []
@@ -152,7 +152,6 @@ class Channel:
         finally:
             with self.lock:
                 del self._answers[question]
-                self.silent |= processes - answers.keys()
         return answers
 
     def announce(self, key: int, number: int, text: str) -> None:

@@ -142,6 +142,8 @@ class Watch:
         group, number = self._group, self._number
         ranks = sorted({group.rank, *waiting.peers}) if number is None else range(group.size)
         answers = group.ask(ranks, None if number is None else (number, fatal))
+        if fatal:
+            group.channel.silent |= {group.members[r] for r in ranks if r not in answers}
         present = [
             r for r, answer in answers.items() if number is not None and answer.issued >= number
         ]
