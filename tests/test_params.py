@@ -63,6 +63,7 @@ def test_workers_with_unequal_work_leave_in_turn(store_job, ranks, servers):
 def test_blocks_are_served_while_their_rank_computes_or_sleeps(store_job):
     source = """
     comm = mpicoll.init()
+    sys.setswitchinterval(0.5)  # A loop that lets go of the GIL more often would keep it.
     with params.open(comm, program) as store:
         if comm.rank == 0:
             for step, phase in enumerate(["computing", "asleep"]):
@@ -76,6 +77,9 @@ def test_blocks_are_served_while_their_rank_computes_or_sleeps(store_job):
                 sum(range(100_000))
             mark("asleep")
             until("served asleep")
+    comm.close()
+    time.sleep(0.1)
+    assert sys.getswitchinterval() == 0.5
     """
     store_job(2, source)
 

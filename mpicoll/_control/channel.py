@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from mpicoll import _places
+from mpicoll import _pacing, _places
 
 _SERVICE_PERIOD = 0.1  # Seconds between looks at the channels. Each one disturbs a busy core.
 _DEPARTURES_KEPT = 1024
@@ -130,9 +130,10 @@ class Channel:
         """Handles what has arrived, which also lets MPI progress. True if nothing is being sent."""
         with self.lock:
             while (message := self.comm.improbe()) is not None:
-                sender, kind, *arguments = message.recv()
-                self.silent.discard(sender)
-                getattr(self, f"_on_{kind}")(sender, *arguments)
+                with _pacing.prompt():
+                    sender, kind, *arguments = message.recv()
+                    self.silent.discard(sender)
+                    getattr(self, f"_on_{kind}")(sender, *arguments)
             if self._sending:
                 self._sending = [request for request in self._sending if not request.Test()]
             return not self._sending

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from mpi4py import MPI
 
+from mpicoll import _pacing
 from mpicoll._launch import hooks
 from mpicoll._transport.wire import free
 from mpicoll.errors import Error, PeerError
@@ -112,15 +113,16 @@ class Session:
         """Keeps transfers and this rank's host going while the user's threads do other things."""
         host = self.host
         pace = _waiting.Pace(_tuning.BACKGROUND_SPIN_SECONDS, bare_polls=1)
-        while not (self._stopping or (self._closed and host and host.finished)):
-            moved = client.step()
-            moved |= host is not None and host.step()
-            if client.attended:
-                time.sleep(_tuning.LONGEST_NAP_SECONDS)
-            elif moved:
-                pace.misses = 0
-            else:
-                pace.pause()
+        with _pacing.prompt() if host else contextlib.nullcontext():
+            while not (self._stopping or (self._closed and host and host.finished)):
+                moved = client.step()
+                moved |= host is not None and host.step()
+                if client.attended:
+                    time.sleep(_tuning.LONGEST_NAP_SECONDS)
+                elif moved:
+                    pace.misses = 0
+                else:
+                    pace.pause()
 
     def _stop_thread(self) -> None:
         self._stopping = True
