@@ -26,7 +26,7 @@ from mpicoll._launch.settings import Settings
 from mpicoll._trace import recorder
 from mpicoll._transport import arena, choice, notes
 from mpicoll._transport.base import HostTransport, Transport
-from mpicoll._transport.lane import LaneOver
+from mpicoll._transport.lane import LaneOver, in_collective
 from mpicoll._transport.mpi import MpiTransport
 from mpicoll._transport.post import NodePost
 from mpicoll._transport.shm import ShmTransport
@@ -262,7 +262,7 @@ class Gate:
         if over is None:
             raise Error(f"the communicator was closed in mid-call, because {self.closed}")
         call = Call(self, over.lane.serving or "", {})
-        call.number = self._counts()[0]
+        call.number = self._counts()[0] if in_collective(over.lane) else None
         self.group.thread = threading.get_ident()
         self._drive(call, over.steps(awaiting))
 
@@ -283,7 +283,7 @@ class Gate:
         lane = self.lane
         if lane is None:
             return self._issued, self._settled
-        return self._issued + lane.completed + bool(lane.serving), self._settled + lane.completed
+        return self._issued + lane.completed + in_collective(lane), self._settled + lane.completed
 
     def _drain(self) -> None:
         self._queue.advance()

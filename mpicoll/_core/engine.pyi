@@ -88,6 +88,9 @@ class Lane:
     def poll(self, spin: bool, /) -> bool:
         """Whether what the lane awaits of other nodes has happened."""
 
+    def correspondents(self) -> list[int]:
+        """The ranks with which a long message is still on its way."""
+
     def hold(self) -> bool:
         """Keeps new calls off the lane until ``release``, and tells whether one is on it."""
 

@@ -15,14 +15,19 @@ from mpicoll._transport.topology import Topology
 from mpicoll._transport.two_level import TwoLevelTransport
 from mpicoll._transport.wire import Wire
 
+_MESSAGES = ("send", "recv", "sendrecv")
 _ON_ONE_NODE = (
     *("barrier", "allreduce", "reduce", "scan", "reduce_scatter"),
     *("broadcast", "scatter", "allgather", "gather", "alltoall"),
-    *("argmax", "argmin", "send", "recv", "sendrecv"),
+    *("argmax", "argmin", *_MESSAGES),
 )
 _ACROSS_NODES = ("barrier", "allreduce", "broadcast", "allgather")
 _FUNCTIONS = ("Isend", "Irecv", "Improbe", "Get_count", "Imrecv", "Test", "Cancel")
-_NODE, _JOB, _NODES, _TRANSFER = range(4)  # What the lane can wait for.
+_NODE, _JOB, _MAIL, _NODES, _TRANSFER = range(5)  # What the lane can wait for.
+
+
+def in_collective(lane: engine.Lane) -> bool:
+    return lane.serving not in (None, *_MESSAGES)
 
 
 class LaneOver:
@@ -49,6 +54,8 @@ class LaneOver:
             yield from self._local.arrival()
         elif awaiting == _JOB:
             yield from self._local.transfer()
+        elif awaiting == _MAIL:
+            yield from self._local.transfer(self.lane.correspondents)
         else:
             waiting = Waiting(self._peers, moving=awaiting == _TRANSFER)
             while not self.lane.poll(waiting.moving):

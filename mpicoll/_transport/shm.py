@@ -1,7 +1,7 @@
 """The transport within a node: Python starts the engine's meetings and jobs, and polls them."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -42,12 +42,12 @@ class ShmTransport(HostTransport):
                 waiting = Waiting([self._members[rank] for rank in absent], moving=False)
             yield waiting
 
-    def transfer(self) -> Steps[None]:
-        """Finishes the job that has been planned."""
+    def transfer(self, peers: Callable[[], list[int]] | None = None) -> Steps[None]:
+        """Finishes the job that has been planned, which needs all ranks or only ``peers()``."""
         waiting = None
         while state := self.node.advance():
             if waiting is None or state == _ADVANCED:
-                waiting = Waiting(self._peers)
+                waiting = Waiting(peers() if peers else self._peers)
             yield waiting
 
     def meet(self, digest: int, body: bytes, merge: Merge) -> Steps[bytes | None]:

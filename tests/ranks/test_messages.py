@@ -1,7 +1,9 @@
 """Point-to-point messages and pickled objects."""
 
 import gc
+import signal
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -275,3 +277,75 @@ def test_sendrecv_sends_once_however_it_receives(comm, meet):
         assert_same(comm.sendrecv(xs[comm.rank], right, left, out=out), xs[left])
     meet()
     assert comm.probe(timeout=0) is None
+
+
+def dawdle(seconds):
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        pass
+
+
+@several
+@pytest.mark.transports("shm")
+def test_long_messages_arrive_whether_or_not_their_offers_lapse(comm):
+    # Delays on both sides of the time that an offer stands, so each half of a call goes either way.
+    right, left = neighbours(comm)
+    own, shared = np.random.default_rng(comm.rank), np.random.default_rng(99)
+    general = comm._gate.mailbox.data_tag = mock.Mock(wraps=comm._gate.mailbox.data_tag)
+    turns, long_sent = 400, 0
+    for turn in range(turns):
+        lengths = shared.choice([5, 40_001, 40_001, 40_001, 70_000], comm.size)
+        x, expected = (np.arange(lengths[rank]) + turn * 8 + rank for rank in (comm.rank, left))
+        out = [None, np.zeros_like(expected), np.zeros_like(expected)[::-1]][own.integers(9) // 4]
+        long_sent += len(x) > 5
+        dawdle(own.choice([0, 0, 0, own.uniform(0, 6e-4)]))
+        if comm.rank or own.integers(3):
+            found = comm.sendrecv(x, right, left, tag=turn, out=out)
+        elif own.integers(2):
+            comm.send(x, right, tag=turn)
+            found = comm.recv(left, tag=turn, out=out)
+        else:
+            found = comm.recv(left, tag=turn, out=out)
+            comm.send(x, right, tag=turn)
+        assert_same(found, expected)
+        if shared.integers(4) == 0:  # Collectives use the same rings.
+            assert_same(
+                comm.alltoall(np.full(9000 * comm.size, turn)), np.full(9000 * comm.size, turn)
+            )
+    del comm._gate.mailbox.data_tag
+    assert 0 < comm.allreduce(general.call_count) < comm.allreduce(long_sent)
+
+
+@several
+def test_a_long_message_can_be_probed_for_and_overtaken_by_another_tag(comm, meet):
+    x = sample(100_000)
+    for _ in range(20):
+        meet()
+        if comm.rank == 0:
+            comm.send(x[:3].copy(), 1, tag=1)
+            comm.send(x, 1, tag=2)
+        elif comm.rank == 1:
+            assert comm.probe(0, tag=2) == (0, 2)
+            assert_same(comm.recv(0, tag=2), x)
+            assert_same(comm.recv(0, tag=1), x[:3])
+
+
+@several
+@pytest.mark.transports("shm")
+def test_a_sender_that_stalls_in_a_long_message_is_named(new_comm, meet):
+    comm = new_comm()
+    x = np.zeros(256 << 20, np.uint8)
+    comm.barrier()
+    if comm.rank == 0:
+        comm.timeout = 0.5
+        previous = signal.signal(signal.SIGVTALRM, lambda *_: time.sleep(1.5))
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
+        with pytest.raises(mpicoll.Error):
+            comm.send(x, 1)
+        signal.signal(signal.SIGVTALRM, previous)
+    elif comm.rank == 1:
+        comm.timeout = 0.5
+        with pytest.raises(mpicoll.CommTimeout, match="recv") as caught:
+            comm.recv(0, out=x)
+        assert list(caught.value.missing) == [0]
+    meet()

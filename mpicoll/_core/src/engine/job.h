@@ -59,6 +59,9 @@ class Job {
     Combine& combine(const Reducer& reducer, std::size_t bytes);
 
     bool finished() const { return unfinished_ == 0; }
+    // Whether the first send, and the first receive, are unfinished.
+    bool sending() const { return !sends_.empty() && sends_[0].left; }
+    bool receiving() const { return !receives_.empty() && receives_[0].left; }
     // Works until the job is finished, or has waited or worked for long enough that the caller
     // should look at signals and deadlines.
     State run();

@@ -15,7 +15,7 @@ struct Control {
 
 // What a rank tells one peer. The control block is followed by one for each rank.
 struct Link {
-    Counter written, read, cast_read, swap_written, swap_read, mail_written, mail_read,
+    Counter written, read, cast_read, swap_written, swap_read, mail_written, mail_read, offer,
         arena_mapped;
 };
 
@@ -73,6 +73,8 @@ Node::Node(char* memory, int rank, Shape shape, bool crowded)
         peer.mail_to = Writer(mail_ring(rank, p), mail, &mine->mail_written);
         peer.mail_to.follow(&theirs->mail_read, mail);
         peer.mail_from = Reader(mail_ring(p, rank), mail, &mine->mail_read, &theirs->mail_written);
+        peer.offer_to = &mine->offer;
+        peer.offer_from = &theirs->offer;
         if (p == rank) continue;
         peer.to[0] = Writer(pair_ring(rank, p), pair, &mine->written);
         peer.to[0].follow(&theirs->read, pair);

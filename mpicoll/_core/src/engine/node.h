@@ -1,7 +1,7 @@
 // One rank's view of the memory that a communicator's ranks on one node share.
 //
-// Each rank writes only to its own region, so the pages lie on its own NUMA node. A region holds
-// two slots for meetings, a ring to each peer, one ring, the cast, that all peers read, and a
+// Each rank is the first to write to its region, so the pages lie on its own NUMA node. A region
+// holds two slots for meetings, a ring to each peer, one ring, the cast, that all peers read, and a
 // smaller ring to each rank for the mail of point-to-point calls. After the regions come the
 // swap rings, one for each pair of ranks.
 //
@@ -80,6 +80,9 @@ class Node {
     Reader& cast_of(int peer) { return peers_[peer].cast; }
     Writer& mail_to(int peer) { return peers_[peer].mail_to; }
     Reader& mail_from(int peer) { return peers_[peer].mail_from; }
+    // The status of the latest offer of a long message, which both ranks may change.
+    Counter& offer_to(int peer) { return *peers_[peer].offer_to; }
+    Counter& offer_from(int peer) { return *peers_[peer].offer_from; }
 
     void accept_arena(int peer, const ArenaOffer& offer);
     char* arena(int peer) const { return peers_[peer].arena.base(); }
@@ -92,7 +95,7 @@ class Node {
         Writer to[2], mail_to;
         Reader from[2], cast, mail_from;
         PeerArena arena;
-        Counter* mapped_by_me;
+        Counter *offer_to, *offer_from, *mapped_by_me;
         const Counter* mapped_by_peer;
     };
     // Something to poll: a peer's slot, or a group's flag, which this rank may have to raise.

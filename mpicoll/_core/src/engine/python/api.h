@@ -85,6 +85,13 @@ void for_each(PyObject* sequence, Visit visit) {
         visit(PySequence_Fast_GET_ITEM(items.get(), i));
 }
 
+inline PyObject* list_of(const std::vector<int>& ranks) {
+    Owned list = owned(PyList_New(0));
+    for (int rank : ranks)
+        if (PyList_Append(list.get(), owned(PyLong_FromLong(rank)).get())) throw Raised{};
+    return list.release();
+}
+
 // Conversions of arguments, defined in module.cpp. They throw if the argument is not what it says.
 PyArrayObject* array_of(PyObject* object);
 Views views_of(PyObject* arrays);

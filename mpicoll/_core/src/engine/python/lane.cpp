@@ -119,13 +119,26 @@ const InArenas& Lane::arrays(std::size_t start) {
     return arrays_;
 }
 
-void Lane::run_job() {
+void Lane::run(Awaiting what) {
     if (job.finished()) return;
     {
         WithoutGil released;
         job.run();
     }
-    if (!job.finished()) wait(Awaiting::job);
+    if (!job.finished()) wait(what);
+}
+
+void Lane::run_mail(int dest, int source) {
+    dest_ = dest, source_ = source;
+    opened = true;
+    run(Awaiting::mail);
+}
+
+std::vector<int> Lane::correspondents() const {
+    std::vector<int> ranks;
+    if (job.sending()) ranks.push_back(dest_);
+    if (job.receiving()) ranks.push_back(source_);
+    return ranks;
 }
 
 void Lane::finish() {
@@ -236,6 +249,10 @@ PyObject* poll(PyObject* self, PyObject* patient) {
     return PyBool_FromLong(ready);
 }
 
+PyObject* correspondents(PyObject* self, PyObject*) {
+    return list_of(lane_of(self).correspondents());
+}
+
 PyObject* completed(PyObject* self, void*) {
     return PyLong_FromUnsignedLongLong(lane_of(self).completed);
 }
@@ -245,6 +262,7 @@ PyObject* serving(PyObject* self, void*) { return Py_BuildValue("z", lane_of(sel
 PyMethodDef methods[] = {
     {"connect", entry<connect>, METH_VARARGS, nullptr},
     {"poll", entry<poll>, METH_O, nullptr},
+    {"correspondents", entry<correspondents>, METH_NOARGS, nullptr},
     {"hold", hold, METH_NOARGS, nullptr},
     {"release", release, METH_NOARGS, nullptr},
     {},

@@ -132,7 +132,10 @@ class Lane {
     // Whether Python has no message on its hands that one on the lane could overtake.
     bool mail_is_clear() const;
 
-    void run_job();
+    void run_job() { run(Awaiting::job); }
+    // Runs the job of a point-to-point call, and names the ranks that it still needs.
+    void run_mail(int dest, int source);
+    std::vector<int> correspondents() const;
     // Runs the job, waits until no peer reads this rank's arena, and counts the call.
     void finish();
     // The same for a call that has needed nothing but the slots.
@@ -146,18 +149,24 @@ class Lane {
     // Calls of the general path that are running or queued, and other reasons to stay off the lane.
     int holds = 0;
     const char* serving = nullptr;  // The name of the call that is on the lane.
-    // Whether that call has met its peers, and whether it has done the sending half of a sendrecv.
-    bool opened = false, sent = false;
+    // Whether peers count on that call to go on.
+    bool opened = false;
+    // The half of a sendrecv that is done, where the other is left to the general path.
+    bool sent = false;
+    Owned received;
+    std::uint64_t tickets = 0;  // Offers of long messages so far.
 
   private:
-    enum class Awaiting { node, job, nodes, transfer };
+    enum class Awaiting { node, job, mail, nodes, transfer };
 
+    void run(Awaiting what);
     void meet();
     void wait(Awaiting what);
 
     const LaneObject& owner_;
     InArenas arrays_;
     std::size_t rode_ = 0;
+    int dest_ = -1, source_ = -1;
     std::uint32_t own_flags_ = 0, any_flags_ = 0, all_flags_ = 0;
 };
 

@@ -79,12 +79,7 @@ PyObject* arrived(PyObject* self, PyObject* args) {
     return PyBool_FromLong(all);
 }
 
-PyObject* absent(PyObject* self, PyObject*) {
-    Owned list = owned(PyList_New(0));
-    for (int rank : state_of(self).node.absent())
-        if (PyList_Append(list.get(), owned(PyLong_FromLong(rank)).get())) throw Raised{};
-    return list.release();
-}
+PyObject* absent(PyObject* self, PyObject*) { return list_of(state_of(self).node.absent()); }
 
 PyObject* bodies(PyObject* self, PyObject*) {
     const Node& node = state_of(self).node;

@@ -72,13 +72,15 @@ void report_failure(const LaneObject& owner) {
     PyErr_Restore(type, error, traceback);
 }
 
-// Leaves the second half of a sendrecv to the method.
-PyObject* only_receive(const Shortcut& self, Arguments bound) {
-    PyObject* positional[] = {bound[0], Py_None, bound[2]};
+// Leaves to the method the half of a sendrecv that the lane has not done.
+PyObject* other_half(const Shortcut& self, Arguments bound, Owned received) {
+    PyObject* positional[] = {bound[0], received ? bound[1] : Py_None,
+                              received ? Py_None : bound[2]};
     const Owned keywords = owned(PyDict_New());
     for (int i = 3; i < most_parameters; ++i)
         if (bound[i] && PyDict_SetItem(keywords.get(), self.keywords[i], bound[i])) throw Raised{};
-    return PyObject_VectorcallDict(self.method, positional, 3, keywords.get());
+    Owned result = owned(PyObject_VectorcallDict(self.method, positional, 3, keywords.get()));
+    return (received ? received : result).release();
 }
 
 PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyObject* names) {
@@ -94,7 +96,8 @@ PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyO
         if (result) return result;
         if (PyErr_Occurred() && lane.opened) return report_failure(*self.owner), nullptr;
         PyErr_Clear();
-        if (lane.sent) return guarded([&] { return only_receive(self, bound); });
+        if (lane.sent || lane.received)
+            return guarded([&] { return other_half(self, bound, std::move(lane.received)); });
     }
     return PyObject_Vectorcall(self.method, given, flagged_count, names);
 }
