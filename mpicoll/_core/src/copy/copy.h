@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 
 namespace mpicoll {
 
@@ -18,6 +19,14 @@ struct CopyBox {
     int ndim;
     std::size_t itemsize;
 };
+
+// memcpy, without a trap: from about 2 KiB glibc uses an instruction that is ten times too slow on
+// AMD's cores if `dst` lies a few bytes further into its page than `src`, as NumPy's arrays do.
+void copy_long_bytes(char* dst, const char* src, std::size_t bytes);
+inline void copy_bytes(char* dst, const char* src, std::size_t bytes) {
+    if (bytes < 2048) std::memcpy(dst, src, bytes);
+    else copy_long_bytes(dst, src, bytes);
+}
 
 // Both leave their stores ordered before any later store of this thread.
 void copy_run(char* dst, const char* src, std::size_t bytes, Stores stores);

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 
 #include "copy/tile_kernel.h"
 
@@ -160,7 +159,7 @@ void execute(const CopyBox& box, Stores stores) {
     if (stores == Stores::streaming && plan.item >= kLongStreamedItem) {
         stream_items(plan, dst, src);
     } else if (!plan.ndim) {
-        std::memcpy(dst, src, plan.item);
+        copy_bytes(dst, src, plan.item);
     } else if (needs_tiles(plan, stores)) {
         copy_tiles(plan, dst, src, stores);
     } else {

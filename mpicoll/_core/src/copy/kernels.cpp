@@ -82,7 +82,7 @@ void sweep_far_items(const Sweep& sweep, Move move, char* dst, const char* src, 
                 const Index reach = least(move.item, kRunLead);
                 for (Index at = reach - 1; at > 0; at -= kLine) prefetch(to + at, from + at);
                 if (move.item > kRunLead) {
-                    std::memcpy(dst + to, src + from, move.item);
+                    copy_long_bytes(dst + to, src + from, move.item);
                     continue;
                 }
             }
@@ -104,6 +104,15 @@ void rows(const Sweep& sweep, Index item, char* dst, const char* src) {
         Lookahead none;
         items(sweep, item, dst, src, none);
     }
+}
+
+// The first and the last line overlap the others, which are aligned in the destination.
+void run(char* dst, const char* src, Index bytes) {
+    move<kLine>(dst, src);
+    for (Index at = kLine - within_line(address_of(dst)); at < bytes - kLine; at += kLine) {
+        move<kLine>(dst + at, src + at);
+    }
+    move<kLine>(dst + bytes - kLine, src + bytes - kLine);
 }
 
 // Transposition
@@ -261,10 +270,19 @@ MPICOLL_INLINE void by_lines(char* dst, const char* src, Index bytes, Lines line
     if (tail) std::memcpy(dst + bytes - tail, src + bytes - tail, tail);
 }
 
+bool likes_interleaved_pages() {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
+}
+
 void stream(char* run_dst, const char* run_src, Index run_bytes, const char* next) {
     by_lines(run_dst, run_src, run_bytes, [&](char* dst, const char* src, Index bytes) {
         constexpr Index page = 4096, group = kPagesAtOnce * page;
-        for (; bytes >= 2 * group; dst += group, src += group, bytes -= group) {
+        for (; bytes >= 2 * group && likes_interleaved_pages();
+             dst += group, src += group, bytes -= group) {
             for (Index line = 0; line < page; line += 2 * kLine) {
                 for (Index at = line; at < group; at += page) {
                     prefetch_to_l2(address_of(src + at + group));
@@ -313,7 +331,7 @@ void drain_streaming(const Drain d) {
 void drain(const Drain& d, Stores stores) {
     if (stores == Stores::streaming) return drain_streaming(d);
     for (Index row = 0; row < d.rows; ++row) {
-        std::memcpy(d.dst + d.dst_offsets[row], d.staged + row * d.pitch, d.bytes);
+        run(d.dst + d.dst_offsets[row], d.staged + row * d.pitch, d.bytes);
     }
 }
 
@@ -323,6 +341,6 @@ void drain(const Drain& d, Stores stores) {
 #define MPICOLL_NAME_OF(name) MPICOLL_QUOTED(name)
 
 extern const Kernels MPICOLL_SIMD{
-    MPICOLL_NAME_OF(MPICOLL_SIMD), kShuffle, items, transpose, shuffle, drain, rows, stream};
+    MPICOLL_NAME_OF(MPICOLL_SIMD), kShuffle, items, transpose, shuffle, drain, rows, run, stream};
 
 }  // namespace mpicoll::copy

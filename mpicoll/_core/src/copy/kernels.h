@@ -67,6 +67,7 @@ struct Kernels {
 
     // Copies without tiles. `next` is where the source goes on after this run, or null.
     void (*rows)(const Sweep&, Index item, char* dst, const char* src);
+    void (*run)(char* dst, const char* src, Index bytes);  // Of a line or more.
     void (*stream)(char* dst, const char* src, Index bytes, const char* next);
 };
 

@@ -41,7 +41,8 @@ constexpr Index kRunLead = 2048;
 constexpr Index kLeadItems = 16;
 // A tile's prefetches go out in bursts of this much, which saves on their bookkeeping.
 constexpr Index kPrefetchBurst = 1024;
-// Long runs are streamed this many pages at a time, to occupy several hardware prefetchers.
+// On Intel's cores, long runs are streamed this many pages at a time, to occupy several hardware
+// prefetchers. On AMD's that is up to five times slower than one page after another.
 constexpr Index kPagesAtOnce = 4;
 
 // Parts of a concatenation with rows this wide are copied one by one. Narrower ones are joined,

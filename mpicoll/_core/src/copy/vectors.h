@@ -76,17 +76,22 @@ MPICOLL_INLINE void move(char* dst, const char* src) {
 }
 
 // Writes an aligned line past the cache. Arm cores do so unasked once they see whole lines.
+// All loads come first: one that follows a store to the same place in another page has to wait.
 MPICOLL_INLINE void stream_line(char* dst, const char* src) {
+    Vector<8, kVector> parts[kLine / kVector];
 #pragma GCC unroll 4
-    for (int at = 0; at < kLine; at += kVector) {
+    for (int i = 0; i < kLine / kVector; ++i)
+        parts[i] = load<Vector<8, kVector>>(src + i * kVector);
+#pragma GCC unroll 4
+    for (int i = 0; i < kLine / kVector; ++i) {
 #if defined(__AVX512VBMI__)
-        _mm512_stream_si512(reinterpret_cast<__m512i*>(dst + at), load<__m512i>(src + at));
+        _mm512_stream_si512(reinterpret_cast<__m512i*>(dst) + i, __m512i(parts[i]));
 #elif defined(__AVX2__)
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(dst + at), load<__m256i>(src + at));
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(dst) + i, __m256i(parts[i]));
 #elif defined(__SSE2__)
-        _mm_stream_si128(reinterpret_cast<__m128i*>(dst + at), load<__m128i>(src + at));
+        _mm_stream_si128(reinterpret_cast<__m128i*>(dst) + i, __m128i(parts[i]));
 #else
-        move<kVector>(dst + at, src + at);
+        store(dst + i * kVector, parts[i]);
 #endif
     }
 }

@@ -160,7 +160,7 @@ Reducer::Reducer(int kernel, int divisor)
 void Reducer::fold_many(char* out, const char* const* sources, int count, std::size_t bytes,
                         bool streaming) const {
     if (count == 1) {
-        if (out != sources[0]) std::memcpy(out, sources[0], bytes);
+        if (out != sources[0]) copy_bytes(out, sources[0], bytes);
         return;
     }
     alignas(64) char partial[4096];

@@ -1,7 +1,6 @@
 #include "engine/job.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "engine/spin.h"
 
@@ -46,7 +45,7 @@ void Job::receive(Reader& ring, Stream into) {
 void Job::copy(char* dst, const char* src, std::size_t bytes) {
     if (dst == src) return;
     if (bytes <= least_step) {
-        std::memcpy(dst, src, bytes);
+        copy_bytes(dst, src, bytes);
         return;
     }
     runs_.push_back({dst, src, bytes});
@@ -105,7 +104,8 @@ bool Job::pass() {
 std::size_t Job::step(Transfer<Writer>& task) {
     const std::size_t bytes = task.left ? task.ring->room(std::min(task.left, task.step)) : 0;
     if (!bytes) return 0;
-    task.stream.read(task.ring->cursor(), bytes);
+    task.ring->stores.write(
+        bytes, [&](Stores stores) { task.stream.read(task.ring->cursor(), bytes, stores); });
     task.ring->pass(bytes);
     unfinished_ -= (task.left -= bytes) == 0;
     return bytes;

@@ -13,8 +13,9 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <vector>
+
+#include "engine/stores.h"
 
 namespace mpicoll {
 
@@ -93,9 +94,11 @@ class Writer : public RingEnd {
 
     void write(std::size_t offset, const char* from, std::size_t bytes) {
         stretches(offset, bytes, [&](char* ring, std::size_t at, std::size_t n) {
-            std::memcpy(ring, from + at, n);
+            copy_bytes(ring, from + at, n);
         });
     }
+
+    StoreChoice stores;
 
   private:
     std::vector<const Counter*> readers_;
@@ -118,7 +121,7 @@ class Reader : public RingEnd {
 
     void read(std::size_t offset, char* into, std::size_t bytes) const {
         stretches(offset, bytes, [&](const char* ring, std::size_t at, std::size_t n) {
-            std::memcpy(into + at, ring, n);
+            copy_bytes(into + at, ring, n);
         });
     }
 

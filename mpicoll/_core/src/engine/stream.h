@@ -33,7 +33,9 @@ class Stream {
     bool strided() const { return view_ != nullptr; }
 
     // Both move on by `bytes`.
-    void read(char* into, std::size_t bytes) { transfer(into, bytes, false, Stores::cached); }
+    void read(char* into, std::size_t bytes, Stores stores = Stores::cached) {
+        transfer(into, bytes, false, stores);
+    }
     void write(const char* from, std::size_t bytes, Stores stores) {
         transfer(const_cast<char*>(from), bytes, true, stores);
     }

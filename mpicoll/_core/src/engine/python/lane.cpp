@@ -68,7 +68,7 @@ void Lane::offer(Span x, bool shareable, const char* out) {
         std::memcpy(slot.brief, x.data, x.bytes);
         own_flags_ = input_rides | input_is_brief;
     } else if (x.bytes <= riding) {
-        std::memcpy(slot.payload, x.data, rode_ = x.bytes);
+        copy_bytes(slot.payload, x.data, rode_ = x.bytes);
         own_flags_ = input_rides;
     } else if (shareable && size > 1 && own_arena.holds(x.data, x.bytes)) {
         const InArena place{own_arena.offset(x.data), own_arena.offset(out), own_arena.offer};

@@ -223,7 +223,7 @@ Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
     char* packed = lane.packed.data();
     for (std::size_t i = 0; i < count; ++i) {
         operands[i].packed_at += section_of(operands[i].kernel).start;
-        std::memcpy(packed + operands[i].packed_at, operands[i].input(), operands[i].x.bytes);
+        copy_bytes(packed + operands[i].packed_at, operands[i].input(), operands[i].x.bytes);
     }
 
     if (total > lane.longest) return nullptr;
@@ -245,7 +245,7 @@ Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
     lane.count();
 
     for (std::size_t i = 0; i < count; ++i)
-        std::memcpy(operands[i].output(), packed + operands[i].packed_at, operands[i].x.bytes);
+        copy_bytes(operands[i].output(), packed + operands[i].packed_at, operands[i].x.bytes);
     operand = operands.get();
     for (Py_ssize_t at = 0; !given(outs) && PyDict_Next(results.get(), &at, &key, nullptr);
          ++operand)

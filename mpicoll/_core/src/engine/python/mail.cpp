@@ -131,7 +131,9 @@ class Exchange {
     }
 
   private:
-    static std::size_t longest_letter(const Writer& ring) { return ring.capacity() / 2; }
+    static std::size_t longest_letter(const Writer& ring) {
+        return std::min<std::size_t>(ring.capacity() / 4, 16 << 10);
+    }
 
     int rank_of(PyObject* peer) const {
         return peer && index_of(peer) < node_.size ? index_of(peer) : -1;
