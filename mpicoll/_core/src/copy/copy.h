@@ -32,6 +32,11 @@ inline void copy_bytes(char* dst, const char* src, std::size_t bytes) {
 void copy_run(char* dst, const char* src, std::size_t bytes, Stores stores);
 void copy_box(const CopyBox& box, Stores stores);
 
+// For the short pieces of a long copy: it goes forwards, as prefetchers expect and memcpy may not,
+// and leaves its stores for one `order_stores` at the end.
+void copy_piece(char* dst, const char* src, std::size_t bytes, Stores stores);
+void order_stores(Stores stores);
+
 // The stores that suit a destination of this many bytes in all.
 Stores stores_for(std::size_t bytes);
 

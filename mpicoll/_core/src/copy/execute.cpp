@@ -4,7 +4,6 @@
 #include "copy/execute.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "copy/tile_kernel.h"
 
@@ -165,13 +164,6 @@ void execute(const CopyBox& box, Stores stores) {
     } else {
         copy_items(plan, dst, src);
     }
-}
-
-void order_stores([[maybe_unused]] Stores stores) {
-#if defined(__SSE2__)
-    if (stores == Stores::streaming) __builtin_ia32_sfence();
-#endif
-    std::atomic_thread_fence(std::memory_order_release);
 }
 
 Index fitting_block(Index length, Index wanted) {

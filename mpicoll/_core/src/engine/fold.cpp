@@ -30,40 +30,52 @@ template <class Vector>
 #endif
 }
 
-// Folds `width` bytes at a time while they last. Vectors of one element serve as scalars, which
-// keeps narrow integers from being promoted to int, where a product could overflow.
-template <class T, Op op, std::size_t width, bool streaming = false>
+// Folds `count` vectors of `width` bytes at a time while they last. Vectors of one element serve as
+// scalars, which keeps narrow integers from being promoted to int, where a product could overflow.
+template <class T, Op op, std::size_t width, int count = 1, bool streaming = false>
 [[gnu::always_inline]] inline std::size_t sweep(char* out, const char* left, const char* right,
                                                 std::size_t at, std::size_t bytes) {
     typedef T Vector __attribute__((vector_size(width)));
-    for (; at + width <= bytes; at += width) {
-        Vector a, b;
-        std::memcpy(&a, left + at, width);
-        std::memcpy(&b, right + at, width);
-        if constexpr (op == Op::sum) a += b;
-        else if constexpr (op == Op::prod) a *= b;
-        else if constexpr (op == Op::min) a = a != a ? a : (a < b ? a : b);
-        else if constexpr (op == Op::max) a = a != a ? a : (a > b ? a : b);
-        else if constexpr (op == Op::bit_and) a &= b;
-        else if constexpr (op == Op::bit_or) a |= b;
-        else a ^= b;
-        if constexpr (streaming) stream_store(reinterpret_cast<Vector*>(out + at), a);
-        else std::memcpy(out + at, &a, width);
+    for (; at + count * width <= bytes; at += count * width) {
+        Vector results[count];
+#pragma GCC unroll 8
+        for (int i = 0; i < count; ++i) {
+            Vector a, b;
+            std::memcpy(&a, left + at + i * width, width);
+            std::memcpy(&b, right + at + i * width, width);
+            if constexpr (op == Op::sum) a += b;
+            else if constexpr (op == Op::prod) a *= b;
+            else if constexpr (op == Op::min) a = a != a ? a : (a < b ? a : b);
+            else if constexpr (op == Op::max) a = a != a ? a : (a > b ? a : b);
+            else if constexpr (op == Op::bit_and) a &= b;
+            else if constexpr (op == Op::bit_or) a |= b;
+            else a ^= b;
+            results[i] = a;
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < count; ++i) {
+            char* to = out + at + i * width;
+            if constexpr (streaming) stream_store(reinterpret_cast<Vector*>(to), results[i]);
+            else std::memcpy(to, &results[i], width);
+        }
     }
     return at;
 }
 
+// A load waits for an earlier store to the same place in another page, and arrays often lie nearly
+// alike in their pages. So several lines are loaded before any of them is stored.
 template <class T, Op op, std::size_t width>
 [[gnu::always_inline]] inline void fold(char* out, const char* a, const char* b, std::size_t n,
                                         bool streaming) {
+    constexpr int count = std::min<int>(8, 256 / width);
     std::size_t at = 0;
-    const std::size_t head = -reinterpret_cast<std::uintptr_t>(out) % width;
+    const std::size_t head = -reinterpret_cast<std::uintptr_t>(out) % 64;
     if (streaming && head % sizeof(T) == 0 && head < n) {
-        at = sweep<T, op, width, true>(out, a, b, sweep<T, op, sizeof(T)>(out, a, b, 0, head), n);
-#ifdef __x86_64__
-        __builtin_ia32_sfence();
-#endif
+        at = sweep<T, op, sizeof(T)>(out, a, b, 0, head);
+        at = sweep<T, op, width, count, true>(out, a, b, at, n);
+        at = sweep<T, op, width, 1, true>(out, a, b, at, n);
     }
+    at = sweep<T, op, width, count>(out, a, b, at, n);
     sweep<T, op, sizeof(T)>(out, a, b, sweep<T, op, width>(out, a, b, at, n), n);
 }
 

@@ -21,6 +21,7 @@ class Reducer {
     explicit Reducer(int kernel, int divisor = 1);
 
     // Folds the sources from left to right. `out` may be one of them. Nothing need be aligned.
+    // Streaming stores are left for the caller to order.
     void operator()(char* out, const char* const* sources, int count, std::size_t bytes,
                     Stores stores = Stores::cached) const {
         const bool streaming = stores == Stores::streaming && divisor_ == 1;

@@ -1,6 +1,7 @@
 #include "engine/job.h"
 
 #include <algorithm>
+#include <cstdint>
 
 #include "engine/spin.h"
 
@@ -8,6 +9,7 @@ namespace mpicoll {
 namespace {
 
 constexpr std::size_t least_step = 4 << 10, usual_step = 32 << 10;
+constexpr std::size_t refill_block = 2 << 10;
 constexpr std::size_t bytes_per_run = 64 << 20;
 constexpr std::ptrdiff_t least_rows = 64;  // Keeps the tiles of a transposing copy whole.
 
@@ -88,16 +90,21 @@ Job::State Job::run() {
     while (unfinished_ && worked_ < bytes_per_run) {
         if (!pass() && !spin(crowded_, [this] { return pass(); })) break;
     }
+    order_stores(stores_);
     return finished() ? State::finished : worked_ ? State::advanced : State::stuck;
 }
 
 bool Job::pass() {
     const std::size_t before = worked_;
-    for (auto& task : sends_) worked_ += step(task);
+    for (auto& task : sends_) {
+        const std::size_t bytes = step(task);
+        // Two steps fill a rank's half of a swap ring, from where refills take over.
+        worked_ += bytes ? bytes + step(task) : 0;
+    }
     for (auto& task : runs_) worked_ += step(task);
     for (auto& task : boxes_) worked_ += step(task);
     worked_ += step(combine_);
-    for (auto& task : receives_) worked_ += step(task);
+    for (std::size_t i = 0; i < receives_.size(); ++i) worked_ += step(receives_[i], i);
     return worked_ != before;
 }
 
@@ -111,11 +118,57 @@ std::size_t Job::step(Transfer<Writer>& task) {
     return bytes;
 }
 
-std::size_t Job::step(Transfer<Reader>& task) {
+// Plans list sends and receives in the same order of peers, so send `index` is the one to try.
+// The two cursors meet only in a swap ring whose writer is waiting for these very bytes.
+bool Job::add_refill(std::size_t index, const Reader& ring, std::size_t bytes) {
+    if (index >= sends_.size()) return false;
+    Transfer<Writer>& send = sends_[index];
+    if (send.ring->cursor() != ring.cursor() || send.left < bytes || send.stream.strided())
+        return false;
+    refills_.push_back({&send, ring.cursor(), send.stream.take(bytes)});
+    return true;
+}
+
+// Calls `block(at, bytes)` to read a step into `out`. With refills the blocks are short, so that
+// reads from memory, reads from the peer's cache and writes to memory are all under way at once.
+template <class Consume>
+void Job::consume(const char* out, std::size_t bytes, Consume block) {
+    if (refills_.empty()) return block(0, bytes);
+    // Blocks end with the lines of `out`, unless that could cut an element.
+    const std::size_t head = -reinterpret_cast<std::uintptr_t>(out) % line;
+    std::size_t end = head % sizeof(double) ? 0 : head;
+    for (std::size_t at = 0; at < bytes; at = end) {
+        end = std::min(end + refill_block, bytes);
+        block(at, end - at);
+        for (const Refill& refill : refills_)
+            copy_piece(refill.ring + at, refill.from + at, end - at, Stores::cached);
+    }
+}
+
+// Follows the readers' `pass`, which is what makes room.
+void Job::pass_refills(std::size_t bytes) {
+    for (const Refill& refill : refills_) {
+        Writer& ring = *refill.task->ring;
+        ring.pass(ring.room(bytes));
+        unfinished_ -= (refill.task->left -= bytes) == 0;
+    }
+    refills_.clear();
+}
+
+std::size_t Job::step(Transfer<Reader>& task, std::size_t index) {
     const std::size_t bytes = task.left ? task.ring->ready(std::min(task.left, task.step)) : 0;
     if (!bytes) return 0;
-    task.stream.write(task.ring->cursor(), bytes, stores_);
+    const char* from = task.ring->cursor();
+    if (!task.stream.strided() && add_refill(index, *task.ring, bytes)) {
+        char* into = task.stream.take(bytes);
+        consume(into, bytes, [&](std::size_t at, std::size_t n) {
+            copy_piece(into + at, from + at, n, stores_);
+        });
+    } else {
+        task.stream.write(from, bytes, stores_);
+    }
     task.ring->pass(bytes);
+    pass_refills(bytes);
     unfinished_ -= (task.left -= bytes) == 0;
     return bytes;
 }
@@ -153,22 +206,24 @@ std::size_t Job::step(Combine& task) {
     if (bytes && task.forward) bytes = task.forward->room(bytes);
     if (!bytes) return 0;
 
-    operands_.clear();
+    std::size_t rings = 0;
     for (const Source& source : task.sources)
-        operands_.push_back(source.ring ? source.ring->cursor() : source.data + combined_);
-    const int count = static_cast<int>(operands_.size());
-    if (task.forward) {
-        char* result = task.forward->cursor();
-        task.reducer(result, operands_.data(), count, bytes);
-        task.forward->pass(bytes);
-        deliver(task.exclusive ? operands_[0] : result, combined_, bytes, 0);
-    } else {
-        task.reducer(task.outs[0] + combined_, operands_.data(), count, bytes,
-                     task.outs.size() > 1 ? Stores::cached : stores_);
-        deliver(task.outs[0] + combined_, combined_, bytes, 1);
-    }
+        if (source.ring) add_refill(rings++, *source.ring, bytes);
+    char* result = task.forward ? task.forward->cursor() : task.outs[0] + combined_;
+    const Stores stores = task.forward || task.outs.size() > 1 ? Stores::cached : stores_;
+    consume(result, bytes, [&](std::size_t at, std::size_t n) {
+        operands_.clear();
+        for (const Source& source : task.sources)
+            operands_.push_back((source.ring ? source.ring->cursor() : source.data + combined_) +
+                                at);
+        task.reducer(result + at, operands_.data(), static_cast<int>(operands_.size()), n, stores);
+    });
+    if (task.forward) task.forward->pass(bytes);
+    // A scan has no swap ring, so its step was one block, and its first source is still there.
+    deliver(task.exclusive ? operands_[0] : result, combined_, bytes, task.forward ? 0 : 1);
     for (const Source& source : task.sources)
         if (source.ring) source.ring->pass(bytes);
+    pass_refills(bytes);
     unfinished_ -= (combined_ += bytes) == task.bytes;
     return bytes;
 }

@@ -85,12 +85,23 @@ class Job {
         std::ptrdiff_t rows_left, step;
     };
 
+    // A send that writes over each block of a swap ring as soon as that has been read.
+    struct Refill {
+        Transfer<Writer>* task;
+        char* ring;
+        const char* from;
+    };
+
     bool pass();
     std::size_t step(Transfer<Writer>& task);
-    std::size_t step(Transfer<Reader>& task);
+    std::size_t step(Transfer<Reader>& task, std::size_t index);
     std::size_t step(RunCopy& task);
     std::size_t step(BoxCopy& task);
     std::size_t step(Combine& task);
+    bool add_refill(std::size_t index, const Reader& ring, std::size_t bytes);
+    template <class Consume>
+    void consume(const char* out, std::size_t bytes, Consume block);
+    void pass_refills(std::size_t bytes);
     void deliver(const char* result, std::size_t at, std::size_t bytes, std::size_t first_out);
 
     const bool crowded_;
@@ -101,6 +112,7 @@ class Job {
     std::vector<BoxCopy> boxes_;
     Combine combine_;
     std::vector<const char*> operands_;
+    std::vector<Refill> refills_;
     std::size_t combined_ = 0, unfinished_ = 0, worked_ = 0;
 };
 

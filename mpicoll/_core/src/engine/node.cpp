@@ -6,6 +6,7 @@ namespace mpicoll {
 namespace {
 
 constexpr std::size_t page = 4096;
+constexpr std::size_t most_swap_ring = 128 << 10;
 constexpr std::size_t pair_budget = 4 << 20, mail_budget = 1 << 20, least_ring = 8 << 10;
 
 struct Control {
@@ -31,7 +32,7 @@ std::size_t Node::Shape::pair_ring() const { return within_budget(ring, size - 1
 std::size_t Node::Shape::mail_ring() const { return within_budget(ring / 2, size, mail_budget); }
 
 std::size_t Node::Shape::swap_ring() const {
-    return within_budget(ring / 4, size - 1, pair_budget);
+    return within_budget(std::min(ring / 2, most_swap_ring), size - 1, pair_budget);
 }
 
 std::size_t Node::Shape::control_bytes() const {

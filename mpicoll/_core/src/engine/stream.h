@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "copy/copy.h"
@@ -32,6 +33,8 @@ class Stream {
     std::size_t bytes() const { return bytes_; }
     bool strided() const { return view_ != nullptr; }
 
+    // Gives the next bytes of contiguous memory, and moves on.
+    char* take(std::size_t bytes) { return data_ + std::exchange(at_, at_ + bytes); }
     // Both move on by `bytes`.
     void read(char* into, std::size_t bytes, Stores stores = Stores::cached) {
         transfer(into, bytes, false, stores);
