@@ -64,8 +64,9 @@ Lane::Lane(NodeObject::State& state, const LaneObject& owner)
 
 void Lane::offer(Span x, bool shareable, const char* out) {
     Slot& slot = node.next_slot();
+    offered_ = x.data;
     if (x.bytes <= sizeof slot.brief) {
-        std::memcpy(slot.brief, x.data, x.bytes);
+        std::memcpy(brief_, x.data, x.bytes);
         own_flags_ = input_rides | input_is_brief;
     } else if (x.bytes <= riding) {
         copy_bytes(slot.payload, x.data, rode_ = x.bytes);
@@ -81,12 +82,18 @@ void Lane::offer(Span x, bool shareable, const char* out) {
 }
 
 bool Lane::open(const Digest& digest, std::uint64_t length, std::uint64_t expected) {
+    any_flags_ = all_flags_ = std::exchange(own_flags_, 0);
+    own_input_ = any_flags_ & (input_rides | input_in_arena) ? offered_ : nullptr;
+    own_length_ = length;
+    own_expected_ = expected;
+    opened = true;
+    // In one burst, because a peer that is polling takes the line away between two stores.
     Slot& slot = node.next_slot();
-    slot.flags = any_flags_ = all_flags_ = std::exchange(own_flags_, 0);
+    std::memcpy(slot.brief, brief_, sizeof brief_);
+    slot.flags = any_flags_;
     slot.digest = digest.value();
     slot.length = length;
     slot.expected = expected;
-    opened = true;
     meet();
     for (int p = 0; p < size; ++p) {
         if (p == rank) continue;
@@ -100,11 +107,11 @@ bool Lane::open(const Digest& digest, std::uint64_t length, std::uint64_t expect
 }
 
 const char* Lane::input(int peer) const {
+    if (peer == rank) return own_input_;
     const Slot& slot = node.slot(peer);
     if (slot.flags & input_rides) return slot.flags & input_is_brief ? slot.brief : slot.payload;
     if (!(slot.flags & input_in_arena)) return nullptr;
-    return (peer == rank ? reinterpret_cast<char*>(own_arena.base) : node.arena(peer)) +
-           in_arena(slot).input;
+    return node.arena(peer) + in_arena(slot).input;
 }
 
 const InArenas& Lane::arrays(std::size_t start) {

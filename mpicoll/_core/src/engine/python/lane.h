@@ -114,6 +114,14 @@ class Lane {
     void offer(Span x, bool shareable = true, const char* out = nullptr);
     // Meets the other ranks, and tells whether they are all here with this digest.
     bool open(const Digest& digest, std::uint64_t length = 0, std::uint64_t expected = 0);
+    // What a rank gave to `open`. A rank never reads its own slot: on some processors a peer's read
+    // moves the line to that peer's cache.
+    std::uint64_t length(int peer) const {
+        return peer == rank ? own_length_ : node.slot(peer).length;
+    }
+    std::uint64_t expected(int peer) const {
+        return peer == rank ? own_expected_ : node.slot(peer).expected;
+    }
     // A rank's input, if it can be read without a ring.
     const char* input(int peer) const;
     // All ranks' inputs from byte `start`, and their outputs, if all can be read without a ring.
@@ -165,6 +173,9 @@ class Lane {
 
     const LaneObject& owner_;
     InArenas arrays_;
+    const char *offered_ = nullptr, *own_input_ = nullptr;
+    char brief_[sizeof Slot::brief] = {};
+    std::uint64_t own_length_ = 0, own_expected_ = 0;
     std::size_t rode_ = 0;
     int dest_ = -1, source_ = -1;
     std::uint32_t own_flags_ = 0, any_flags_ = 0, all_flags_ = 0;

@@ -56,13 +56,13 @@ Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object
     }
     if (!lane.open(Digest(call) << root, x.rows, expected)) return nullptr;
 
-    const Slot& source = lane.node.slot(root);
-    const std::size_t rows = source.length;
+    const std::size_t rows = lane.length(root);
     for (int p = 0; p < lane.size; ++p) {
-        const std::uint64_t theirs = lane.node.slot(p).expected;
-        if (p != root && theirs && theirs != source.expected + rows_of(rows, p)) return nullptr;
+        const std::uint64_t theirs = lane.expected(p);
+        if (p != root && theirs && theirs != lane.expected(root) + rows_of(rows, p)) return nullptr;
     }
     if (!result.object) {
+        const Slot& source = lane.node.slot(root);
         const Owned dtype =
             owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(source.type_num)));
         Plain like;
@@ -106,9 +106,9 @@ Owned gather(Lane& lane, Arguments arguments, int root) {
     if (!lane.open(digest, x.rows, result.object ? result.rows + 1 : 0)) return nullptr;
 
     std::size_t rows = 0;
-    for (int p = 0; p < lane.size; ++p) rows += lane.node.slot(p).length;
+    for (int p = 0; p < lane.size; ++p) rows += lane.length(p);
     for (int p = 0; p < lane.size; ++p) {
-        const std::uint64_t expected = lane.node.slot(p).expected;
+        const std::uint64_t expected = lane.expected(p);
         if (expected && expected != rows + 1) return nullptr;
     }
     if (wanted) provide(result, x, rows);
@@ -124,7 +124,7 @@ Owned gather(Lane& lane, Arguments arguments, int root) {
     }
     char* into = result.data;
     for (int p = 0; wanted && p < lane.size; ++p) {
-        const std::size_t bytes = node.slot(p).length * x.row_bytes;
+        const std::size_t bytes = lane.length(p) * x.row_bytes;
         if (p == lane.rank) lane.job.copy(into, x.data, bytes);
         else fetch(lane, p, cast ? node.cast_of(p) : node.from(p, swapping), 0, into, bytes);
         into += bytes;

@@ -73,8 +73,8 @@ bool Lane::open_across(const Digest& digest, char* body, std::size_t bytes,
     if (size == 1) return agreed;
     if (rank == 0) offer({body, bytes});
     open(Digest(closing_call), agreed);
-    if (!node.slot(0).length) return false;
-    std::copy_n(input(0), bytes, body);
+    if (!length(0)) return false;
+    if (rank != 0) std::copy_n(input(0), bytes, body);
     return true;
 }
 

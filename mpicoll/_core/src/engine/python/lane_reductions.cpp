@@ -273,16 +273,15 @@ Owned extreme(Lane& lane, PyObject* x_object, Call call) {
     if (lane.packed.size() < lane.size * itemsize) lane.packed.resize(lane.size * itemsize);
     npy_intp count = 0, winner = 0;
     for (int p = 0; p < lane.size; ++p) {
-        const Slot& slot = lane.node.slot(p);
-        if (slot.length) std::memcpy(&lane.packed[count++ * itemsize], lane.input(p), itemsize);
+        if (lane.length(p)) std::memcpy(&lane.packed[count++ * itemsize], lane.input(p), itemsize);
     }
     if (!count) return nullptr;
     pick(lane.packed.data(), count, &winner, x_object);
     lane.count();
     const Owned value = owned(PyArray_Scalar(&lane.packed[winner * itemsize], x.dtype, nullptr));
     int rank = 0;
-    while (!lane.node.slot(rank).length || winner--) ++rank;
-    const auto position = static_cast<Py_ssize_t>(lane.node.slot(rank).length - 1);
+    while (!lane.length(rank) || winner--) ++rank;
+    const auto position = static_cast<Py_ssize_t>(lane.length(rank) - 1);
     return owned(Py_BuildValue("Oin", value.get(), rank, position));
 }
 
