@@ -177,15 +177,22 @@ Owned reduce(Lane& lane, PyObject* x_object, int op, PyObject* out, int root) {
 
 bool digest_key(Digest& digest, PyObject* key) {
     if (!PyUnicode_CheckExact(key) || !PyUnicode_IS_COMPACT_ASCII(key)) return false;
-    const auto* text = static_cast<const unsigned char*>(PyUnicode_DATA(key));
+    const auto* text = static_cast<const char*>(PyUnicode_DATA(key));
     const Py_ssize_t length = PyUnicode_GET_LENGTH(key);
-    std::uint64_t word = length;
-    for (Py_ssize_t i = 0; i < length; ++i) {
-        if (i % 8 == 4) digest << std::exchange(word, 0);
-        word = word << 8 | text[i];
-    }
-    digest << word;
+    Digest own(length);  // Its own, so that the keys' multiplications can overlap.
+    std::uint64_t word = 0;
+    Py_ssize_t at = 0;
+    for (; at + 8 <= length; at += 8) std::memcpy(&word, text + at, 8), own << word;
+    for (word = 0; at < length; ++at) word = word << 8 | text[at];
+    digest << (own << word).value();
     return true;
+}
+
+// The value for `key`. Dicts that were built alike have it next, which saves a search.
+PyObject* value_in(PyObject* dict, Py_ssize_t& position, PyObject* key) {
+    PyObject *next, *value;
+    if (PyDict_Next(dict, &position, &next, &value) && next == key) return value;
+    return PyDict_GetItem(dict, key);
 }
 
 // The values are packed into one section for each kernel, and each section is reduced in place.
@@ -206,9 +213,9 @@ Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
     PyObject *key, *value;
     std::size_t total = 0;
     Operand* operand = operands.get();
-    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value); ++operand) {
+    for (Py_ssize_t at = 0, out_at = 0; PyDict_Next(dict, &at, &key, &value); ++operand) {
         if (!digest_key(digest, key)) return nullptr;
-        PyObject* out = given(outs) ? PyDict_GetItem(outs, key) : nullptr;
+        PyObject* out = given(outs) ? value_in(outs, out_at, key) : nullptr;
         if (given(outs) && !given(out)) return nullptr;
         if (!operand->read(lane, op, value, out) || (total += operand->x.bytes) > most_packed)
             return nullptr;
