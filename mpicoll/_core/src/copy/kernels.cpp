@@ -162,6 +162,38 @@ void transpose_with(const Matrix& matrix, const Nest& nest, char* dst, const cha
     lookahead = ahead;
 }
 
+// For bytes in too few rows to fill a lane. Half as many rows leave two columns in each lane.
+template <int Bytes>
+void transpose_shallow(const Matrix& matrix, const Nest& nest, char* dst, const char* src,
+                       Lookahead& lookahead) {
+    constexpr int deep = kShortestSide;
+    Lookahead ahead = lookahead;
+    const Matrix m = matrix;
+    Walk outer(nest);
+    do {
+        for (Index left = 0; left < m.columns; left += Bytes) {
+            const Index column = least(left, m.columns - Bytes);
+            ahead.keep_up(m.rows * Bytes);
+            for (Index upper = 0; upper < m.rows; upper += deep) {
+                const Index row = least(upper, m.rows - deep);
+                Vector<1, Bytes> vectors[deep];
+#pragma GCC unroll 8
+                for (int i = 0; i < deep; ++i) {
+                    const char* from = src + outer.src + column + m.src_offsets[row + i];
+                    vectors[i] = load<Vector<1, Bytes>>(from);
+                }
+                transpose_lanes<1, 16>(vectors);
+#pragma GCC unroll 8
+                for (int i = 0; i < deep; ++i) {
+                    scatter_halves(dst + outer.dst + row, m.dst_offsets + column + 2 * i,
+                                   vectors[i]);
+                }
+            }
+        }
+    } while (outer.next());
+    lookahead = ahead;
+}
+
 // Takes the widest vectors that the matrix fills.
 template <int Item, int Bytes = kVector>
 void transpose_items(const Matrix& m, const Nest& nest, char* dst, const char* src,
@@ -170,6 +202,9 @@ void transpose_items(const Matrix& m, const Nest& nest, char* dst, const char* s
         if (m.columns * Item < Bytes) {
             return transpose_items<Item, Bytes / 2>(m, nest, dst, src, ahead);
         }
+    }
+    if constexpr (Item == 1) {
+        if (m.rows < 16) return transpose_shallow<least(Bytes, 32)>(m, nest, dst, src, ahead);
     }
     if constexpr (Bytes == 64 && Item >= 4) {
         // A whole square of lines fits in the registers.

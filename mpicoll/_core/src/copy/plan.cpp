@@ -101,7 +101,8 @@ Sides find_sides(const Axis* axes, const int* source_order, int ndim, Index item
 }
 
 bool transposable(Index item, Index rows, Index columns) {
-    return kLane % item == 0 && std::min(rows, columns) >= std::max(kShortestSide, kLane / item);
+    return kLane % item == 0 && rows >= kShortestSide &&
+           columns >= std::max(kShortestSide, kLane / item);
 }
 
 }  // namespace mpicoll::copy

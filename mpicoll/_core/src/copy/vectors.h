@@ -155,6 +155,19 @@ MPICOLL_INLINE void scatter_lanes(char* dst, const Index* offsets, int stride, V
     static_cast<void>(stride);
 }
 
+typedef double Halves __attribute__((vector_size(16)));  // Stored without leaving the vector.
+
+// Stores the halves of lane i at dst + offsets[16 * i], and at the offset after that.
+template <typename V>
+MPICOLL_INLINE void scatter_halves(char* dst, const Index* offsets, V vector) {
+#pragma GCC unroll 2
+    for (int lane = 0; lane < int{sizeof(V) / 16}; ++lane) {
+        const auto halves = load<Halves>(reinterpret_cast<const char*>(&vector) + 16 * lane);
+        store<double>(dst + offsets[16 * lane], halves[0]);
+        store<double>(dst + offsets[16 * lane + 1], halves[1]);
+    }
+}
+
 // take() adds a window's bytes to the results of consecutive steps, from one to the next of which
 // the window moves by `stride`. If careful, it reads nothing at or above the window's limit.
 // store_steps() writes those results.
@@ -241,7 +254,6 @@ MPICOLL_INLINE void take(Shuffled (&results)[Count], const Window& window, const
 template <int Count>
 MPICOLL_INLINE void store_steps(const Shuffled (&results)[Count], Index bytes, char* dst,
                                 Index stride) {
-    typedef double Halves __attribute__((vector_size(16)));  // Stored without leaving the vector.
 #pragma GCC unroll 8
     for (int i = 0; i < Count * kStepsPerVector; ++i, dst += stride) {
         const auto halves = Halves(step_of(results[i / kStepsPerVector], i % kStepsPerVector));
