@@ -23,8 +23,9 @@ class Plan(NamedTuple):
     rising. Strides in the source may be negative or zero.
 
     ``method`` is ``"transpose"`` if items have 1, 2, 4, 8 or 16 bytes and each side is contiguous
-    along axes of its own for at least 8 items and 16 bytes; else ``"interleave"`` if items under 16
-    bytes are contiguous in the destination and close together in the source; else ``"runs"``.
+    along axes of its own for at least 8 items, the source for 16 bytes too; else ``"interleave"``
+    if items under 16 bytes are contiguous in the destination and close together in the source;
+    else ``"runs"``.
     """
 
     method: Literal["runs", "transpose", "interleave"]

@@ -19,7 +19,9 @@ class TileShape {
         Index dst_items = least(kDestinationRunItems, divide_up(kDestinationRun, plan.item));
         dst_items = reach(dst_items, in_place);
         const Index affordable = divide_up(kLargeTile, dst_items * plan.item);
-        reach(std::min({kSourceRunItems, divide_up(kSourceRun, plan.item), affordable}), by_source);
+        const bool few = plan.source_order[0] == 1 && plan.axes[0].length <= kFewRuns;
+        const Index src_items = divide_up(few ? kShortSourceRun : kSourceRun, plan.item);
+        reach(std::min({kSourceRunItems, src_items, affordable}), by_source);
         const Index enough = least(plan.count(), kSmallTile / plan.item);
         while (count() < enough) reach(dst_items *= 2, in_place);
         if (plan.method != Method::transpose && plan.item < kLine) lengthen_inner_loop();

@@ -27,6 +27,10 @@ constexpr Index kDestinationRun = 512;
 constexpr Index kDestinationRunItems = 256;
 constexpr Index kSourceRun = 2048;
 constexpr Index kSourceRunItems = 512;
+// So few source runs are followed by the hardware. Short ones then keep the tile within L1, and let
+// its reads overlap the writes of the tile before.
+constexpr Index kFewRuns = 32;
+constexpr Index kShortSourceRun = 512;
 // Tiles grow to the first size, which suits L1. Source runs shrink to keep the second, for L2.
 constexpr Index kSmallTile = 8 << 10;
 constexpr Index kLargeTile = 128 << 10;
@@ -40,7 +44,7 @@ constexpr Index kTileLead = 4096;
 constexpr Index kRunLead = 2048;
 constexpr Index kLeadItems = 16;
 // A tile's prefetches go out in bursts of this much, which saves on their bookkeeping.
-constexpr Index kPrefetchBurst = 1024;
+constexpr Index kPrefetchBurst = 512;
 // On Intel's cores, long runs are streamed this many pages at a time, to occupy several hardware
 // prefetchers. On AMD's that is up to five times slower than one page after another.
 constexpr Index kPagesAtOnce = 4;
