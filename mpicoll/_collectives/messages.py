@@ -48,7 +48,7 @@ def sendrecv(call: Call, x: Any, dest: Any, source: Any, tag: Any, out: Any) -> 
     dest, source, tag = _peer(call, dest, "dest"), _source(call, source), _tag(call, tag)
     outcome: list[Any] = [None]
 
-    def receiving() -> Steps[None]:
+    def receiving() -> "Steps[None]":
         try:
             outcome[0] = yield from _receive(call, source, tag, out, False)
         except Settled as refused:  # The send still has to finish.
@@ -115,8 +115,8 @@ def _send(call: Call, array: Array, form: Form, dest: int, tag: int, pickled: bo
         yield from mailbox.post(dest, tag, about, array.tobytes())
     else:
         data_tag = mailbox.data_tag()
-        posted = mailbox.post(dest, tag, about, data_tag)
-        yield from together(posted, mailbox.wire.transfer([(dest, [array])], [], data_tag))
+        data = mailbox.wire.transfer([(dest, [array])], [], data_tag, matched=False)
+        yield from together(mailbox.post(dest, tag, about, data_tag), data)
 
 
 def _receive(

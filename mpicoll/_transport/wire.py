@@ -14,7 +14,7 @@ from mpicoll._transport.base import batches
 from mpicoll._transport.steps import Steps, Waiting
 
 _CHUNK = 4 << 20  # Bytes in one message, far below the limit of MPIs without large counts.
-# What may be in flight in each direction.
+# What may be in flight in each direction. Only bytes that had to be packed count.
 _WINDOW_BYTES, _WINDOW_MESSAGES = 12 << 20, 32
 _POLLS, _POLLS_IF_CROWDED = 64, 4  # Tests of a request before the wait loop gets a turn.
 
@@ -57,19 +57,23 @@ class Wire:
         self._taking = None
         return bytes(buffer)
 
-    def transfer(self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int) -> Steps[None]:
+    def transfer(
+        self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int, matched: bool = True
+    ) -> Steps[None]:
         """Works through both lists in order, with a bounded amount in flight.
 
         This cannot deadlock if one order of all the ranks' legs agrees with each of the lists.
+        Unless the peers are known to have ``matched`` the call, other work gets its turn at once.
         """
+        polls = self._polls if matched else range(1)
         if len(sends) + len(recvs) <= _WINDOW_MESSAGES and all(
             map(_is_one_message, [*sends, *recvs])
         ):
-            return self._transfer_at_once(sends, recvs, tag)
-        return self._transfer_in_turn(sends, recvs, tag)
+            return self._transfer_at_once(sends, recvs, tag, polls)
+        return self._transfer_in_turn(sends, recvs, tag, polls)
 
     def _transfer_at_once(
-        self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int
+        self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int, polls: range
     ) -> Steps[None]:
         incoming = [self.comm.Irecv(_message(parts[0]), peer, tag) for peer, parts in recvs]
         requests = incoming + [
@@ -78,7 +82,7 @@ class Wire:
         test, waiting = MPI.Request.Testall, None
         try:
             while True:
-                for _ in self._polls:
+                for _ in polls:
                     if test(requests):
                         return
                 waiting = waiting or Waiting([peer for peer, _ in (*recvs, *sends)])
@@ -90,7 +94,7 @@ class Wire:
             raise
 
     def _transfer_in_turn(
-        self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int
+        self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int, polls: range
     ) -> Steps[None]:
         flows = [
             _Flow(self.comm.Irecv, recvs, tag, True),
@@ -99,7 +103,7 @@ class Wire:
         waiting = None
         try:
             while flows := [flow for flow in flows if flow.pending or flow.posted]:
-                for _ in self._polls:
+                for _ in polls:
                     if any([flow.advance() for flow in flows]):  # noqa: C419 - all must advance
                         waiting = None
                         break
@@ -170,11 +174,11 @@ class _Flow:
                 engine.pack(parts, buffer)
             request = self._post(_message(buffer), peer, self._tag)
             self.posted.append((peer, request, None if direct else parts, buffer))
-            self._bytes += nbytes
+            self._bytes += 0 if direct else nbytes
         if not self.posted[0][1].Test():
             return False
         _, _, packed, buffer = self.posted.popleft()
-        self._bytes -= buffer.nbytes
+        self._bytes -= buffer.nbytes if packed else 0
         if packed and self._incoming:
             engine.unpack(packed, buffer)
         return True
