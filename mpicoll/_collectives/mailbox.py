@@ -73,8 +73,8 @@ class Mailbox:
             if isinstance(letter, bytes):
                 envelope = Envelope(source, *marshal.loads(letter))
             else:
-                tag, array = letter
-                about = Form(array.shape, array.dtype, False).flat(), False
+                tag, array, kind = letter
+                about = Form(array.shape, array.dtype, False, kind).flat(), False
                 envelope = Envelope(source, tag, about, array.tobytes())
             self._deliver(envelope, len(self.unclaimed))
 

@@ -38,8 +38,8 @@ class Node:
     def post(self, dest: int, tag: int, data: bytes, /) -> bool:
         """Sends a letter of at most 4 KiB, unless the ring is too full."""
 
-    def collect(self) -> list[tuple[int, int, Any]]:
-        """The source, tag and content (bytes or an array) of each letter that has arrived."""
+    def collect(self) -> list[tuple[int, int, Any, int]]:
+        """Each new letter's source, tag, content (bytes or an array) and kind of value."""
 
     def arrive(self, digest: int, body: bytes, /) -> None: ...
     def arrived(self, spin: bool, /) -> bool: ...

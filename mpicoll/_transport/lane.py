@@ -21,7 +21,7 @@ _ON_ONE_NODE = (
     *("broadcast", "scatter", "allgather", "gather", "alltoall"),
     *("argmax", "argmin", *_MESSAGES),
 )
-_ACROSS_NODES = ("barrier", "allreduce", "broadcast", "allgather")
+_ACROSS_NODES = ("barrier", "allreduce", "reduce", "broadcast", "allgather", "gather")
 _FUNCTIONS = ("Isend", "Irecv", "Improbe", "Get_count", "Imrecv", "Test", "Cancel")
 _NODE, _JOB, _MAIL, _NODES, _TRANSFER = range(5)  # What the lane can wait for.
 

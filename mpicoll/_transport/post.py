@@ -10,8 +10,8 @@ from mpicoll._core import engine
 from mpicoll._transport.steps import Steps, Waiting
 from mpicoll._transport.wire import Wire, complete
 
-# A source, and either an envelope or the tag and the array of a message from the lane.
-Letter = tuple[int, bytes | tuple[int, Any]]
+# A source, and either an envelope or the tag, array and kind of a message from the lane.
+Letter = tuple[int, bytes | tuple[int, Any, int]]
 
 _FRAGMENT = 4096
 
@@ -51,9 +51,9 @@ class NodePost:
         turns.popleft()
 
     def collect(self) -> Iterator[Letter]:
-        for source, tag, content in self._node.collect():
+        for source, tag, content, kind in self._node.collect():
             if not isinstance(content, bytes):
-                yield source, (tag, content)
+                yield source, (tag, content, kind)
             elif tag:
                 self._begun[source] = self._begun.get(source, b"") + content
             else:

@@ -36,7 +36,7 @@ def test_every_path_gives_the_same_bits(spread):
         assert_same(spread.allreduce(x, "mean"), general)
         assert length > 512 or spread._gate.lane.completed == before + 1
         for odd in (0, SIZE - 1):
-            mine = np.repeat(x, 2)[::2] if spread.rank == odd else x
+            mine = x.astype(">f8") if spread.rank == odd else x
             assert_same(spread.allreduce(mine, "mean"), general)
         assert_same(spread.allreduce(x, "mean", out=x), general)
 

@@ -1,7 +1,6 @@
 """Point-to-point messages and pickled objects."""
 
 import gc
-import signal
 import time
 from unittest import mock
 
@@ -272,9 +271,12 @@ def test_sendrecv_sends_once_however_it_receives(comm, meet):
     right, left = neighbours(comm)
     for turn in range(40):
         xs = samples(comm, 1 + 997 * (turn % 5), seed=turn)
-        out = np.zeros_like(xs[0])[:: -1 if (turn + comm.rank) % 3 == 0 else 1]
+        out = np.zeros(len(xs[0]), ">f8" if (turn + comm.rank) % 3 == 0 else "f8")[
+            :: turn % 2 or -1
+        ]
         time.sleep(0.002 * (turn % 8 == comm.rank))
-        assert_same(comm.sendrecv(xs[comm.rank], right, left, out=out), xs[left])
+        assert comm.sendrecv(xs[comm.rank], right, left, out=out) is out
+        assert (out == xs[left]).all()
     meet()
     assert comm.probe(timeout=0) is None
 
@@ -294,7 +296,7 @@ def test_long_messages_arrive_whether_or_not_their_offers_lapse(comm):
     general = comm._gate.mailbox.data_tag = mock.Mock(wraps=comm._gate.mailbox.data_tag)
     turns, long_sent = 400, 0
     for turn in range(turns):
-        lengths = shared.choice([5, 40_001, 40_001, 40_001, 70_000], comm.size)
+        lengths = shared.choice([5, 9001, 40_001, 40_001, 40_001, 70_000], comm.size)
         x, expected = (np.arange(lengths[rank]) + turn * 8 + rank for rank in (comm.rank, left))
         out = [None, np.zeros_like(expected), np.zeros_like(expected)[::-1]][own.integers(9) // 4]
         long_sent += len(x) > 5
@@ -334,18 +336,29 @@ def test_a_long_message_can_be_probed_for_and_overtaken_by_another_tag(comm, mee
 @pytest.mark.transports("shm")
 def test_a_sender_that_stalls_in_a_long_message_is_named(new_comm, meet):
     comm = new_comm()
-    x = np.zeros(256 << 20, np.uint8)
-    comm.barrier()
+    x = np.zeros(70 << 20, np.uint8)  # More than the lane moves without a look at its deadline.
+    pair = comm.split(0 if comm.rank < 2 else None)
+
+    def until_an_offer_is_taken(call):
+        for _ in range(200):
+            pair.timeout = 60
+            pair.barrier()
+            pair.barrier()
+            pair.timeout = 1
+            call()
+
     if comm.rank == 0:
-        comm.timeout = 0.5
-        previous = signal.signal(signal.SIGVTALRM, lambda *_: time.sleep(1.5))
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
+        steps = pair._gate._over.steps
+
+        def stalling(awaiting):
+            time.sleep(2.5 * (pair._gate.lane.serving == "send"))
+            return steps(awaiting)
+
+        pair._gate._over.steps = stalling
         with pytest.raises(mpicoll.Error):
-            comm.send(x, 1)
-        signal.signal(signal.SIGVTALRM, previous)
+            until_an_offer_is_taken(lambda: pair.send(x, 1))
     elif comm.rank == 1:
-        comm.timeout = 0.5
         with pytest.raises(mpicoll.CommTimeout, match="recv") as caught:
-            comm.recv(0, out=x)
-        assert list(caught.value.missing) == [0]
+            until_an_offer_is_taken(lambda: pair.recv(0, out=x))
+        assert caught.value.missing == [0]
     meet()

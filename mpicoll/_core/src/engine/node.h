@@ -32,7 +32,7 @@ struct alignas(2 * line) Slot {
     std::uint64_t length, expected;
     char brief[32], payload[payload_bytes];
     // For peers that have to make an array like this rank's.
-    std::int32_t type_num, ndim;
+    std::int16_t type_num, ndim, kind;
     std::ptrdiff_t shape[8];
 };
 

@@ -59,6 +59,7 @@ Lane::Lane(NodeObject::State& state, const LaneObject& owner)
       rank(node.rank),
       size(node.size),
       world(size),
+      world_rank(rank),
       riding(riding_limit(size)),
       owner_(owner) {}
 

@@ -29,14 +29,19 @@ class Digest {
     std::uint64_t state_ = 0x243f6a8885a308d3;
 };
 
-// A C-contiguous ndarray of a built-in numeric dtype in native byte order.
+// Built in, numeric, and in native byte order.
+inline bool has_plain_dtype(PyArrayObject* array) {
+    const int type = PyArray_TYPE(array);
+    return (type < NPY_OBJECT || type == NPY_HALF) && PyArray_ISNOTSWAPPED(array);
+}
+
+// A C-contiguous ndarray of such a dtype.
 struct Plain {
     bool read(PyObject* object) {
         if (!PyArray_CheckExact(object)) return false;
         auto* array = reinterpret_cast<PyArrayObject*>(object);
+        if (!PyArray_IS_C_CONTIGUOUS(array) || !has_plain_dtype(array)) return false;
         dtype = PyArray_DESCR(array);
-        if (dtype->type_num >= NPY_OBJECT && dtype->type_num != NPY_HALF) return false;
-        if (!PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISNOTSWAPPED(array)) return false;
         data = PyArray_BYTES(array);
         ndim = PyArray_NDIM(array);
         shape = PyArray_DIMS(array);
@@ -97,7 +102,7 @@ class Lane {
     Job& job;
     // On this node, and in all.
     const int rank, size;
-    int world, world_rank = 0;
+    int world, world_rank;
     // Inputs up to the first size ride in the slot. Those past the second are not served.
     std::size_t riding, longest = SIZE_MAX;
 
@@ -207,7 +212,10 @@ Owned lane_recv(Lane&, Arguments);
 Owned lane_sendrecv(Lane&, Arguments);
 Owned lane_follow(Lane&, Arguments);
 Owned broadcast_across(Lane&, Arguments);
-Owned allgather_across(Lane&, Arguments);
+Owned gather_across(Lane&, Arguments, int root);
+
+// Across nodes, calls up to this size are served as an allreduce.
+inline constexpr std::size_t most_merged = 64 << 10;
 
 // Opens a call across nodes, and replaces `data` by the bitwise or of all ranks' if they agree.
 bool merge_bits(Lane& lane, const Digest& digest, char* data, std::size_t bytes);
@@ -222,6 +230,7 @@ enum Call : std::uint64_t {
     scatter_call,
     gather_call,
     alltoall_call,
+    sized_alltoall_call,
     argmax_call,
     argmin_call,
     route_call,

@@ -1,12 +1,23 @@
 // The lane's calls that move data without reducing it. They cut and join along axis 0.
+#include <cstring>
 #include <iterator>
 
-#include "engine/python/lane.h"
+#include "engine/python/stand_ins.h"
 
 namespace mpicoll {
 namespace {
 
-bool is_false(PyObject* argument) { return !argument || argument == Py_False; }
+bool is_flag(PyObject* argument) { return !argument || PyBool_Check(argument); }
+
+// The result, and if `return_sizes` is set, with it the rows that came from each rank.
+template <class Rows>
+Owned with_sizes(const Lane& lane, Owned result, PyObject* return_sizes, Rows rows_from) {
+    if (return_sizes != Py_True) return result;
+    const Owned sizes = owned(PyList_New(lane.size));
+    for (int p = 0; p < lane.size; ++p)
+        PyList_SET_ITEM(sizes.get(), p, owned(PyLong_FromSize_t(rows_from(p))).release());
+    return owned(PyTuple_Pack(2, result.get(), sizes.get()));
+}
 
 // Gets `bytes` of a peer's input: from where it can be read, or else from the ring.
 void fetch(Lane& lane, int peer, Reader& ring, std::size_t start, char* into, std::size_t bytes) {
@@ -32,18 +43,19 @@ Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object
         return cut ? start_of(rows, p + 1) - start_of(rows, p) : rows;
     };
 
-    Plain x;
+    Input x;
     Result result;
     std::uint64_t expected = 0;
     if (lane.rank == root) {
         Slot& slot = lane.node.next_slot();
-        if (!x_object || !x.read(x_object) || x.ndim < cut) return nullptr;
+        if (!x.read(x_object) || x.ndim < cut) return nullptr;
         if (x.ndim > static_cast<int>(std::size(slot.shape))) return nullptr;
         if (!result.adopt(out, x) || !result.provide(x, rows_of(x.rows, root))) return nullptr;
         if (result.overlaps(x) && result.data != x.data + start_of(x.rows, root) * x.row_bytes)
             return nullptr;
         slot.type_num = x.dtype->type_num;
         slot.ndim = x.ndim;
+        slot.kind = static_cast<std::int16_t>(x.kind);
         std::copy_n(x.shape, x.ndim, slot.shape);
         lane.offer({x.data, x.bytes});
         expected = x.row_digest();
@@ -61,8 +73,10 @@ Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object
         const std::uint64_t theirs = lane.expected(p);
         if (p != root && theirs && theirs != lane.expected(root) + rows_of(rows, p)) return nullptr;
     }
+    Kind kind = given(out) ? Kind::array : x.kind;
     if (!result.object) {
         const Slot& source = lane.node.slot(root);
+        kind = static_cast<Kind>(source.kind);
         const Owned dtype =
             owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(source.type_num)));
         Plain like;
@@ -89,20 +103,21 @@ Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object
         job.copy(result.data, x.data + start, result.bytes);
     }
     lane.finish();
-    return std::move(result.object);
+    return as_kind(std::move(result.object), kind);
 }
 
 // A slot tells the rank's rows (`length`), and one more than those of its `out` (`expected`).
 Owned gather(Lane& lane, Arguments arguments, int root) {
+    if (lane.network) return gather_across(lane, arguments, root);
     PyObject *x_object = arguments[0], *axis = arguments[1], *out = arguments[2];
     const bool wanted = root == everyone || root == lane.rank;
-    Plain x;
+    Input x;
     Result result;
-    if (!x_object || !x.read(x_object) || !x.ndim || index_of(axis) || !is_false(arguments[3]))
-        return nullptr;
+    if (!x.read(x_object) || index_of(axis) || !is_flag(arguments[3])) return nullptr;
+    const Digest digest = Digest(gather_call) << root << x.row_digest();
+    x.make_row();
     if (wanted && (!result.adopt(out, x) || result.overlaps(x))) return nullptr;
     if (root != lane.rank) lane.offer({x.data, x.bytes});
-    const Digest digest = Digest(gather_call) << root << x.row_digest();
     if (!lane.open(digest, x.rows, result.object ? result.rows + 1 : 0)) return nullptr;
 
     std::size_t rows = 0;
@@ -122,6 +137,8 @@ Owned gather(Lane& lane, Arguments arguments, int root) {
         const int peer = root == everyone ? 1 - lane.rank : root;
         lane.job.send(cast ? node.cast() : node.to(peer, swapping), {x.data, x.bytes});
     }
+    Owned answer = with_sizes(lane, wanted ? std::move(result.object) : none(), arguments[3],
+                              [&](int p) { return lane.length(p); });
     char* into = result.data;
     for (int p = 0; wanted && p < lane.size; ++p) {
         const std::size_t bytes = lane.length(p) * x.row_bytes;
@@ -130,7 +147,79 @@ Owned gather(Lane& lane, Arguments arguments, int root) {
         into += bytes;
     }
     lane.finish();
-    return wanted ? std::move(result.object) : none();
+    return answer;
+}
+
+// Rows of an array: a rank's piece for a peer, or a peer's for it.
+struct Piece {
+    std::uint64_t start, rows;
+};
+
+// Cuts the rows as a list, a tuple or an int64 array of sizes says. False unless they add up.
+bool cut_by(PyObject* sizes, std::size_t rows, std::size_t count, std::vector<Piece>& pieces) {
+    Plain array;
+    const bool listed = PyList_CheckExact(sizes) || PyTuple_CheckExact(sizes);
+    if (!listed && !(array.read(sizes) && array.ndim == 1 && array.dtype->type_num == NPY_INT64))
+        return false;
+    if ((listed ? PySequence_Fast_GET_SIZE(sizes) : array.rows) != count) return false;
+    std::uint64_t start = 0;
+    for (std::size_t p = 0; p < count; ++p) {
+        std::int64_t length;
+        if (listed) length = index_of(PySequence_Fast_GET_ITEM(sizes, p));
+        else std::memcpy(&length, array.data + p * sizeof length, sizeof length);
+        if (length < 0 || static_cast<std::uint64_t>(length) > rows - start) return false;
+        pieces.push_back({start, static_cast<std::uint64_t>(length)});
+        start += length;
+    }
+    return start == rows;
+}
+
+// Follows `open`. `sent(p)` is this rank's piece for `p`, and `received(p)` is `p`'s for this rank.
+template <class Sent, class Received>
+Owned exchange(Lane& lane, const Plain& x, Result& result, PyObject* return_sizes, Sent sent,
+               Received received) {
+    lane.job.begin(result.bytes);
+    const bool rings = !lane.input(lane.rank);
+    char* into = result.data;
+    for (int p = 0; p < lane.size; ++p) {
+        const Piece ours = sent(p), theirs = received(p);
+        const char* piece = x.data + ours.start * x.row_bytes;
+        const std::size_t bytes = theirs.rows * x.row_bytes;
+        if (p == lane.rank) {
+            lane.job.copy(into, piece, bytes);
+        } else {
+            const bool swapping = rings && !lane.input(p) && ours.rows == theirs.rows;
+            if (rings) lane.job.send(lane.node.to(p, swapping), {piece, ours.rows * x.row_bytes});
+            fetch(lane, p, lane.node.from(p, swapping), theirs.start * x.row_bytes, into, bytes);
+        }
+        into += bytes;
+    }
+    lane.finish();
+    return with_sizes(lane, std::move(result.object), return_sizes,
+                      [&](int p) { return received(p).rows; });
+}
+
+// The ranks tell one another their pieces, and meet again once each has room for its result.
+Owned alltoall_by_sizes(Lane& lane, const Plain& x, Result& result, PyObject* sizes,
+                        PyObject* return_sizes) {
+    std::vector<Piece> sent, received(lane.size);
+    const std::size_t table = lane.size * sizeof(Piece);
+    if (table > lane.riding || !cut_by(sizes, x.rows, lane.size, sent)) return nullptr;
+    const Digest digest = Digest(sized_alltoall_call) << x.row_digest();
+    lane.offer({reinterpret_cast<const char*>(sent.data()), table});
+    if (!lane.open(digest)) return nullptr;
+
+    std::size_t rows = 0;
+    for (int p = 0; p < lane.size; ++p) {
+        std::memcpy(&received[p], lane.input(p) + lane.rank * sizeof(Piece), sizeof(Piece));
+        rows += received[p].rows;
+    }
+    const bool ready = result.provide(x, rows);
+    lane.offer({x.data, x.bytes});
+    if (!lane.open(Digest(digest) << ready) || !ready) return nullptr;
+    return exchange(
+        lane, x, result, return_sizes, [&](int p) { return sent[p]; },
+        [&](int p) { return received[p]; });
 }
 
 }  // namespace
@@ -145,48 +234,32 @@ Owned lane_scatter(Lane& lane, Arguments arguments) {
     return from_root(lane, scatter_call, arguments[0], arguments[1], arguments[2]);
 }
 
-Owned lane_allgather(Lane& lane, Arguments arguments) {
-    return lane.network ? allgather_across(lane, arguments) : gather(lane, arguments, everyone);
-}
+Owned lane_allgather(Lane& lane, Arguments arguments) { return gather(lane, arguments, everyone); }
 
 Owned lane_gather(Lane& lane, Arguments arguments) {
     const int root = index_of(arguments[4]);
-    return root < 0 || root >= lane.size ? nullptr : gather(lane, arguments, root);
+    return root < 0 || root >= lane.world ? nullptr : gather(lane, arguments, root);
 }
 
-// Only for ranks with equal numbers of rows, where each can check its own `out`.
+// Without `sizes`, only for ranks with equal numbers of rows, where each can check its own `out`.
 Owned lane_alltoall(Lane& lane, Arguments arguments) {
+    PyObject *sizes = arguments[4], *return_sizes = arguments[5];
     Plain x;
     Result result;
     if (!arguments[0] || !x.read(arguments[0]) || !x.ndim) return nullptr;
-    if (index_of(arguments[2]) || index_of(arguments[3]) || given(arguments[4]) ||
-        !is_false(arguments[5]))
-        return nullptr;
-    const auto start_of = [&](int p) { return piece_start(x.rows, p, lane.size); };
-    const std::size_t start = start_of(lane.rank), rows = start_of(lane.rank + 1) - start;
-    if (!result.adopt(arguments[1], x) || !result.provide(x, rows * lane.size) ||
-        result.overlaps(x))
-        return nullptr;
+    if (index_of(arguments[2]) || index_of(arguments[3]) || !is_flag(return_sizes)) return nullptr;
+    if (!result.adopt(arguments[1], x) || result.overlaps(x)) return nullptr;
+    if (given(sizes)) return alltoall_by_sizes(lane, x, result, sizes, return_sizes);
+
+    const auto piece = [&](int p) {
+        const std::size_t start = piece_start(x.rows, p, lane.size);
+        return Piece{start, piece_start(x.rows, p + 1, lane.size) - start};
+    };
+    const Piece mine = piece(lane.rank);
+    if (!result.provide(x, mine.rows * lane.size)) return nullptr;
     lane.offer({x.data, x.bytes});
     if (!lane.open(Digest(alltoall_call) << x.row_digest() << x.rows)) return nullptr;
-
-    lane.job.begin(result.bytes);
-    const std::size_t bytes = rows * x.row_bytes;
-    const bool rings = !lane.input(lane.rank);
-    for (int p = 0; p < lane.size; ++p) {
-        const char* piece = x.data + start_of(p) * x.row_bytes;
-        char* into = result.data + p * bytes;
-        if (p == lane.rank) {
-            lane.job.copy(into, piece, bytes);
-            continue;
-        }
-        const std::size_t sent = (start_of(p + 1) - start_of(p)) * x.row_bytes;
-        const bool swapping = rings && !lane.input(p) && sent == bytes;
-        if (rings) lane.job.send(lane.node.to(p, swapping), {piece, sent});
-        fetch(lane, p, lane.node.from(p, swapping), start * x.row_bytes, into, bytes);
-    }
-    lane.finish();
-    return std::move(result.object);
+    return exchange(lane, x, result, return_sizes, piece, [&](int) { return mine; });
 }
 
 }  // namespace mpicoll

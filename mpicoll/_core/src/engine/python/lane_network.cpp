@@ -1,23 +1,22 @@
 // The lane across nodes. Ranks meet on their node, its first rank meets those of the other nodes,
 // and the ranks meet again to hear how that went.
 //
-// It serves barrier and allreduce, and short broadcasts and allgathers as the bitwise or of buffers
+// It serves barrier and allreduce. Short broadcasts and gathers go as the bitwise or of buffers
 // that are zero but for a rank's own part.
 #include <cstring>
 
-#include "engine/python/lane.h"
+#include "engine/python/stand_ins.h"
 
 namespace mpicoll {
 namespace {
 
 constexpr std::size_t segment = 8 << 20;  // Bounds the network's scratch space.
 
-constexpr std::size_t most_merged = 64 << 10;
-
 // What a broadcast opens with. All but the last two fields are the root's.
 struct Announcement {
     std::uint64_t form, bytes;
-    std::int32_t type_num, ndim;
+    std::int16_t type_num, ndim;
+    Kind kind;
     npy_intp shape[8];
     char brief[64];
     // The bits that are set in some rank's form of `out`, and those that are clear in some.
@@ -108,11 +107,10 @@ Owned broadcast_across(Lane& lane, Arguments arguments) {
     const int root = index_of(arguments[1]);
     const std::size_t most = std::min(most_merged, lane.longest);
     Announcement said{};
-    Plain x;
+    Input x;
     Result result;
     if (root < 0 || root >= lane.world || sizeof said > lane.longest) return nullptr;
-    if ((root == lane.world_rank || given(x_object)) && !(x_object && x.read(x_object)))
-        return nullptr;
+    if ((root == lane.world_rank || given(x_object)) && !x.read(x_object)) return nullptr;
     if (given(out)) {
         if (!result.read_output(out) || result.bytes > most) return nullptr;
         result.object.reset(Py_NewRef(out));
@@ -125,6 +123,7 @@ Owned broadcast_across(Lane& lane, Arguments arguments) {
         said.bytes = x.bytes;
         said.type_num = x.dtype->type_num;
         said.ndim = x.ndim;
+        said.kind = x.kind;
         std::copy_n(x.shape, x.ndim, said.shape);
         if (x.bytes <= sizeof said.brief) std::copy_n(x.data, x.bytes, said.brief);
     }
@@ -145,24 +144,28 @@ Owned broadcast_across(Lane& lane, Arguments arguments) {
         result.object = owned(PyArray_SimpleNew(said.ndim, said.shape, said.type_num));
     std::copy_n(data, said.bytes, PyArray_BYTES(array_of(result.object.get())));
     lane.count();
-    return std::move(result.object);
+    return as_kind(std::move(result.object), given(out) ? Kind::array : said.kind);
 }
 
 // Only for ranks with equal numbers of rows.
-Owned allgather_across(Lane& lane, Arguments arguments) {
-    Plain x;
+Owned gather_across(Lane& lane, Arguments arguments, int root) {
+    const bool wanted = root == everyone || root == lane.world_rank;
+    Input x;
     Result result;
-    if (!arguments[0] || !x.read(arguments[0]) || !x.ndim || index_of(arguments[1])) return nullptr;
+    if (!x.read(arguments[0]) || index_of(arguments[1])) return nullptr;
     if (arguments[3] && arguments[3] != Py_False) return nullptr;
-    if (x.bytes * lane.world > std::min(most_merged, lane.longest)) return nullptr;
-    if (!result.adopt(arguments[2], x) || !result.provide(x, x.rows * lane.world)) return nullptr;
-    char* data = zeroed(lane, result.bytes);
-    std::copy_n(x.data, x.bytes, data + lane.world_rank * x.bytes);
-    if (!merge_bits(lane, Digest(gather_call) << x.row_digest() << x.rows, data, result.bytes))
+    const Digest digest = Digest(gather_call) << root << x.row_digest() << x.rows;
+    const std::size_t bytes = x.bytes * lane.world;
+    x.make_row();
+    if (bytes > std::min(most_merged, lane.longest)) return nullptr;
+    if (wanted && !(result.adopt(arguments[2], x) && result.provide(x, x.rows * lane.world)))
         return nullptr;
+    char* data = zeroed(lane, bytes);
+    std::copy_n(x.data, x.bytes, data + lane.world_rank * x.bytes);
+    if (!merge_bits(lane, digest, data, bytes)) return nullptr;
     std::copy_n(data, result.bytes, result.data);
     lane.count();
-    return std::move(result.object);
+    return wanted ? std::move(result.object) : none();
 }
 
 }  // namespace mpicoll

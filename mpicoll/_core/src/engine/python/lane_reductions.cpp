@@ -144,12 +144,14 @@ bool allreduce_across(Lane& lane, const Digest& digest, int op, const Sections& 
 }
 
 Owned reduce(Lane& lane, PyObject* x_object, int op, PyObject* out, int root) {
-    const bool wanted = root == everyone || root == lane.rank;
+    const bool wanted = root == everyone || root == lane.world_rank;
+    const bool computed = wanted || lane.network;
     Operand operand;
-    if (!operand.read(lane, op, x_object, out, wanted)) return nullptr;
+    if (!operand.read(lane, op, x_object, wanted ? out : nullptr, computed)) return nullptr;
     const Span x{operand.input(), operand.x.bytes};
-    char* output = wanted ? operand.output() : nullptr;
-    if (x.bytes > lane.longest) return nullptr;
+    char* output = computed ? operand.output() : nullptr;
+    if (x.bytes > lane.longest || (lane.network && root != everyone && x.bytes > most_merged))
+        return nullptr;
     lane.offer(x, !lane.network, root == everyone ? output : nullptr);
     const Digest digest = Digest(reduce_call) << (op | root * 16LL) << operand.digest;
     if (!lane.open(digest)) return nullptr;
@@ -319,7 +321,7 @@ Owned lane_allreduce(Lane& lane, Arguments arguments) {
 
 Owned lane_reduce(Lane& lane, Arguments arguments) {
     const int root = index_of(arguments[3]);
-    if (!arguments[0] || root < 0 || root >= lane.size) return nullptr;
+    if (!arguments[0] || root < 0 || root >= lane.world) return nullptr;
     return reduce(lane, arguments[0], op_in(arguments[1]), arguments[2], root);
 }
 

@@ -5,14 +5,14 @@
 // offer lapses, and the sender starts over on the general path.
 #include <cstring>
 
-#include "engine/python/lane.h"
+#include "engine/python/stand_ins.h"
 #include "engine/spin.h"
 
 namespace mpicoll {
 namespace {
 
-enum class Kind : std::int8_t {
-    array,   // A plain array from the lane.
+enum class Content : std::int8_t {
+    array,   // A plain array or a scalar from the lane.
     offer,   // The description of one, with a ticket in place of its data.
     opaque,  // Bytes that only Python's mailbox understands.
 };
@@ -23,8 +23,8 @@ struct Header {
 
     std::int64_t tag;
     std::uint32_t bytes;
-    std::int16_t type_num;
-    std::int8_t ndim;
+    std::int8_t type_num, ndim;
+    Content content;
     Kind kind;
     npy_intp shape[most_axes];
 
@@ -80,7 +80,7 @@ class Exchange {
 
     // Each is false unless the lane can serve such arguments.
     bool will_send(PyObject* x, PyObject* dest) {
-        return x && x_.read(x) && x_.ndim <= Header::most_axes && (dest_ = rank_of(dest)) >= 0;
+        return x_.read(x) && x_.ndim <= Header::most_axes && (dest_ = rank_of(dest)) >= 0;
     }
     bool will_receive(PyObject* source, PyObject* out) {
         if (given(out) && !room_.read_output(out_ = out)) return false;
@@ -91,14 +91,15 @@ class Exchange {
         Writer& ring = node_.mail_to(dest_);
         Header header{tag_,
                       static_cast<std::uint32_t>(x_.bytes),
-                      static_cast<std::int16_t>(x_.dtype->type_num),
+                      static_cast<std::int8_t>(x_.dtype->type_num),
                       static_cast<std::int8_t>(x_.ndim),
-                      Kind::array,
+                      Content::array,
+                      x_.kind,
                       {}};
         std::copy_n(x_.shape, x_.ndim, header.shape);
         if (x_.bytes <= longest_letter(ring)) return lane_.sent = post(ring, header, x_.data);
         if (dest_ == node_.rank || (out_ && room_.overlaps(x_))) return false;
-        header.kind = Kind::offer, header.bytes = sizeof offered_;
+        header.content = Content::offer, header.bytes = sizeof offered_;
         node_.offer_to(dest_).value.store(offered_ = ++lane_.tickets, std::memory_order_relaxed);
         return post(ring, header, &offered_);
     }
@@ -108,10 +109,10 @@ class Exchange {
         Reader& ring = node_.mail_from(source_);
         while (!result_ && lane_.soon([&] { return ring.ready(line) != 0; })) {
             const Header header = header_of(ring);
-            if (header.kind == Kind::opaque || header.tag != tag_) return;
+            if (header.content == Content::opaque || header.tag != tag_) return;
             Owned result = room_for(header);
             if (!result) return;
-            if (header.kind == Kind::array) {
+            if (header.content == Content::array) {
                 take(ring, header, room_.data);
             } else {
                 const Ticket in_return = source_ == dest_ ? offered_ : lapsed;
@@ -119,12 +120,14 @@ class Exchange {
                 if (!accepted_) continue;
             }
             result_ = std::move(result);
+            kind_ = out_ ? Kind::array : header.kind;
         }
     }
 
     // Moves the long arrays. Gives the call's result, or null if a half is left undone.
     Owned finish() {
         if (offered_ || accepted_) transfer(offered_ ? outcome_of_offer() : lapsed);
+        if (result_) result_ = as_kind(std::move(result_), kind_);
         if (dest_ < 0 || lane_.sent) return source_ < 0 ? none() : std::move(result_);
         lane_.received = std::move(result_);
         return nullptr;
@@ -174,9 +177,11 @@ class Exchange {
     Node& node_;
     const int tag_;
     int dest_ = -1, source_ = -1;
-    Plain x_, room_;
+    Input x_;
+    Plain room_;
     PyObject* out_ = nullptr;
     Owned result_;
+    Kind kind_ = Kind::array;
     Ticket offered_ = lapsed, accepted_ = lapsed;
 };
 
@@ -217,7 +222,7 @@ PyObject* post_bytes(Node& node, PyObject* args) {
     Py_ssize_t bytes;
     parse(args, "iLy#", &dest, &tag, &data, &bytes);
     if (dest < 0 || dest >= node.size) raise(PyExc_ValueError, "no such rank on this node");
-    const Header header{tag, static_cast<std::uint32_t>(bytes), 0, 0, Kind::opaque, {}};
+    const Header header{tag, static_cast<std::uint32_t>(bytes), 0, 0, Content::opaque, {}, {}};
     return PyBool_FromLong(post(node.mail_to(dest), header, data));
 }
 
@@ -229,15 +234,16 @@ PyObject* collect_mail(Node& node) {
         for (std::size_t taken = 0; taken < ring.capacity() && ring.ready(line);) {
             const Header header = header_of(ring);
             taken += line + header.bytes;
-            if (header.kind == Kind::offer) {
+            if (header.content == Content::offer) {
                 answer(node, source, header, lapsed);
                 continue;
             }
-            const bool bytes = header.kind == Kind::opaque;
+            const bool bytes = header.content == Content::opaque;
             const Owned content =
                 owned(bytes ? PyBytes_FromStringAndSize(nullptr, header.bytes) : array_for(header));
-            const Owned letter = owned(
-                Py_BuildValue("iLO", source, static_cast<long long>(header.tag), content.get()));
+            const Owned letter =
+                owned(Py_BuildValue("iLOi", source, static_cast<long long>(header.tag),
+                                    content.get(), static_cast<int>(header.kind)));
             if (PyList_Append(letters.get(), letter.get())) throw Raised{};
             take(ring, header,
                  bytes ? PyBytes_AS_STRING(content.get()) : PyArray_BYTES(array_of(content.get())));

@@ -1,7 +1,7 @@
 // engine.Shortcut stands in for a method of a communicator: it tries the lane, then the method.
 #include <cstring>
 
-#include "engine/python/lane.h"
+#include "engine/python/stand_ins.h"
 
 #include <structmember.h>
 
@@ -40,11 +40,18 @@ constexpr Signature signatures[] = {
     {"exchange_halo", lane_follow, 3, {}},
 };
 
+int position_of(const char* name, const Signature& signature) {
+    const auto matches = [&](const char* each) { return each && !std::strcmp(each, name); };
+    return std::find_if(signature.parameters, std::end(signature.parameters), matches) -
+           signature.parameters;
+}
+
 struct Shortcut {
     PyObject_HEAD
     vectorcallfunc call;
     const Signature* signature;
     PyObject* keywords[most_parameters];
+    int x_at, out_at;  // Among the parameters, or most_parameters if there is none.
     LaneObject* owner;
     PyObject *method, *dict;
 };
@@ -83,6 +90,17 @@ PyObject* other_half(const Shortcut& self, Arguments bound, Owned received) {
     return (received ? received : result).release();
 }
 
+Owned serve(const Shortcut& self, Lane& lane, Arguments bound) {
+    PyObject* arguments[most_parameters + 1] = {};
+    std::copy_n(bound, most_parameters, arguments);
+    Double x, out;
+    arguments[self.x_at] = x.of_input(arguments[self.x_at]);
+    arguments[self.out_at] = out.of_output(arguments[self.out_at]);
+    Owned result = self.signature->serve(lane, arguments);
+    if (lane.received) lane.received = out.resolve(std::move(lane.received));
+    return out.resolve(std::move(result));
+}
+
 PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyObject* names) {
     const auto& self = *reinterpret_cast<Shortcut*>(object);
     Lane& lane = *self.owner->lane;
@@ -91,7 +109,7 @@ PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyO
         bind(self, given, PyVectorcall_NARGS(flagged_count), names, bound)) {
         lane.serving = self.signature->name;
         lane.opened = lane.sent = false;
-        PyObject* result = guarded([&] { return self.signature->serve(lane, bound).release(); });
+        PyObject* result = guarded([&] { return serve(self, lane, bound).release(); });
         lane.serving = nullptr;
         if (result) return result;
         if (PyErr_Occurred() && lane.opened) return report_failure(*self.owner), nullptr;
@@ -115,6 +133,8 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
         for (int i = 0; i < most_parameters && self.signature->parameters[i]; ++i)
             self.keywords[i] =
                 owned(PyUnicode_InternFromString(self.signature->parameters[i])).release();
+        self.x_at = position_of("x", *self.signature);
+        self.out_at = position_of("out", *self.signature);
         self.call = call;
         self.owner = reinterpret_cast<LaneObject*>(Py_NewRef(owner));
         self.method = Py_NewRef(method);
