@@ -362,3 +362,20 @@ def test_a_sender_that_stalls_in_a_long_message_is_named(new_comm, meet):
             until_an_offer_is_taken(lambda: pair.recv(0, out=x))
         assert caught.value.missing == [0]
     meet()
+
+
+@several
+@pytest.mark.parametrize("sent", [np.s_[:], np.s_[::2]], ids=["plain x", "strided x"])
+@pytest.mark.parametrize("room", [np.s_[:3], np.s_[:6:2]], ids=["plain out", "strided out"])
+def test_sendrecv_sends_x_as_it_was_when_the_reply_comes_first(comm, meet, sent, room):
+    memory = np.arange(20_000.0)
+    if comm.rank == 1:
+        comm.send(np.full(3, -1.0), 0)
+    meet()
+    if comm.rank == 0:
+        out = memory[room]
+        assert comm.sendrecv(memory[sent], 1, 1, out=out) is out
+        assert (out == -1).all()
+    elif comm.rank == 1:
+        time.sleep(0.1)
+        assert_same(comm.recv(0), memory[sent])

@@ -79,26 +79,15 @@ void report_failure(const LaneObject& owner) {
     PyErr_Restore(type, error, traceback);
 }
 
-// Leaves to the method the half of a sendrecv that the lane has not done.
-PyObject* other_half(const Shortcut& self, Arguments bound, Owned received) {
-    PyObject* positional[] = {bound[0], received ? bound[1] : Py_None,
-                              received ? Py_None : bound[2]};
+// Leaves to the method the half of a sendrecv that the lane has not done. That may be the sending
+// half, so it is given the lane's `x`, which no received data can have overwritten.
+Owned other_half(const Shortcut& self, Arguments bound, PyObject* x, Owned received) {
+    PyObject* positional[] = {x, received ? bound[1] : Py_None, received ? Py_None : bound[2]};
     const Owned keywords = owned(PyDict_New());
     for (int i = 3; i < most_parameters; ++i)
         if (bound[i] && PyDict_SetItem(keywords.get(), self.keywords[i], bound[i])) throw Raised{};
     Owned result = owned(PyObject_VectorcallDict(self.method, positional, 3, keywords.get()));
-    return (received ? received : result).release();
-}
-
-Owned serve(const Shortcut& self, Lane& lane, Arguments bound) {
-    PyObject* arguments[most_parameters + 1] = {};
-    std::copy_n(bound, most_parameters, arguments);
-    Double x, out;
-    arguments[self.x_at] = x.of_input(arguments[self.x_at]);
-    arguments[self.out_at] = out.of_output(arguments[self.out_at]);
-    Owned result = self.signature->serve(lane, arguments);
-    if (lane.received) lane.received = out.resolve(std::move(lane.received));
-    return out.resolve(std::move(result));
+    return received ? std::move(received) : std::move(result);
 }
 
 PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyObject* names) {
@@ -107,15 +96,26 @@ PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyO
     PyObject* bound[most_parameters] = {};
     if (!lane.holds && !lane.serving &&
         bind(self, given, PyVectorcall_NARGS(flagged_count), names, bound)) {
+        PyObject* plain[most_parameters + 1] = {};
+        std::copy_n(bound, most_parameters, plain);
+        Double x, out;
         lane.serving = self.signature->name;
         lane.opened = lane.sent = false;
-        PyObject* result = guarded([&] { return serve(self, lane, bound).release(); });
+        PyObject* result = guarded([&] {
+            plain[self.x_at] = x.of_input(plain[self.x_at]);
+            plain[self.out_at] = out.of_output(plain[self.out_at]);
+            return out.resolve(self.signature->serve(lane, plain)).release();
+        });
         lane.serving = nullptr;
         if (result) return result;
         if (PyErr_Occurred() && lane.opened) return report_failure(*self.owner), nullptr;
         PyErr_Clear();
-        if (lane.sent || lane.received)
-            return guarded([&] { return other_half(self, bound, std::move(lane.received)); });
+        if (lane.sent || lane.received) {
+            return guarded([&] {
+                return out.resolve(other_half(self, bound, plain[0], std::move(lane.received)))
+                    .release();
+            });
+        }
     }
     return PyObject_Vectorcall(self.method, given, flagged_count, names);
 }
