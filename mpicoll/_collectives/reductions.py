@@ -134,7 +134,7 @@ def _plain_plan(op: str, dtype: DType, shape: tuple[int, ...]) -> tuple[Terms, i
     how = recipe("allreduce", checked_op("allreduce", op), dtype)
     if not shape or how.fold.dtype != dtype:
         return None
-    terms = ("keys", None), *_terms(shape, dtype, False), ("op", op), ("root", None)
+    terms = _allreduce_terms(shape, dtype, op)
     return terms, digest_of("allreduce", terms), how
 
 
@@ -154,11 +154,16 @@ def _allreduce_plain(
 def _allreduce_float(call: Call, x: float, op: str) -> Steps[Any]:
     python = type(x) is float
     call.nbytes = 8
-    terms = ("keys", None), *_terms((), scalars.TERM, False), ("op", op), ("root", None)
+    terms = _allreduce_terms((), scalars.TERM, op)
     body = marshal.dumps([scalars.term_of_float(float(x), python)])
     (fold,) = marshal.loads((yield from call.open(terms, body, scalars.merger(op))))
     total = yield from scalars.settle(call, op, fold, call.size, "")
     return total.item() if python else total[()]
+
+
+def _allreduce_terms(shape: tuple[int, ...], dtype: DType | str, op: str) -> Terms:
+    """What `_reduce` opens with for one host value, so that the digests agree."""
+    return ("keys", None), *_terms(shape, dtype, False), ("op", op), ("root", None)
 
 
 def _terms(shape: tuple[int, ...], dtype: DType | str, device: bool) -> Terms:
