@@ -101,6 +101,20 @@ def test_iface_leaves_the_users_choices_alone(monkeypatch):
     assert "OMPI_MCA_btl_tcp_if_include" not in os.environ
 
 
+def test_freeing_memory_leaks_none_in_mpi(job):
+    source = """
+        import mmap, mpicoll
+        from mpicoll._bench.memory import resident
+
+        comm = mpicoll.init()
+        before = resident("RssAnon")
+        for _ in range(100_000):
+            mmap.mmap(-1, 65536).close()
+        comm.print(comm.allreduce(resident("RssAnon") - before, "max"))
+    """
+    assert int(job(2, source).stdout) < 7 << 20  # UCX, left to itself, would keep 14 MiB.
+
+
 def test_an_unknown_iface_is_refused():
     with pytest.raises(LaunchError, match=r"no network interface 'ib9'.*\blo\b"):
         use_interface("ib9")

@@ -1,4 +1,4 @@
-"""Loads the MPI library without starting it, and says which one it is."""
+"""Loads the MPI library without starting it, says which one it is, and stops its known leaks."""
 
 import contextlib
 import ctypes
@@ -56,6 +56,23 @@ def unlink_mpi_memory() -> None:
         if path.startswith(prefixes):
             with contextlib.suppress(OSError):
                 os.unlink(path)
+
+
+def limit_ucx_backlog() -> None:
+    """Keeps UCX from leaking, if the library is linked to it. Call this before MPI_Init.
+
+    UCX notes each ``munmap`` of the process, in 144 bytes, and by default reads its notes only
+    when it next registers memory, which on one node is never. Before 1.16 it may call the variable
+    unused, in a warning from every rank.
+    """
+    try:
+        ucx = ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD)
+    except OSError:
+        return
+    version = [ctypes.c_uint() for _ in range(3)]
+    ucx.ucp_get_version(*map(ctypes.byref, version))
+    if [part.value for part in version] >= [1, 16]:
+        os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "64M")
 
 
 def _mapped_files() -> list[str]:

@@ -9,7 +9,7 @@ import warnings
 from types import ModuleType
 
 from mpicoll._launch import hooks, launchers
-from mpicoll._launch.library import load_mpi, unlink_mpi_memory
+from mpicoll._launch.library import limit_ucx_backlog, load_mpi, unlink_mpi_memory
 from mpicoll._launch.network import use_interface
 from mpicoll._launch.settings import Settings, switch
 from mpicoll._launch.slurm import short_pmi_values
@@ -86,6 +86,7 @@ def _start(mpi: ModuleType, settings: Settings, independent: bool) -> None:
             launchers.refuse_wrong_launch(world_size=1)
         launchers.forget_launcher()
 
+    limit_ucx_backlog()
     seconds = settings.init_timeout
     with contextlib.ExitStack() as stack:
         if settings.address is not None:
