@@ -170,7 +170,7 @@ class Communicator(ArrayMethods):
         shape, dtype = checked_shape(shape, "shared_empty: shape"), np.dtype(dtype)
         if dtype.hasobject:
             raise TypeError(f"shared_empty: dtype {dtype} holds objects, which cannot be shared")
-        return arena.empty(shape, dtype) if self._gate.routes else np.empty(shape, dtype)
+        return arena.empty(shape, dtype) if self._gate.reads_arenas else np.empty(shape, dtype)
 
     def print(self, *values: Any, rank: int | None = 0, sep: str = " ") -> None:
         """Prints a whole line on one rank. ``rank=None`` is collective, and prints all in order."""

@@ -88,8 +88,12 @@ class Gate:
             held = self._queue.messages, self.mailbox.unclaimed
             over = LaneOver(self.host, self.wire, topology, self._await_lane, self.abandon, *held)
             self._over, self.lane, self.lane_calls = over, over.lane, over.calls
-            if isinstance(self.host, ShmTransport):
-                self.routes = Routes(self.host.node, self.lane)
+            self.routes = Routes(self.lane) if over.calls else None
+
+    @property
+    def reads_arenas(self) -> bool:
+        """Whether calls gain from arrays that peers can read in place."""
+        return self.lane is not None and isinstance(self.host, ShmTransport)
 
     def run(self, operation: Operation, /, **arguments: Any) -> Any:
         """Makes a call, and gives its result."""

@@ -17,8 +17,8 @@ _KEPT = 64
 
 
 class Routes:
-    def __init__(self, node: engine.Node, lane: engine.Lane) -> None:
-        self._node, self._lane = node, lane
+    def __init__(self, lane: engine.Lane) -> None:
+        self._lane = lane
         self._kept: dict[Any, tuple[engine.Route, tuple[int, ...]]] = {}
 
     def remember(
@@ -39,7 +39,7 @@ class Routes:
             return
         if len(self._kept) == _KEPT:
             del self._kept[next(iter(self._kept))]
-        self._kept[key] = engine.Route(self._node, digest, x, room, sends, recvs), room.shape
+        self._kept[key] = engine.Route(self._lane, digest, x, room, sends, recvs), room.shape
 
     def redistribute(self, general: Callable[..., Any]) -> Callable[..., Any]:
         follow = engine.Shortcut(self._lane, "redistribute", _declined)

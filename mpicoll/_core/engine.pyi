@@ -89,7 +89,7 @@ class Lane:
         """Whether what the lane awaits of other nodes has happened."""
 
     def correspondents(self) -> list[int]:
-        """The ranks with which a long message is still on its way."""
+        """The ranks with which a message is still on its way."""
 
     def hold(self) -> bool:
         """Keeps new calls off the lane until ``release``, and tells whether one is on it."""
@@ -101,7 +101,7 @@ class Route:
 
     def __new__(
         cls,
-        node: Node,
+        lane: Lane,
         digest: int,
         x: Any,
         out: Any,

@@ -16,12 +16,11 @@ from mpicoll._transport.two_level import TwoLevelTransport
 from mpicoll._transport.wire import Wire
 
 _MESSAGES = ("send", "recv", "sendrecv")
-_ON_ONE_NODE = (
+_ACROSS_NODES = (
     *("barrier", "allreduce", "reduce", "scan", "reduce_scatter"),
-    *("broadcast", "scatter", "allgather", "gather", "alltoall"),
-    *("argmax", "argmin", *_MESSAGES),
+    *("broadcast", "scatter", "allgather", "gather", "alltoall", "argmax", "argmin"),
 )
-_ACROSS_NODES = ("barrier", "allreduce", "reduce", "broadcast", "allgather", "gather")
+_ON_ONE_NODE = (*_ACROSS_NODES, *_MESSAGES)
 _FUNCTIONS = ("Isend", "Irecv", "Improbe", "Get_count", "Imrecv", "Test", "Cancel")
 _NODE, _JOB, _MAIL, _NODES, _TRANSFER = range(5)  # What the lane can wait for.
 
@@ -57,7 +56,7 @@ class LaneOver:
         elif awaiting == _MAIL:
             yield from self._local.transfer(self.lane.correspondents)
         else:
-            waiting = Waiting(self._peers, moving=awaiting == _TRANSFER)
+            waiting = Waiting(self.lane.correspondents() or self._peers, awaiting == _TRANSFER)
             while not self.lane.poll(waiting.moving):
                 yield waiting
 
@@ -75,7 +74,7 @@ class LaneOver:
             _addresses(),
             *(wire.comm.handle, MPI.BYTE.handle, wire.meet_tag, wire.data_tag),
             (host, guest, partners),
-            *(rank, sum(map(len, nodes)), max(map(len, nodes)), even),
+            *(rank, nodes),
         )
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from calls import noted
 from mpi4py import MPI
 from samples import assert_same
 
@@ -24,6 +25,14 @@ def spread(request, open_comm):
 
 def noise(rank, length):
     return np.random.default_rng([rank, length]).normal(size=length)
+
+
+def on_the_lane(comm, name, *arguments, **options):
+    before = comm._gate.lane.completed
+    with noted(f"{name} {options.keys()}"):
+        result = getattr(comm, name)(*arguments, **options)
+        assert comm._gate.lane.completed == before + 1
+    return result
 
 
 def test_every_path_gives_the_same_bits(spread):
@@ -73,17 +82,84 @@ def test_a_rank_on_another_node_that_stays_away_is_named(spread, meet):
     meet()
 
 
-@pytest.mark.parametrize("shape", [(0, 2), (1,), (8,), (9,), (3, 171), (8192,), (8193,)])
-def test_broadcast_and_allgather(spread, shape):
-    xs = [noise(rank, np.prod(shape)).reshape(shape) for rank in range(SIZE)]
-    mine = xs[spread.rank]
+# Lengths around those that ride in a meeting, make strands, and fill a message.
+@pytest.mark.parametrize("shape", [(0, 2), (1,), (128,), (129,), (7, 171), (8193,), (1_200_001,)])
+def test_moves(spread, shape):
+    rank = spread.rank
+    xs = [np.arange(np.prod(shape), dtype="f8").reshape(shape) * (1 + r) for r in range(SIZE)]
+    mine, whole = xs[rank], np.concatenate(xs)
     for root in (0, SIZE - 1):
-        out = np.empty(shape) if spread.rank % 2 else None
-        assert_same(spread.broadcast(mine if spread.rank == root else None, root=root), xs[root])
-        assert_same(spread.broadcast(mine, root=root, out=out), xs[root])
-    assert_same(spread.allgather(mine), np.concatenate(xs))
-    uneven = [x[:rank] for rank, x in enumerate(xs)]
-    assert_same(spread.allgather(uneven[spread.rank]), np.concatenate(uneven))
+        given = mine if rank == root else None
+        out = np.empty(shape) if rank % 2 else None
+        assert_same(on_the_lane(spread, "broadcast", given, root=root), xs[root])
+        assert_same(on_the_lane(spread, "broadcast", mine, root=root, out=out), xs[root])
+        piece = np.array_split(xs[root], SIZE)[rank]
+        assert_same(on_the_lane(spread, "scatter", given, root=root), piece)
+        assert_same(spread.scatter(given, root=root, out=np.empty_like(piece)), piece)
+        found = on_the_lane(spread, "gather", mine, root=root)
+        assert (found == whole).all() if rank == root else found is None
+
+    found, sizes = on_the_lane(spread, "allgather", mine, return_sizes=True)
+    assert_same(found, whole)
+    assert sizes == [shape[0]] * SIZE
+    pieces = np.concatenate([np.array_split(x, SIZE)[rank] for x in xs])
+    assert_same(on_the_lane(spread, "alltoall", mine), pieces)
+    uneven = [x[:other] for other, x in enumerate(xs)]
+    assert_same(spread.allgather(uneven[rank]), np.concatenate(uneven))
+
+
+@pytest.mark.parametrize("length", [0, 1, 100, 5001, 600_001])
+@pytest.mark.parametrize("dtype", ["f4", "i8"])
+def test_scans_and_scattered_sums_have_the_bits_of_the_general_path(spread, length, dtype):
+    x = (noise(spread.rank, length) * 1000).astype(dtype)
+    for exclusive in (False, True):
+        general = spread.start.scan(x, exclusive=exclusive).wait()
+        assert_same(on_the_lane(spread, "scan", x, exclusive=exclusive), general)
+        own = x.copy()
+        assert_same(on_the_lane(spread, "scan", own, exclusive=exclusive, out=own), general)
+    op = "mean" if dtype == "f4" else "sum"
+    general = spread.start.reduce_scatter(x, op).wait()
+    assert_same(on_the_lane(spread, "reduce_scatter", x, op), general)
+
+
+@pytest.mark.parametrize("kind", [int, float, np.float32, np.complex64, np.complex128, np.array])
+def test_a_scan_of_scalars_has_the_bits_of_the_general_path(spread, kind):
+    for value in noise(spread.rank, 20) * 1000:
+        for x in (kind(value), np.asarray(kind(value))):
+            general, found = spread.start.scan(x).wait(), spread.scan(x)
+            assert (type(found), found) == (type(general), general)
+
+
+def test_extremes_skip_empty_ranks_and_prefer_the_first(spread):
+    x = np.array([1, 5, 5, -2], "i2") if spread.rank else np.empty(0, "i2")
+    assert on_the_lane(spread, "argmax", x) == (5, 1, 1)
+    assert on_the_lane(spread, "argmin", x - spread.rank) == (-1 - SIZE, SIZE - 1, 3)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_blocks_are_repeated_on_the_lane(spread, axis):
+    shape = (4 * SIZE + 1, 3 * SIZE)
+    src, dst = (
+        mpicoll.Layout(shape, np.roll([SIZE, 1], each).tolist()) for each in (axis, 1 - axis)
+    )
+    box = src.slices(spread.rank)
+    for step in range(3):
+        call = on_the_lane if step else lambda comm, name, *rest: getattr(comm, name)(*rest)
+        whole = noise(step, np.prod(shape)).reshape(shape)
+        found = call(spread, "redistribute", whole[box].copy(), src, dst)
+        assert_same(found, whole[dst.slices(spread.rank)])
+        padded = call(spread, "exchange_halo", np.pad(whole[box], 1), src, 1, True)
+        wider = tuple(slice(each.start, each.stop + 2) for each in box)
+        assert_same(padded, np.pad(whole, 1, "wrap")[wider])
+
+
+def test_a_wrong_out_for_a_scatter_stops_all_ranks(spread):
+    """It has the length of another rank's piece."""
+    last = spread.rank == SIZE - 1
+    out = np.zeros(2) if last else None
+    with pytest.raises(ValueError if last else mpicoll.PeerError, match="shape"):
+        spread.scatter(np.ones(SIZE + 1), out=out)
+    assert not last or not out.any()
 
 
 def test_a_wrong_out_for_a_broadcast_stops_all_ranks(spread):

@@ -31,10 +31,11 @@ def both_ways(comm, name, *arguments, out=None, **options):
 
 
 def calls(comm):
-    last = {"root": comm.size - 1}
-    anywhere = {"allreduce": {}, "reduce": last, "broadcast": last, "allgather": {}, "gather": last}
-    on_a_node = {"scan": {}, "reduce_scatter": {}, "scatter": last, "alltoall": {}}
-    return anywhere | on_a_node if comm.node_count == 1 else anywhere
+    rooted = {
+        name: {"root": comm.size - 1} for name in ("reduce", "broadcast", "gather", "scatter")
+    }
+    plain = "allreduce", "allgather", "scan", "reduce_scatter", "alltoall"
+    return rooted | {name: {} for name in plain}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -73,7 +74,6 @@ def test_a_scalar_message_keeps_its_kind_on_either_path(comm, value):
     assert [(type(each), each) for each in found] == [(type(value), value)] * 2
 
 
-@pytest.mark.transports("shm")
 @pytest.mark.parametrize("scale", [1, 3000], ids=["riding", "long"])
 @pytest.mark.parametrize("form", [list, tuple, np.array])
 def test_uneven_pieces_and_their_sizes(comm, scale, form):
@@ -91,10 +91,9 @@ def test_uneven_pieces_and_their_sizes(comm, scale, form):
     found, lengths = comm.gather(mine, return_sizes=True)
     assert lengths == table.sum(axis=1).tolist()
     assert found is None if comm.rank else (found == np.concatenate(xs)).all()
-    assert comm._gate.lane.completed == before + 3
+    assert comm._gate.lane.completed == before + 2 + (comm.node_count == 1)
 
 
-@pytest.mark.transports("shm")
 @pytest.mark.parametrize("wrong", ["everywhere", "on the last rank"])
 def test_an_out_that_the_arriving_sizes_do_not_fill_stops_all_ranks(comm, wrong):
     blamed = wrong == "everywhere" or comm.rank == comm.size - 1

@@ -15,6 +15,8 @@ constexpr std::size_t digest_bytes = sizeof again;
 // Halving saves bytes only in later rounds. In the last it saves just half of the arithmetic.
 constexpr std::size_t halve_from = 32 << 10, halve_last_from = 1 << 20;
 
+constexpr std::size_t longest_message = 8 << 20, window = 32;
+
 void check(int code) {
     if (code) throw MpiError{code};
 }
@@ -110,27 +112,64 @@ void Network::halve(const Reducer& reducer, std::size_t round, const char* x, ch
 
 void Network::swap(int peer, const char* sent, std::size_t sent_bytes, char* room,
                    std::size_t room_bytes) {
-    Handle sending = 0, receiving = 0;
-    bool has_sent = !sent_bytes, has_received = !room_bytes;
-    const int tag = mpi_.data_tag;
-    if (room_bytes)
-        check(mpi_.irecv(room, static_cast<int>(room_bytes), mpi_.byte, peer, tag, mpi_.comm,
-                         &receiving));
-    try {
-        if (sent_bytes)
-            check(mpi_.isend(sent, static_cast<int>(sent_bytes), mpi_.byte, peer, tag, mpi_.comm,
-                             &sending));
+    send(peer, sent, sent_bytes);
+    receive(peer, room, room_bytes);
+    flush();
+}
+
+void Network::Flow::add(int peer, char* data, std::size_t bytes) {
+    for (std::size_t at = 0; at < bytes; at += longest_message)
+        messages.push_back(
+            {peer, static_cast<int>(std::min(bytes - at, longest_message)), data + at, 0});
+}
+
+void Network::post() {
+    post(receives_, mpi_.irecv);
+    post(sends_, mpi_.isend);
+}
+
+template <class Start>
+void Network::post(Flow& flow, Start start) {
+    for (; flow.posted < std::min(flow.completed + window, flow.messages.size()); ++flow.posted) {
+        auto& [peer, bytes, data, request] = flow.messages[flow.posted];
+        check(start(data, bytes, mpi_.byte, peer, mpi_.data_tag, mpi_.comm, &request));
+    }
+}
+
+void Network::flush() {
+    while (!sends_.finished() || !receives_.finished()) {
+        post();
         await_(
-            [&] {
-                has_received = has_received || done(receiving);
-                has_sent = has_sent || done(sending);
-                return has_sent && has_received;
+            [this] {
+                const bool received = advance(receives_);
+                return advance(sends_) || received;
             },
             true);
-    } catch (...) {
-        if (!has_received) mpi_.cancel(&receiving);
-        throw;
     }
+    for (Flow* flow : {&sends_, &receives_}) {
+        flow->messages.clear();
+        flow->posted = flow->completed = 0;
+    }
+}
+
+bool Network::advance(Flow& flow) {
+    const std::size_t before = flow.completed;
+    while (flow.completed < flow.posted && done(flow.messages[flow.completed].request))
+        ++flow.completed;
+    return flow.completed != before;
+}
+
+void Network::cancel() {
+    for (; receives_.completed < receives_.posted; ++receives_.completed)
+        mpi_.cancel(&receives_.messages[receives_.completed].request);
+}
+
+std::vector<int> Network::correspondents() const {
+    std::vector<int> ranks;
+    for (const Flow* flow : {&receives_, &sends_})
+        for (std::size_t i = flow->completed; i < flow->posted; ++i)
+            ranks.push_back(flow->messages[i].peer);
+    return ranks;
 }
 
 bool Network::done(Handle& request) {

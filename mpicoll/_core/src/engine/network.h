@@ -1,4 +1,4 @@
-// The lane's way between nodes: meetings and allreduce among one rank of each node.
+// The lane's way between nodes: messages, and meetings and allreduce among one rank of each node.
 //
 // It calls the MPI library that mpi4py has loaded, through addresses, so the engine links none.
 // The schedule and the messages of a meeting are those of _transport/mpi.py, which tells them.
@@ -55,9 +55,35 @@ class Network {
     // `out` may be `x`.
     void allreduce(const Reducer& reducer, const char* x, char* out, std::size_t bytes);
 
+    // These list messages for `flush`, which works through both lists in order, a window at a time.
+    // That cannot deadlock if one order of all ranks' messages agrees with each of the lists.
+    void send(int peer, const char* data, std::size_t bytes) {
+        sends_.add(peer, const_cast<char*>(data), bytes);
+    }
+    void receive(int peer, char* room, std::size_t bytes) { receives_.add(peer, room, bytes); }
+    // Starts the first window, so that it can travel while the caller does something else.
+    void post();
+    void flush();
+    // For a call that has broken off: withdraws the receives that nothing has matched yet.
+    void cancel();
+    // The ranks with which a message is on its way.
+    std::vector<int> correspondents() const;
+
   private:
     struct alignas(16) Status {
         char fields[128];
+    };
+    struct Message {
+        int peer, bytes;
+        char* data;
+        Handle request;
+    };
+    struct Flow {
+        void add(int peer, char* data, std::size_t bytes);
+        bool finished() const { return completed == messages.size(); }
+
+        std::vector<Message> messages;
+        std::size_t posted = 0, completed = 0;
     };
 
     void hear(int peer);
@@ -65,12 +91,16 @@ class Network {
                std::size_t bytes);
     void swap(int peer, const char* sent, std::size_t sent_bytes, char* room,
               std::size_t room_bytes);
+    template <class Start>
+    void post(Flow& flow, Start start);
+    bool advance(Flow& flow);
     bool done(Handle& request);
 
     const Mpi mpi_;
     const Schedule schedule_;
     const Await await_;
     std::vector<char> mine_, theirs_, scratch_;
+    Flow sends_, receives_;
 };
 
 }  // namespace mpicoll

@@ -23,6 +23,12 @@ namespace mpicoll {
 
 inline constexpr std::size_t payload_bytes = 4096;
 
+// What a peer needs to make an array like this rank's.
+struct Outline {
+    std::int16_t type_num, ndim, kind;
+    std::ptrdiff_t shape[8];
+};
+
 // A short payload arrives in the header's cache line. A longer one starts a line of its own,
 // because vector loads that straddle lines in another core's cache are slow.
 struct alignas(2 * line) Slot {
@@ -31,9 +37,7 @@ struct alignas(2 * line) Slot {
     std::uint64_t digest;
     std::uint64_t length, expected;
     char brief[32], payload[payload_bytes];
-    // For peers that have to make an array like this rank's.
-    std::int16_t type_num, ndim, kind;
-    std::ptrdiff_t shape[8];
+    Outline outline;
 };
 
 // Marks the digests of the native lane, which never equal those of the general path.

@@ -115,7 +115,7 @@ struct Route {
     std::size_t written = 0;
 
     Route() = default;
-    Route(PyObject* sends, PyObject* receives, bool cast, const Node& node);
+    Route(PyObject* sends, PyObject* receives, bool cast, int rank, int size);
     void plan(Node& node, Job& job, std::ptrdiff_t read_shift, std::ptrdiff_t write_shift) const;
 };
 

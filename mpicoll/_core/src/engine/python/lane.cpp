@@ -107,6 +107,11 @@ bool Lane::open(const Digest& digest, std::uint64_t length, std::uint64_t expect
     return true;
 }
 
+bool Lane::agree(const Digest& digest) {
+    return open(digest) &&
+           (!network || open_across(digest, nullptr, 0, [](char*, const char*, const char*) {}));
+}
+
 const char* Lane::input(int peer) const {
     if (peer == rank) return own_input_;
     const Slot& slot = node.slot(peer);
@@ -143,6 +148,7 @@ void Lane::run_mail(int dest, int source) {
 }
 
 std::vector<int> Lane::correspondents() const {
+    if (network) return network->correspondents();
     std::vector<int> ranks;
     if (job.sending()) ranks.push_back(dest_);
     if (job.receiving()) ranks.push_back(source_);
@@ -181,11 +187,7 @@ void Lane::wait(Awaiting what) {
 }
 
 Owned lane_barrier(Lane& lane, Arguments) {
-    const Digest digest(barrier_call);
-    if (!lane.open(digest)) return nullptr;
-    if (lane.network &&
-        !lane.open_across(digest, nullptr, 0, [](char*, const char*, const char*) {}))
-        return nullptr;
+    if (!lane.agree(Digest(barrier_call))) return nullptr;
     lane.count();
     return none();
 }

@@ -1,4 +1,4 @@
-// The lane serves plain calls without entering Python: many on one node, and a few across nodes.
+// The lane serves plain calls without entering Python: on one node and across nodes.
 //
 // It is optimistic. A rank whose arguments are plain opens the call with a digest that has the lane
 // bit. If all ranks did so, and their digests and lengths agree, the call goes ahead. If not, each
@@ -39,12 +39,13 @@ inline bool has_plain_dtype(PyArrayObject* array) {
 struct Plain {
     bool read(PyObject* object) {
         if (!PyArray_CheckExact(object)) return false;
-        auto* array = reinterpret_cast<PyArrayObject*>(object);
-        if (!PyArray_IS_C_CONTIGUOUS(array) || !has_plain_dtype(array)) return false;
-        dtype = PyArray_DESCR(array);
-        data = PyArray_BYTES(array);
-        ndim = PyArray_NDIM(array);
-        shape = PyArray_DIMS(array);
+        auto* found = reinterpret_cast<PyArrayObject*>(object);
+        if (!PyArray_IS_C_CONTIGUOUS(found) || !has_plain_dtype(found)) return false;
+        array = object;
+        dtype = PyArray_DESCR(found);
+        data = PyArray_BYTES(found);
+        ndim = PyArray_NDIM(found);
+        shape = PyArray_DIMS(found);
         row_bytes = PyDataType_ELSIZE(dtype);
         for (int axis = 1; axis < ndim; ++axis) row_bytes *= shape[axis];
         rows = ndim ? shape[0] : 1;
@@ -65,6 +66,7 @@ struct Plain {
         return data < other.data + other.bytes && other.data < data + bytes;
     }
 
+    PyObject* array = nullptr;
     char* data = nullptr;
     std::size_t bytes = 0, rows = 0, row_bytes = 0;
     PyArray_Descr* dtype = nullptr;
@@ -78,13 +80,23 @@ struct Result : Plain {
     bool adopt(PyObject* out, const Plain& like);
     // Unless an `out` was adopted, makes an array of this many rows. False if memory is short.
     bool provide(const Plain& like, std::size_t count);
+    // The same once the ranks have agreed, when it is too late for the general path.
+    void insist(const Plain& like, std::size_t count) {
+        if (!provide(like, count)) throw std::bad_alloc();
+    }
 
     Owned object;
 };
 
-// Where piece `index` of `count` starts when `rows` are cut as np.array_split cuts them.
-inline std::size_t piece_start(std::size_t rows, int index, int count) {
-    return rows / count * index + std::min<std::size_t>(index, rows % count);
+// Rows of an array: a rank's piece for a peer, or a peer's for it.
+struct Piece {
+    std::uint64_t start, rows;
+};
+
+// Piece `index` of `count`, when `rows` are cut as np.array_split cuts them.
+inline Piece even_piece(std::size_t rows, std::size_t index, std::size_t count) {
+    const std::size_t least = rows / count, longer = rows % count;
+    return {least * index + std::min(index, longer), least + (index < longer)};
 }
 
 // Every rank reads every payload, so on a large node they must be shorter.
@@ -103,17 +115,22 @@ class Lane {
     // On this node, and in all.
     const int rank, size;
     int world, world_rank;
-    // Inputs up to the first size ride in the slot. Those past the second are not served.
+    // Inputs up to the first size ride in the slot. Those past the second are not reduced.
     std::size_t riding, longest = SIZE_MAX;
 
     // There is a network if the communicator has other nodes.
     std::unique_ptr<Network> network;
+    // With it come the ranks of each node, each rank's node, and the fewest ranks on any.
+    std::vector<std::vector<int>> nodes;
+    std::vector<int> node_of;
+    int emptiest = size;
     const Network::Ready* awaited = nullptr;
     void connect(PyObject* args);
     // Follows `open`. Tells whether the other nodes agree too, and if so merges the nodes' bodies.
     bool open_across(const Digest& digest, char* body, std::size_t bytes,
                      const Network::Merge& merge);
-    void allreduce_across(const Reducer& reducer, Span x, char* out);
+    // Opens a call that brings nothing but its digest, on all nodes.
+    bool agree(const Digest& digest);
 
     // Says in the slot where this rank's input is: riding, in its arena, or still to be sent.
     void offer(Span x, bool shareable = true, const char* out = nullptr);
@@ -157,6 +174,10 @@ class Lane {
     // Scratch space that keeps its capacity from call to call.
     std::vector<Span> pieces;
     std::vector<char> packed;
+    char* scratch(std::size_t bytes) {
+        if (scratch_.size() <= bytes) scratch_.resize(bytes + 1);
+        return scratch_.data();
+    }
 
     std::uint64_t completed = 0;
     // Calls of the general path that are running or queued, and other reasons to stay off the lane.
@@ -178,6 +199,7 @@ class Lane {
 
     const LaneObject& owner_;
     InArenas arrays_;
+    std::vector<char> scratch_;
     const char *offered_ = nullptr, *own_input_ = nullptr;
     char brief_[sizeof Slot::brief] = {};
     std::uint64_t own_length_ = 0, own_expected_ = 0;
@@ -211,14 +233,6 @@ Owned lane_send(Lane&, Arguments);
 Owned lane_recv(Lane&, Arguments);
 Owned lane_sendrecv(Lane&, Arguments);
 Owned lane_follow(Lane&, Arguments);
-Owned broadcast_across(Lane&, Arguments);
-Owned gather_across(Lane&, Arguments, int root);
-
-// Across nodes, calls up to this size are served as an allreduce.
-inline constexpr std::size_t most_merged = 64 << 10;
-
-// Opens a call across nodes, and replaces `data` by the bitwise or of all ranks' if they agree.
-bool merge_bits(Lane& lane, const Digest& digest, char* data, std::size_t bytes);
 
 enum Call : std::uint64_t {
     barrier_call,

@@ -1,23 +1,13 @@
 // The lane's calls that move data without reducing it. They cut and join along axis 0.
 #include <cstring>
-#include <iterator>
+#include <type_traits>
 
-#include "engine/python/stand_ins.h"
+#include "engine/python/moves.h"
 
 namespace mpicoll {
 namespace {
 
 bool is_flag(PyObject* argument) { return !argument || PyBool_Check(argument); }
-
-// The result, and if `return_sizes` is set, with it the rows that came from each rank.
-template <class Rows>
-Owned with_sizes(const Lane& lane, Owned result, PyObject* return_sizes, Rows rows_from) {
-    if (return_sizes != Py_True) return result;
-    const Owned sizes = owned(PyList_New(lane.size));
-    for (int p = 0; p < lane.size; ++p)
-        PyList_SET_ITEM(sizes.get(), p, owned(PyLong_FromSize_t(rows_from(p))).release());
-    return owned(PyTuple_Pack(2, result.get(), sizes.get()));
-}
 
 // Gets `bytes` of a peer's input: from where it can be read, or else from the ring.
 void fetch(Lane& lane, int peer, Reader& ring, std::size_t start, char* into, std::size_t bytes) {
@@ -25,70 +15,33 @@ void fetch(Lane& lane, int peer, Reader& ring, std::size_t start, char* into, st
     else lane.job.receive(ring, {into, bytes});
 }
 
-// Once the ranks have agreed, it is too late for the general path.
-void provide(Result& result, const Plain& like, std::size_t rows) {
-    if (!result.provide(like, rows)) throw std::bad_alloc();
-}
-
-// Broadcast and scatter. The root's slot tells its rows (`length`) and what a row is (`expected`).
-// Any other rank's `expected` is the sum of the two for its `out`, or 0 if it has none.
+// Broadcast and scatter. The root's slot tells its rows (`length`).
 Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object, PyObject* out) {
-    const int root = index_of(root_object);
-    if (root < 0 || root >= lane.size) return nullptr;
-    const bool cut = call == scatter_call;
-    const auto start_of = [&](std::size_t rows, int p) {
-        return cut ? piece_start(rows, p, lane.size) : 0;
-    };
-    const auto rows_of = [&](std::size_t rows, int p) {
-        return cut ? start_of(rows, p + 1) - start_of(rows, p) : rows;
-    };
-
-    Input x;
-    Result result;
-    std::uint64_t expected = 0;
+    FromRoot given{call};
+    if (!given.read(lane, x_object, root_object, out)) return nullptr;
+    if (lane.network) return from_root_across(lane, given);
+    const int root = given.root;
+    const Plain& x = given.x;
     if (lane.rank == root) {
-        Slot& slot = lane.node.next_slot();
-        if (!x.read(x_object) || x.ndim < cut) return nullptr;
-        if (x.ndim > static_cast<int>(std::size(slot.shape))) return nullptr;
-        if (!result.adopt(out, x) || !result.provide(x, rows_of(x.rows, root))) return nullptr;
-        if (result.overlaps(x) && result.data != x.data + start_of(x.rows, root) * x.row_bytes)
-            return nullptr;
-        slot.type_num = x.dtype->type_num;
-        slot.ndim = x.ndim;
-        slot.kind = static_cast<std::int16_t>(x.kind);
-        std::copy_n(x.shape, x.ndim, slot.shape);
+        lane.node.next_slot().outline = given.outline();
         lane.offer({x.data, x.bytes});
-        expected = x.row_digest();
-    } else if (given(x_object) && !x.read(x_object)) {
-        return nullptr;
-    } else if (given(out)) {
-        if (!result.read_output(out)) return nullptr;
-        result.object.reset(Py_NewRef(out));
-        expected = result.row_digest() + result.rows;
     }
-    if (!lane.open(Digest(call) << root, x.rows, expected)) return nullptr;
+    if (!lane.open(Digest(call) << root, x.rows, given.expected)) return nullptr;
 
     const std::size_t rows = lane.length(root);
     for (int p = 0; p < lane.size; ++p) {
         const std::uint64_t theirs = lane.expected(p);
-        if (p != root && theirs && theirs != lane.expected(root) + rows_of(rows, p)) return nullptr;
+        if (p != root && theirs && theirs != lane.expected(root) + given.piece(rows, p).rows)
+            return nullptr;
     }
-    Kind kind = given(out) ? Kind::array : x.kind;
-    if (!result.object) {
-        const Slot& source = lane.node.slot(root);
-        kind = static_cast<Kind>(source.kind);
-        const Owned dtype =
-            owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(source.type_num)));
-        Plain like;
-        like.dtype = reinterpret_cast<PyArray_Descr*>(dtype.get());
-        like.ndim = source.ndim;
-        like.shape = source.shape;
-        provide(result, like, rows_of(rows, lane.rank));
-    }
+    const Piece own = given.piece(rows, lane.rank);
+    given.provide(lane.node.slot(root).outline, own.rows);
 
     Job& job = lane.job;
+    Result& result = given.result;
     job.begin(result.bytes);
-    const std::size_t start = start_of(rows, lane.rank) * result.row_bytes;
+    const bool cut = call == scatter_call;
+    const std::size_t start = own.start * result.row_bytes;
     if (lane.rank != root) {
         Reader& ring = cut ? lane.node.from(root) : lane.node.cast_of(root);
         fetch(lane, root, ring, start, result.data, result.bytes);
@@ -96,27 +49,28 @@ Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object
         const bool rings = !lane.input(root) && lane.size > 1;
         if (rings && !cut) job.send(lane.node.cast(), {x.data, x.bytes});
         for (int p = 0; rings && cut && p < lane.size; ++p) {
-            if (p == root) continue;
-            job.send(lane.node.to(p),
-                     {x.data + start_of(rows, p) * x.row_bytes, rows_of(rows, p) * x.row_bytes});
+            const Piece piece = given.piece(rows, p);
+            if (p != root)
+                job.send(lane.node.to(p),
+                         {x.data + piece.start * x.row_bytes, piece.rows * x.row_bytes});
         }
         job.copy(result.data, x.data + start, result.bytes);
     }
     lane.finish();
-    return as_kind(std::move(result.object), kind);
+    return as_kind(std::move(result.object), given.kind);
 }
 
 // A slot tells the rank's rows (`length`), and one more than those of its `out` (`expected`).
 Owned gather(Lane& lane, Arguments arguments, int root) {
-    if (lane.network) return gather_across(lane, arguments, root);
     PyObject *x_object = arguments[0], *axis = arguments[1], *out = arguments[2];
-    const bool wanted = root == everyone || root == lane.rank;
+    const bool wanted = root == everyone || root == lane.world_rank;
     Input x;
     Result result;
     if (!x.read(x_object) || index_of(axis) || !is_flag(arguments[3])) return nullptr;
     const Digest digest = Digest(gather_call) << root << x.row_digest();
     x.make_row();
     if (wanted && (!result.adopt(out, x) || result.overlaps(x))) return nullptr;
+    if (lane.network) return gather_across(lane, digest, x, result, root, arguments[3]);
     if (root != lane.rank) lane.offer({x.data, x.bytes});
     if (!lane.open(digest, x.rows, result.object ? result.rows + 1 : 0)) return nullptr;
 
@@ -126,7 +80,7 @@ Owned gather(Lane& lane, Arguments arguments, int root) {
         const std::uint64_t expected = lane.expected(p);
         if (expected && expected != rows + 1) return nullptr;
     }
-    if (wanted) provide(result, x, rows);
+    if (wanted) result.insist(x, rows);
 
     Node& node = lane.node;
     lane.job.begin(result.bytes);
@@ -149,11 +103,6 @@ Owned gather(Lane& lane, Arguments arguments, int root) {
     lane.finish();
     return answer;
 }
-
-// Rows of an array: a rank's piece for a peer, or a peer's for it.
-struct Piece {
-    std::uint64_t start, rows;
-};
 
 // Cuts the rows as a list, a tuple or an int64 array of sizes says. False unless they add up.
 bool cut_by(PyObject* sizes, std::size_t rows, std::size_t count, std::vector<Piece>& pieces) {
@@ -202,10 +151,13 @@ Owned exchange(Lane& lane, const Plain& x, Result& result, PyObject* return_size
 // The ranks tell one another their pieces, and meet again once each has room for its result.
 Owned alltoall_by_sizes(Lane& lane, const Plain& x, Result& result, PyObject* sizes,
                         PyObject* return_sizes) {
-    std::vector<Piece> sent, received(lane.size);
-    const std::size_t table = lane.size * sizeof(Piece);
-    if (table > lane.riding || !cut_by(sizes, x.rows, lane.size, sent)) return nullptr;
+    std::vector<Piece> sent;
+    if (!cut_by(sizes, x.rows, lane.world, sent)) return nullptr;
     const Digest digest = Digest(sized_alltoall_call) << x.row_digest();
+    if (lane.network) return alltoall_by_sizes_across(lane, digest, x, result, sent, return_sizes);
+    std::vector<Piece> received(lane.size);
+    const std::size_t table = lane.size * sizeof(Piece);
+    if (table > lane.riding) return nullptr;
     lane.offer({reinterpret_cast<const char*>(sent.data()), table});
     if (!lane.open(digest)) return nullptr;
 
@@ -224,8 +176,47 @@ Owned alltoall_by_sizes(Lane& lane, const Plain& x, Result& result, PyObject* si
 
 }  // namespace
 
+bool FromRoot::read(const Lane& lane, PyObject* x_object, PyObject* root_object, PyObject* out) {
+    root = index_of(root_object), ranks = lane.world;
+    if (root < 0 || root >= ranks) return false;
+    if (root != lane.world_rank) {
+        if (given(x_object) && !x.read(x_object)) return false;
+        if (!given(out)) return true;
+        if (!result.read_output(out)) return false;
+        result.object.reset(Py_NewRef(out));
+        expected = result.row_digest() + result.rows;
+        return true;
+    }
+    if (!x.read(x_object) || x.ndim < (call == scatter_call)) return false;
+    if (x.ndim > static_cast<int>(std::extent_v<decltype(Outline::shape)>)) return false;
+    const Piece own = piece(x.rows, root);
+    if (!result.adopt(out, x) || !result.provide(x, own.rows)) return false;
+    if (!given(out)) kind = x.kind;
+    expected = x.row_digest();
+    return !result.overlaps(x) || result.data == x.data + own.start * x.row_bytes;
+}
+
+Outline FromRoot::outline() const {
+    Outline made{};
+    made.type_num = x.dtype->type_num;
+    made.ndim = x.ndim;
+    made.kind = static_cast<std::int16_t>(x.kind);
+    std::copy_n(x.shape, x.ndim, made.shape);
+    return made;
+}
+
+void FromRoot::provide(const Outline& roots, std::size_t rows) {
+    if (result.object) return;
+    const Owned dtype = owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(roots.type_num)));
+    Plain like;
+    like.dtype = reinterpret_cast<PyArray_Descr*>(dtype.get());
+    like.ndim = roots.ndim;
+    like.shape = roots.shape;
+    result.insist(like, rows);
+    kind = static_cast<Kind>(roots.kind);
+}
+
 Owned lane_broadcast(Lane& lane, Arguments arguments) {
-    if (lane.network) return broadcast_across(lane, arguments);
     return from_root(lane, broadcast_call, arguments[0], arguments[1], arguments[2]);
 }
 
@@ -251,14 +242,19 @@ Owned lane_alltoall(Lane& lane, Arguments arguments) {
     if (!result.adopt(arguments[1], x) || result.overlaps(x)) return nullptr;
     if (given(sizes)) return alltoall_by_sizes(lane, x, result, sizes, return_sizes);
 
-    const auto piece = [&](int p) {
-        const std::size_t start = piece_start(x.rows, p, lane.size);
-        return Piece{start, piece_start(x.rows, p + 1, lane.size) - start};
-    };
-    const Piece mine = piece(lane.rank);
-    if (!result.provide(x, mine.rows * lane.size)) return nullptr;
+    const auto piece = [&](int p) { return even_piece(x.rows, p, lane.world); };
+    const Piece mine = piece(lane.world_rank);
+    if (!result.provide(x, mine.rows * lane.world)) return nullptr;
+    const Digest digest = Digest(alltoall_call) << x.row_digest() << x.rows;
+    if (lane.network) {
+        const Loan loan(x.array, result.array);
+        if (!swap_pieces(lane, digest, x.data, x.rows, x.row_bytes, result.data)) return nullptr;
+        lane.count();
+        return with_sizes(lane, std::move(result.object), return_sizes,
+                          [&](int) { return mine.rows; });
+    }
     lane.offer({x.data, x.bytes});
-    if (!lane.open(Digest(alltoall_call) << x.row_digest() << x.rows)) return nullptr;
+    if (!lane.open(digest)) return nullptr;
     return exchange(lane, x, result, return_sizes, piece, [&](int) { return mine; });
 }
 

@@ -1,7 +1,7 @@
 // The lane's reductions: of arrays, of scalars, and of dicts of both.
 #include <cstring>
 
-#include "engine/python/lane.h"
+#include "engine/python/across.h"
 
 namespace mpicoll {
 namespace {
@@ -22,7 +22,7 @@ class Operand {
     // False unless the lane can reduce `x` into `out`. Not `wanted`: another rank gets the result.
     bool read(const Lane& lane, int op, PyObject* x_object, PyObject* out, bool wanted = true) {
         if (!x.read(x_object)) return !given(out) && read_scalar(lane, op, x_object);
-        kernel = kernel_for(op, x.dtype->kind, PyDataType_ELSIZE(x.dtype));
+        kernel = kernel_for(op, letter = x.dtype->kind, PyDataType_ELSIZE(x.dtype));
         digest = x.row_digest() + x.rows;
         if (kernel < 0 || !wanted) return kernel >= 0;
         return result.adopt(out, x) && result.provide(x, x.rows) &&
@@ -44,6 +44,7 @@ class Operand {
 
     Plain x;
     Result result;
+    char letter = 0;  // NumPy's, for the kind of number.
     int kernel = -1;
     std::uint64_t digest = 0;
     std::size_t packed_at = 0;
@@ -52,11 +53,10 @@ class Operand {
     enum class Kind { array, floating, integer, boolean, numpy };
 
     bool read_scalar(const Lane& lane, int op, PyObject* object) {
-        char kind;
         if (PyFloat_CheckExact(object)) {
-            kind_ = Kind::floating, kind = 'f', set(PyFloat_AS_DOUBLE(object));
+            kind_ = Kind::floating, letter = 'f', set(PyFloat_AS_DOUBLE(object));
         } else if (PyBool_Check(object)) {
-            kind_ = Kind::boolean, kind = 'b', set(object == Py_True);
+            kind_ = Kind::boolean, letter = 'b', set(object == Py_True);
             if (op == static_cast<int>(Op::prod)) return false;
         } else if (PyLong_CheckExact(object)) {
             // Only where no result can overflow, which Python's ints must never do unnoticed.
@@ -65,19 +65,19 @@ class Operand {
             const long long most = INT64_MAX / lane.world;
             if (overflow || value > most || value < -most || op == static_cast<int>(Op::prod))
                 return false;
-            kind_ = Kind::integer, kind = 'i', set(value);
+            kind_ = Kind::integer, letter = 'i', set(value);
         } else if (PyArray_IsScalar(object, Number) || PyArray_IsScalar(object, Bool)) {
             x.dtype = PyArray_DescrFromScalar(object);
             dtype_ = owned(reinterpret_cast<PyObject*>(x.dtype));
             x.bytes = PyDataType_ELSIZE(x.dtype);
             if (x.dtype->type_num >= NPY_OBJECT || x.bytes > sizeof value_) return false;
             PyArray_ScalarAsCtype(object, value_);
-            kind_ = Kind::numpy, kind = x.dtype->kind;
+            kind_ = Kind::numpy, letter = x.dtype->kind;
         } else {
             return false;
         }
-        digest = kind | x.bytes << 8 | (kind_ == Kind::integer) << 16;
-        kernel = kernel_for(op, kind, x.bytes);
+        digest = letter | x.bytes << 8 | (kind_ == Kind::integer) << 16;
+        kernel = kernel_for(op, letter, x.bytes);
         return kernel >= 0;
     }
 
@@ -112,6 +112,14 @@ void fold_slots(Lane& lane, const Reducer& reducer, char* out, std::size_t start
     }
 }
 
+// Folds the first `count` of the pieces that lie end to end from `first`.
+void fold_pieces(const Reducer& reducer, char* out, const char* first, std::size_t bytes,
+                 int count) {
+    std::vector<const char*> pieces(count);
+    for (int p = 0; p < count; ++p) pieces[p] = first + p * bytes;
+    reducer(out, pieces.data(), count, bytes);
+}
+
 // A stretch of a rank's input that has one kernel.
 struct Section {
     int kernel;
@@ -120,8 +128,8 @@ struct Section {
 
 // Follows `open` where there are other nodes. False, with `out` untouched, if they do not agree.
 template <class Sections>
-bool allreduce_across(Lane& lane, const Digest& digest, int op, const Sections& sections, Span x,
-                      char* out) {
+bool reduce_sections(Lane& lane, const Digest& digest, int op, const Sections& sections, Span x,
+                     char* out) {
     const bool rides = x.bytes <= lane.riding;
     alignas(line) char body[payload_bytes];
     for (const Section& each : sections)
@@ -136,7 +144,7 @@ bool allreduce_across(Lane& lane, const Digest& digest, int op, const Sections& 
     };
     if (!lane.open_across(digest, body, rides ? x.bytes : 0, std::cref(merge))) return false;
     for (const auto& [kernel, start, bytes] : sections) {
-        if (!rides) lane.allreduce_across(Reducer(kernel), {x.data + start, bytes}, out + start);
+        if (!rides) allreduce_across(lane, Reducer(kernel), {x.data + start, bytes}, out + start);
         const char* total = (rides ? body : out) + start;
         reducer_for(lane, op, kernel)(out + start, &total, 1, bytes);
     }
@@ -159,13 +167,8 @@ Owned reduce(Lane& lane, PyObject* x_object, int op, PyObject* out, int root) {
     const Reducer reducer = reducer_for(lane, op, operand.kernel);
     if (lane.network) {
         const Section whole[] = {{operand.kernel, 0, x.bytes}};
-        try {
-            if (!allreduce_across(lane, digest, op, whole, x, output)) return nullptr;
-        } catch (...) {  // MPI may still be using both arrays, so they are never freed.
-            Py_INCREF(x_object);
-            Py_XINCREF(operand.result.object.get());
-            throw;
-        }
+        const Loan loan(operand.x.array, operand.result.array);
+        if (!reduce_sections(lane, digest, op, whole, x, output)) return nullptr;
         lane.count();
     } else if (x.bytes <= lane.riding) {
         if (wanted) fold_slots(lane, reducer, output, 0, x.bytes, lane.size);
@@ -238,7 +241,7 @@ Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
     if (total > lane.longest) return nullptr;
     lane.offer({packed, total});
     if (!lane.open(digest)) return nullptr;
-    if (lane.network && !allreduce_across(lane, digest, op, sections, {packed, total}, packed))
+    if (lane.network && !reduce_sections(lane, digest, op, sections, {packed, total}, packed))
         return nullptr;
     for (const auto& [kernel, start, bytes] : sections) {
         if (lane.network) break;
@@ -262,8 +265,7 @@ Owned allreduce_dict(Lane& lane, PyObject* dict, int op, PyObject* outs) {
     return results;
 }
 
-// A rank's slot holds its best element, and one more than that element's index (0 if it has none).
-// NumPy's own routine picks among a rank's elements and then among the ranks' best.
+// NumPy's own routine picks among a rank's elements, and then among the ranks' best.
 Owned extreme(Lane& lane, PyObject* x_object, Call call) {
     constexpr std::size_t release_gil_from = 64 << 10;
     Plain x;
@@ -276,22 +278,64 @@ Owned extreme(Lane& lane, PyObject* x_object, Call call) {
         WithoutGil released(x.bytes >= release_gil_from);
         pick(x.data, x.bytes / itemsize, &index, x_object);
     }
-    if (x.bytes) lane.offer({x.data + index * itemsize, itemsize});
-    if (!lane.open(Digest(call) << x.dtype->kind << itemsize, index + 1)) return nullptr;
+    // A rank tells one more than the index of its best element, or 0 if it has none, and then that.
+    struct {
+        std::uint64_t position;
+        char value[sizeof(npy_clongdouble)];
+    } note{static_cast<std::uint64_t>(index + 1), {}};
+    const std::size_t length = sizeof note.position + itemsize;
+    if (x.bytes) std::memcpy(note.value, x.data + index * itemsize, itemsize);
+    const Digest digest = Digest(call) << x.dtype->kind << itemsize;
+    const char* notes = nullptr;
+    if (lane.network) {
+        if (!notes_fit(lane, length)) return nullptr;
+        if (!(notes = gather_notes(lane, digest, {reinterpret_cast<char*>(&note), length})))
+            return nullptr;
+    } else {
+        lane.offer({note.value, itemsize});
+        if (!lane.open(digest, note.position)) return nullptr;
+    }
+    const auto position = [&](int p) {
+        std::uint64_t told;
+        if (notes) std::memcpy(&told, notes + p * length, sizeof told);
+        return notes ? told : lane.length(p);
+    };
 
-    if (lane.packed.size() < lane.size * itemsize) lane.packed.resize(lane.size * itemsize);
+    char* best = lane.scratch(lane.world * itemsize);
     npy_intp count = 0, winner = 0;
-    for (int p = 0; p < lane.size; ++p) {
-        if (lane.length(p)) std::memcpy(&lane.packed[count++ * itemsize], lane.input(p), itemsize);
+    for (int p = 0; p < lane.world; ++p) {
+        const char* value = notes ? notes + p * length + sizeof note.position : lane.input(p);
+        if (position(p)) std::memcpy(best + count++ * itemsize, value, itemsize);
     }
     if (!count) return nullptr;
-    pick(lane.packed.data(), count, &winner, x_object);
+    pick(best, count, &winner, x_object);
     lane.count();
-    const Owned value = owned(PyArray_Scalar(&lane.packed[winner * itemsize], x.dtype, nullptr));
+    const Owned value = owned(PyArray_Scalar(best + winner * itemsize, x.dtype, nullptr));
     int rank = 0;
-    while (!lane.length(rank) || winner--) ++rank;
-    const auto position = static_cast<Py_ssize_t>(lane.length(rank) - 1);
-    return owned(Py_BuildValue("Oin", value.get(), rank, position));
+    while (!position(rank) || winner--) ++rank;
+    const auto found = static_cast<Py_ssize_t>(position(rank) - 1);
+    return owned(Py_BuildValue("Oin", value.get(), rank, found));
+}
+
+// Across nodes the general path folds double-precision scalars in rank order, and all else by
+// doubling. Whatever the order cannot change may ride in the meeting as those scalars do.
+bool scan_far(Lane& lane, const Digest& digest, Operand& operand, bool exclusive) {
+    const Reducer reducer(operand.kernel);
+    const Span x{operand.input(), operand.x.bytes};
+    const bool rounds = operand.letter == 'f' || operand.letter == 'c';
+    const bool in_order = !operand.x.ndim && (!rounds || x.bytes == 8u << (operand.letter == 'c'));
+    // A scalar lies on the stack, which MPI cannot borrow.
+    if (in_order ? !notes_fit(lane, x.bytes) : !operand.x.array) return false;
+    if (in_order || (!rounds && x.bytes * lane.world <= lane.riding)) {
+        const char* all = gather_notes(lane, digest, x);
+        const int count = lane.world_rank + !exclusive;
+        if (all && count) fold_pieces(reducer, operand.output(), all, x.bytes, count);
+        return all != nullptr;
+    }
+    if (!lane.agree(digest)) return false;
+    const Loan loan(operand.x.array, operand.result.array);
+    scan_across(lane, reducer, x, operand.output(), exclusive);
+    return true;
 }
 
 }  // namespace
@@ -300,7 +344,7 @@ bool merge_bits(Lane& lane, const Digest& digest, char* data, std::size_t bytes)
     const Section whole[] = {{find_kernel(Op::bit_or, 'u', 1), 0, bytes}};
     lane.offer({data, bytes}, false);
     return lane.open(digest) &&
-           allreduce_across(lane, digest, static_cast<int>(Op::bit_or), whole, {data, bytes}, data);
+           reduce_sections(lane, digest, static_cast<int>(Op::bit_or), whole, {data, bytes}, data);
 }
 
 Owned lane_argmax(Lane& lane, Arguments arguments) {
@@ -334,14 +378,18 @@ Owned lane_scan(Lane& lane, Arguments arguments) {
     Operand operand;
     if (!operand.read(lane, op, arguments[0], arguments[2])) return nullptr;
     const Span x{operand.input(), operand.x.bytes};
-    lane.offer(x, false);
-    if (!lane.open(Digest(scan_call) << (op | exclusive << 4) << operand.digest)) return nullptr;
-
-    const Reducer reducer(operand.kernel);
-    const int count = lane.rank + !exclusive;
-    if (x.bytes > lane.riding)
-        plan_scan(lane.node, lane.job, reducer, x, operand.output(), exclusive);
-    else if (count) fold_slots(lane, reducer, operand.output(), 0, x.bytes, count);
+    const Digest digest = Digest(scan_call) << (op | exclusive << 4) << operand.digest;
+    const int count = lane.world_rank + !exclusive;
+    if (lane.network) {
+        if (!scan_far(lane, digest, operand, exclusive)) return nullptr;
+    } else {
+        lane.offer(x, false);
+        if (!lane.open(digest)) return nullptr;
+        const Reducer reducer(operand.kernel);
+        if (x.bytes > lane.riding)
+            plan_scan(lane.node, lane.job, reducer, x, operand.output(), exclusive);
+        else if (count) fold_slots(lane, reducer, operand.output(), 0, x.bytes, count);
+    }
     lane.finish();
     if (!count) std::memset(operand.output(), 0, x.bytes);
     return operand.take_result();
@@ -354,22 +402,32 @@ Owned lane_reduce_scatter(Lane& lane, Arguments arguments) {
     if (!arguments[0] || !x.read(arguments[0]) || !x.ndim) return nullptr;
     const int kernel = kernel_for(op, x.dtype->kind, PyDataType_ELSIZE(x.dtype));
     if (kernel < 0 || index_of(arguments[3]) || given(arguments[4])) return nullptr;
-    const auto start_of = [&](int p) { return piece_start(x.rows, p, lane.size); };
-    const std::size_t first = start_of(lane.rank), start = first * x.row_bytes;
-    if (!result.adopt(arguments[2], x) || !result.provide(x, start_of(lane.rank + 1) - first))
-        return nullptr;
+    const Piece own = even_piece(x.rows, lane.world_rank, lane.world);
+    const std::size_t start = own.start * x.row_bytes;
+    if (!result.adopt(arguments[2], x) || !result.provide(x, own.rows)) return nullptr;
     if (result.overlaps(x) && result.data != x.data + start) return nullptr;
-    lane.offer({x.data, x.bytes});
-    if (!lane.open(Digest(reduce_scatter_call) << op << x.row_digest() << x.rows)) return nullptr;
-
+    const Digest digest = Digest(reduce_scatter_call) << op << x.row_digest() << x.rows;
     const Reducer reducer = reducer_for(lane, op, kernel);
+    if (lane.network) {
+        if (even_piece(x.rows, 0, lane.world).rows * x.row_bytes * lane.world > segment)
+            return nullptr;
+        char* pieces = lane.scratch(result.bytes * lane.world);
+        const Loan loan(x.array, nullptr);
+        if (!swap_pieces(lane, digest, x.data, x.rows, x.row_bytes, pieces)) return nullptr;
+        fold_pieces(reducer, result.data, pieces, result.bytes, lane.world);
+        lane.count();
+        return std::move(result.object);
+    }
+    lane.offer({x.data, x.bytes});
+    if (!lane.open(digest)) return nullptr;
+
     if (x.bytes <= lane.riding) {
         fold_slots(lane, reducer, result.data, start, result.bytes, lane.size);
     } else {
         lane.pieces.clear();
         for (int p = 0; p < lane.size; ++p) {
-            lane.pieces.push_back({x.data + start_of(p) * x.row_bytes,
-                                   (start_of(p + 1) - start_of(p)) * x.row_bytes});
+            const Piece piece = even_piece(x.rows, p, lane.size);
+            lane.pieces.push_back({x.data + piece.start * x.row_bytes, piece.rows * x.row_bytes});
         }
         plan_reduce_scatter(lane.node, lane.job, reducer, lane.pieces, result.data,
                             lane.arrays(start).inputs);

@@ -102,7 +102,7 @@ PyObject* move(PyObject* self, PyObject* args) {
     int cast;
     parse(args, "O!O!p", &PyDict_Type, &sends, &PyDict_Type, &receives, &cast);
     auto& [node, job, route] = state_of(self);
-    route = Route(sends, receives, cast, node);
+    route = Route(sends, receives, cast, node.rank, node.size);
     route.plan(node, job, 0, 0);
     Py_RETURN_NONE;
 }
