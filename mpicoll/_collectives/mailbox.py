@@ -73,9 +73,10 @@ class Mailbox:
             if isinstance(letter, bytes):
                 envelope = Envelope(source, *marshal.loads(letter))
             else:
-                tag, array, kind = letter
-                about = Form(array.shape, array.dtype, False, kind).flat(), False
-                envelope = Envelope(source, tag, about, array.tobytes())
+                tag, shape, dtype, kind, data = letter
+                envelope = Envelope(
+                    source, tag, (Form(shape, dtype, False, kind).flat(), False), data
+                )
             self._deliver(envelope, len(self.unclaimed))
 
     def _deliver(self, envelope: Envelope, position: int) -> None:

@@ -1,8 +1,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from mmap import mmap
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+# Its tag, shape, dtype and kind of value, and its data or the MPI tag on which that follows.
+LaneLetter: TypeAlias = tuple[int, tuple[int, ...], np.dtype[Any], int, bytes | int]
 
 def kernel(op: str, dtype: np.dtype[Any], /) -> int | None:
     """The vectorised kernel for a named op on a native dtype, if there is one."""
@@ -31,6 +34,9 @@ def are_plain(x: Any, out: Any, /) -> bool:
 def give_way() -> None:
     """``sched_yield`` without the GIL."""
 
+def read_letter(message: bytes, /) -> LaneLetter:
+    """Of an MPI message that the lane has sent."""
+
 class Node:
     def __new__(
         cls, memory: mmap, rank: int, size: int, ring: int, group: int, crowded: bool, /
@@ -38,8 +44,8 @@ class Node:
     def post(self, dest: int, tag: int, data: bytes, /) -> bool:
         """Sends a letter of at most 4 KiB, unless the ring is too full."""
 
-    def collect(self) -> list[tuple[int, int, Any, int]]:
-        """Each new letter's source, tag, content (bytes or an array) and kind of value."""
+    def collect(self) -> list[tuple[int, int, bytes | LaneLetter]]:
+        """Each new letter's source, tag and content."""
 
     def arrive(self, digest: int, body: bytes, /) -> None: ...
     def arrived(self, spin: bool, /) -> bool: ...
@@ -83,7 +89,7 @@ class Lane:
         """The name of the call that is on the lane."""
 
     def connect(self, *network: Any) -> None:
-        """Lets some calls reach other nodes. See ``_transport/lane.py``."""
+        """Lets calls reach other nodes. See ``_transport/lane.py``."""
 
     def poll(self, spin: bool, /) -> bool:
         """Whether what the lane awaits of other nodes has happened."""

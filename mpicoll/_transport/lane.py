@@ -13,14 +13,14 @@ from mpicoll._transport.shm import ShmTransport
 from mpicoll._transport.steps import Steps, Waiting
 from mpicoll._transport.topology import Topology
 from mpicoll._transport.two_level import TwoLevelTransport
-from mpicoll._transport.wire import Wire
+from mpicoll._transport.wire import CHUNK, Wire
 
 _MESSAGES = ("send", "recv", "sendrecv")
-_ACROSS_NODES = (
+_CALLS = (
     *("barrier", "allreduce", "reduce", "scan", "reduce_scatter"),
-    *("broadcast", "scatter", "allgather", "gather", "alltoall", "argmax", "argmin"),
+    *("broadcast", "scatter", "allgather", "gather", "alltoall"),
+    *("argmax", "argmin", *_MESSAGES),
 )
-_ON_ONE_NODE = (*_ACROSS_NODES, *_MESSAGES)
 _FUNCTIONS = ("Isend", "Irecv", "Improbe", "Get_count", "Imrecv", "Test", "Cancel")
 _NODE, _JOB, _MAIL, _NODES, _TRANSFER = range(5)  # What the lane can wait for.
 
@@ -44,8 +44,8 @@ class LaneOver:
             nodes, alone = [[rank] for rank in range(host.size)], Topology([0], 0, topology.crowded)
             self._local = ShmTransport(mmap.mmap(-1, ShmTransport.bytes_needed(alone)), alone)
         self.lane = engine.Lane(self._local.node, *arguments)
-        self.calls = _ON_ONE_NODE if host is self._local else _ACROSS_NODES if _addresses() else ()
-        if self.calls is _ACROSS_NODES:
+        self.calls = _CALLS if host is self._local or _addresses() else ()
+        if self.calls and host is not self._local:
             self._connect(wire, nodes, host.rank)
 
     def steps(self, awaiting: int) -> Steps[None]:
@@ -70,11 +70,13 @@ class LaneOver:
         partners = [(likes[other], other > index) for other in cube.partners]
         heard = [host] if host >= 0 else [guest, *(peer for peer, _ in partners)]
         self._peers = [peer for peer in heard if peer >= 0]
+        tags = wire.meet_tag, wire.data_tag, wire.envelope_tag
         self.lane.connect(
             _addresses(),
-            *(wire.comm.handle, MPI.BYTE.handle, wire.meet_tag, wire.data_tag),
+            (wire.comm.handle, MPI.BYTE.handle, CHUNK),
+            (*tags, wire.lane_tags[0], len(wire.lane_tags)),
             (host, guest, partners),
-            *(rank, nodes),
+            *(rank, nodes, wire.strays),
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 from mpi4py import MPI
 
@@ -10,8 +10,8 @@ from mpicoll._core import engine
 from mpicoll._transport.steps import Steps, Waiting
 from mpicoll._transport.wire import Wire, complete
 
-# A source, and either an envelope or the tag, array and kind of a message from the lane.
-Letter = tuple[int, bytes | tuple[int, Any, int]]
+# A source, and either an envelope or a letter from the lane.
+Letter: TypeAlias = "tuple[int, bytes | engine.LaneLetter]"
 
 _FRAGMENT = 4096
 
@@ -19,17 +19,23 @@ _FRAGMENT = 4096
 class MpiPost:
     def __init__(self, wire: Wire) -> None:
         self._comm, self._tag = wire.comm, wire.envelope_tag
-        self._status = MPI.Status()
+        self._status, self._strays = MPI.Status(), wire.strays
 
     def send(self, dest: int, envelope: bytes) -> Steps[None]:
         yield from complete([self._comm.Isend(envelope, dest, self._tag)], [dest], moving=False)
 
     def collect(self) -> Iterator[Letter]:
+        while self._strays:
+            yield _read(*self._strays.pop(0))
         status = self._status
         while (message := self._comm.Improbe(MPI.ANY_SOURCE, self._tag, status)) is not None:
             buffer = bytearray(status.Get_count())
             message.Recv(buffer)
-            yield status.Get_source(), bytes(buffer)
+            yield _read(status.Get_source(), bytes(buffer))
+
+
+def _read(source: int, message: bytes) -> Letter:
+    return source, message if message[0] else engine.read_letter(message)
 
 
 class NodePost:
@@ -51,9 +57,9 @@ class NodePost:
         turns.popleft()
 
     def collect(self) -> Iterator[Letter]:
-        for source, tag, content, kind in self._node.collect():
+        for source, tag, content in self._node.collect():
             if not isinstance(content, bytes):
-                yield source, (tag, content, kind)
+                yield source, content
             elif tag:
                 self._begun[source] = self._begun.get(source, b"") + content
             else:

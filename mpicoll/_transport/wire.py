@@ -13,7 +13,7 @@ from mpicoll._core import engine
 from mpicoll._transport.base import batches
 from mpicoll._transport.steps import Steps, Waiting
 
-_CHUNK = 4 << 20  # Bytes in one message, far below the limit of MPIs without large counts.
+CHUNK = 4 << 20  # Bytes in one message, far below the limit of MPIs without large counts.
 # What may be in flight in each direction. Only bytes that had to be packed count.
 _WINDOW_BYTES, _WINDOW_MESSAGES = 12 << 20, 32
 _POLLS, _POLLS_IF_CROWDED = 64, 4  # Tests of a request before the wait loop gets a turn.
@@ -35,7 +35,10 @@ class Wire:
     def __init__(self, comm: MPI.Intracomm, salt: int, crowded: bool) -> None:
         self.comm = comm
         self.meet_tag, self.data_tag, self.envelope_tag = (salt % 4096 * 3 + i for i in range(3))
-        self.spare_tags = range(4096 * 3, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767)
+        spare = range(4096 * 3, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767)
+        self.spare_tags, self.lane_tags = spare[::2], spare[1::2]
+        # Letters that the lane has taken from MPI and could not use, each with its source.
+        self.strays: list[tuple[int, bytes]] = []
         self._status = MPI.Status()
         self._polls = range(_POLLS_IF_CROWDED if crowded else _POLLS)
         self._taking: tuple[MPI.Request, bytearray] | None = None
@@ -138,7 +141,7 @@ def abandon(requests: Iterable[object]) -> None:
 
 def _is_one_message(leg: Leg) -> bool:
     parts = leg[1]
-    return len(parts) == 1 and 0 < parts[0].nbytes <= _CHUNK and parts[0].flags.c_contiguous
+    return len(parts) == 1 and 0 < parts[0].nbytes <= CHUNK and parts[0].flags.c_contiguous
 
 
 def _message(array: Array) -> tuple[Array, MPI.Datatype]:
@@ -157,8 +160,8 @@ class _Flow:
         self._bytes = 0
         for peer, parts in legs:
             nbytes = sum([part.nbytes for part in parts])
-            if nbytes > _CHUNK:
-                for batch in batches(parts, _CHUNK):
+            if nbytes > CHUNK:
+                for batch in batches(parts, CHUNK):
                     if nbytes := sum(part.nbytes for part in batch):
                         self.pending.append((peer, batch, nbytes))
             elif nbytes:

@@ -12,7 +12,7 @@ from samples import NUMBERS, OTHERS, assert_same, sample, samples
 import mpicoll
 from mpicoll import ANY
 
-pytestmark = pytest.mark.transports("mpi", "shm")  # Across nodes, messages go as on "mpi".
+pytestmark = pytest.mark.transports("mpi", "shm", "cyclic")
 
 several = pytest.mark.mpi(min_size=2)
 
@@ -119,6 +119,19 @@ def test_a_bad_out_consumes_the_message_and_raises_on_the_receiver(comm, length)
         mpicoll.wait_all(sending)
 
 
+@pytest.mark.parametrize("length", [4, 200_000])
+def test_a_sendrecv_with_a_bad_out_still_sends(comm, length):
+    right, left = neighbours(comm)
+    x = np.full(length, comm.rank + 1.0)
+    if comm.rank == 0:
+        with pytest.raises(ValueError, match="out"):
+            comm.sendrecv(x, right, left, out=np.zeros(length + 1))
+        x[:] = 0
+    else:
+        time.sleep(0.01)
+        assert_same(comm.sendrecv(x, right, left), np.full(length, left + 1.0))
+
+
 def test_bad_peers_tags_and_payloads_raise_locally(comm):
     x = np.ones(2)
     for call in (
@@ -175,6 +188,18 @@ def test_a_receive_has_a_deadline(new_comm, meet):
 
 
 @several
+@pytest.mark.parametrize("source", [None, 1])
+def test_a_long_message_that_nobody_receives_has_a_deadline(new_comm, meet, source):
+    comm = new_comm()
+    comm.timeout = 0.2
+    if comm.rank == 0:
+        with pytest.raises(mpicoll.CommTimeout, match="sendrecv") as caught:
+            comm.sendrecv(np.zeros(200_000), 1, source)
+        assert caught.value.missing == [1]
+    meet()
+
+
+@several
 def test_a_message_outlives_its_senders_close_and_then_the_sender_is_missed(new_comm, meet):
     comm = new_comm()
     if comm.rank == 1:
@@ -191,7 +216,6 @@ def thing(rank, length):
     return {"rank": rank, "text": "é" * (length * rank), "data": bytes([rank]) * length, "no": None}
 
 
-@pytest.mark.transports("mpi", "shm", "cyclic")
 @pytest.mark.parametrize("length", [0, 2000, 1_200_001])
 def test_objects_of_any_size(comm, length):
     root = comm.size - 1
@@ -367,10 +391,11 @@ def test_a_sender_that_stalls_in_a_long_message_is_named(new_comm, meet):
 @several
 @pytest.mark.parametrize("sent", [np.s_[:], np.s_[::2]], ids=["plain x", "strided x"])
 @pytest.mark.parametrize("room", [np.s_[:3], np.s_[:6:2]], ids=["plain out", "strided out"])
-def test_sendrecv_sends_x_as_it_was_when_the_reply_comes_first(comm, meet, sent, room):
+@pytest.mark.parametrize("reply", ["<f8", ">f8"], ids=["from the lane", "from Python"])
+def test_sendrecv_sends_x_as_it_was_when_the_reply_comes_first(comm, meet, sent, room, reply):
     memory = np.arange(20_000.0)
     if comm.rank == 1:
-        comm.send(np.full(3, -1.0), 0)
+        comm.send(np.full(3, -1.0, reply), 0)
     meet()
     if comm.rank == 0:
         out = memory[room]

@@ -15,7 +15,7 @@ constexpr std::size_t digest_bytes = sizeof again;
 // Halving saves bytes only in later rounds. In the last it saves just half of the arithmetic.
 constexpr std::size_t halve_from = 32 << 10, halve_last_from = 1 << 20;
 
-constexpr std::size_t longest_message = 8 << 20, window = 32;
+constexpr std::size_t window = 32;  // Messages in flight in each direction.
 
 void check(int code) {
     if (code) throw MpiError{code};
@@ -38,8 +38,8 @@ bool Network::meet(std::uint64_t digest, char* body, std::size_t bytes, const Me
     };
     const auto tell = [&](int peer, bool listen) {
         Handle request = 0;
-        check(mpi_.isend(mine_.data(), static_cast<int>(mine_.size()), mpi_.byte, peer,
-                         mpi_.meet_tag, mpi_.comm, &request));
+        check(mpi.isend(mine_.data(), static_cast<int>(mine_.size()), mpi.byte, peer, mpi.meet_tag,
+                        mpi.comm, &request));
         if (listen) hear(peer);
         await_([&] { return done(request); }, true);
     };
@@ -58,20 +58,26 @@ bool Network::meet(std::uint64_t digest, char* body, std::size_t bytes, const Me
 }
 
 void Network::hear(int peer) {
-    Handle message = 0, request = 0;
+    await_([&] { return probe(peer, mpi.meet_tag); }, false);
+    take();
+}
+
+bool Network::probe(int peer, int tag) {
     Status status;
-    await_(
-        [&] {
-            int found = 0;
-            check(mpi_.improbe(peer, mpi_.meet_tag, mpi_.comm, &found, &message, &status));
-            return found != 0;
-        },
-        false);
-    int count = 0;
-    check(mpi_.get_count(&status, mpi_.byte, &count));
+    int found = 0, count = 0;
+    check(mpi.improbe(peer, tag, mpi.comm, &found, &probed_, &status));
+    if (!found) return false;
+    check(mpi.get_count(&status, mpi.byte, &count));
     theirs_.resize(count);
-    check(mpi_.imrecv(theirs_.data(), count, mpi_.byte, &message, &request));
+    return true;
+}
+
+const std::vector<char>& Network::take() {
+    Handle request = 0;
+    check(
+        mpi.imrecv(theirs_.data(), static_cast<int>(theirs_.size()), mpi.byte, &probed_, &request));
     await_([&] { return done(request); }, true);
+    return theirs_;
 }
 
 void Network::allreduce(const Reducer& reducer, const char* x, char* out, std::size_t bytes) {
@@ -117,22 +123,23 @@ void Network::swap(int peer, const char* sent, std::size_t sent_bytes, char* roo
     flush();
 }
 
-void Network::Flow::add(int peer, char* data, std::size_t bytes) {
-    for (std::size_t at = 0; at < bytes; at += longest_message)
-        messages.push_back(
-            {peer, static_cast<int>(std::min(bytes - at, longest_message)), data + at, 0});
+void Network::add(Flow& flow, int peer, char* data, std::size_t bytes, int tag) const {
+    for (std::size_t at = 0; at < bytes; at += mpi.longest) {
+        const auto length = static_cast<int>(std::min(bytes - at, mpi.longest));
+        flow.messages.push_back({peer, tag < 0 ? mpi.data_tag : tag, length, data + at, 0});
+    }
 }
 
 void Network::post() {
-    post(receives_, mpi_.irecv);
-    post(sends_, mpi_.isend);
+    post(receives_, mpi.irecv);
+    post(sends_, mpi.isend);
 }
 
 template <class Start>
 void Network::post(Flow& flow, Start start) {
     for (; flow.posted < std::min(flow.completed + window, flow.messages.size()); ++flow.posted) {
-        auto& [peer, bytes, data, request] = flow.messages[flow.posted];
-        check(start(data, bytes, mpi_.byte, peer, mpi_.data_tag, mpi_.comm, &request));
+        auto& [peer, tag, bytes, data, request] = flow.messages[flow.posted];
+        check(start(data, bytes, mpi.byte, peer, tag, mpi.comm, &request));
     }
 }
 
@@ -161,7 +168,7 @@ bool Network::advance(Flow& flow) {
 
 void Network::cancel() {
     for (; receives_.completed < receives_.posted; ++receives_.completed)
-        mpi_.cancel(&receives_.messages[receives_.completed].request);
+        mpi.cancel(&receives_.messages[receives_.completed].request);
 }
 
 std::vector<int> Network::correspondents() const {
@@ -175,7 +182,7 @@ std::vector<int> Network::correspondents() const {
 bool Network::done(Handle& request) {
     int complete = 0;
     Status status;
-    check(mpi_.test(&request, &complete, &status));
+    check(mpi.test(&request, &complete, &status));
     return complete != 0;
 }
 

@@ -25,7 +25,14 @@ struct Mpi {
     int (*test)(Handle*, int*, void*);
     int (*cancel)(Handle*);
     Handle comm, byte;
-    int meet_tag, data_tag;
+    int meet_tag, data_tag, envelope_tag;
+    // Every other tag from the first is free, for this many.
+    int first_spare_tag, spare_tags;
+    std::size_t longest;  // The most bytes in one message.
+
+    int spare_tag(std::uint64_t count) const {
+        return first_spare_tag + 2 * static_cast<int>((envelope_tag + count) % spare_tags);
+    }
 };
 
 struct MpiError {
@@ -47,8 +54,10 @@ class Network {
     using Await = std::function<void(const Ready& ready, bool moving)>;
     using Merge = std::function<void(char* out, const char* low, const char* high)>;
 
-    Network(const Mpi& mpi, Schedule schedule, Await await)
-        : mpi_(mpi), schedule_(std::move(schedule)), await_(std::move(await)) {}
+    Network(const Mpi& library, Schedule schedule, Await await)
+        : mpi(library), schedule_(std::move(schedule)), await_(std::move(await)) {}
+
+    const Mpi mpi;
 
     // Merges the ranks' bodies in place, if all are on the lane with this digest.
     bool meet(std::uint64_t digest, char* body, std::size_t bytes, const Merge& merge);
@@ -57,15 +66,21 @@ class Network {
 
     // These list messages for `flush`, which works through both lists in order, a window at a time.
     // That cannot deadlock if one order of all ranks' messages agrees with each of the lists.
-    void send(int peer, const char* data, std::size_t bytes) {
-        sends_.add(peer, const_cast<char*>(data), bytes);
+    // Without a tag, a message is part of a collective.
+    void send(int peer, const char* data, std::size_t bytes, int tag = -1) {
+        add(sends_, peer, const_cast<char*>(data), bytes, tag);
     }
-    void receive(int peer, char* room, std::size_t bytes) { receives_.add(peer, room, bytes); }
+    void receive(int peer, char* room, std::size_t bytes, int tag = -1) {
+        add(receives_, peer, room, bytes, tag);
+    }
     // Starts the first window, so that it can travel while the caller does something else.
     void post();
     void flush();
     // For a call that has broken off: withdraws the receives that nothing has matched yet.
     void cancel();
+    // Claims the peer's next message with this tag, if it has come. `take` must follow.
+    bool probe(int peer, int tag);
+    const std::vector<char>& take();
     // The ranks with which a message is on its way.
     std::vector<int> correspondents() const;
 
@@ -74,12 +89,11 @@ class Network {
         char fields[128];
     };
     struct Message {
-        int peer, bytes;
+        int peer, tag, bytes;
         char* data;
         Handle request;
     };
     struct Flow {
-        void add(int peer, char* data, std::size_t bytes);
         bool finished() const { return completed == messages.size(); }
 
         std::vector<Message> messages;
@@ -91,16 +105,17 @@ class Network {
                std::size_t bytes);
     void swap(int peer, const char* sent, std::size_t sent_bytes, char* room,
               std::size_t room_bytes);
+    void add(Flow& flow, int peer, char* data, std::size_t bytes, int tag) const;
     template <class Start>
     void post(Flow& flow, Start start);
     bool advance(Flow& flow);
     bool done(Handle& request);
 
-    const Mpi mpi_;
     const Schedule schedule_;
     const Await await_;
     std::vector<char> mine_, theirs_, scratch_;
     Flow sends_, receives_;
+    Handle probed_ = 0;
 };
 
 }  // namespace mpicoll

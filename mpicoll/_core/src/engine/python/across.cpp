@@ -55,11 +55,14 @@ void pass_down(Lane& lane, int origin, const char* from, char* into, std::size_t
 void Lane::connect(PyObject* args) {
     Mpi mpi{};
     Network::Schedule schedule{};
-    PyObject *addresses, *partners, *members;
+    PyObject *addresses, *partners, *members, *unread;
     unsigned long long comm, byte;
-    parse(args, "OKKii(iiO)iO", &addresses, &comm, &byte, &mpi.meet_tag, &mpi.data_tag,
-          &schedule.host, &schedule.guest, &partners, &world_rank, &members);
-    mpi.comm = comm, mpi.byte = byte;
+    Py_ssize_t most;
+    parse(args, "O(KKn)(iiiii)(iiO)iOO!", &addresses, &comm, &byte, &most, &mpi.meet_tag,
+          &mpi.data_tag, &mpi.envelope_tag, &mpi.first_spare_tag, &mpi.spare_tags, &schedule.host,
+          &schedule.guest, &partners, &world_rank, &members, &PyList_Type, &unread);
+    mpi.comm = comm, mpi.byte = byte, mpi.longest = most;
+    strays.reset(Py_NewRef(unread));
     point(mpi.isend, addresses, 0), point(mpi.irecv, addresses, 1),
         point(mpi.improbe, addresses, 2);
     point(mpi.get_count, addresses, 3), point(mpi.imrecv, addresses, 4),

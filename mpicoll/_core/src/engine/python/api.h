@@ -119,9 +119,10 @@ struct Route {
     void plan(Node& node, Job& job, std::ptrdiff_t read_shift, std::ptrdiff_t write_shift) const;
 };
 
-// Node.post and Node.collect.
+// Node.post, Node.collect and engine.read_letter.
 PyObject* post_bytes(Node& node, PyObject* args);
 PyObject* collect_mail(Node& node);
+PyObject* read_letter(PyObject*, PyObject* bytes);
 
 struct NodeObject {
     PyObject_HEAD

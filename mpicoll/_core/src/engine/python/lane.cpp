@@ -179,7 +179,8 @@ void Lane::meet() {
 }
 
 bool Lane::mail_is_clear() const {
-    return !PyList_GET_SIZE(owner_.started) && !PyList_GET_SIZE(owner_.unclaimed);
+    return !PyList_GET_SIZE(owner_.started) && !PyList_GET_SIZE(owner_.unclaimed) &&
+           !(strays && PyList_GET_SIZE(strays.get()));
 }
 
 void Lane::wait(Awaiting what) {

@@ -124,6 +124,7 @@ class Lane {
     std::vector<std::vector<int>> nodes;
     std::vector<int> node_of;
     int emptiest = size;
+    Owned strays;  // The list in which Python finds the letters that the lane could not use.
     const Network::Ready* awaited = nullptr;
     void connect(PyObject* args);
     // Follows `open`. Tells whether the other nodes agree too, and if so merges the nodes' bodies.
@@ -185,7 +186,8 @@ class Lane {
     const char* serving = nullptr;  // The name of the call that is on the lane.
     // Whether peers count on that call to go on.
     bool opened = false;
-    // The half of a sendrecv that is done, where the other is left to the general path.
+    // The half of a sendrecv that the lane has seen to, where the other is left to the general
+    // path.
     bool sent = false;
     Owned received;
     std::uint64_t tickets = 0;  // Offers of long messages so far.

@@ -3,34 +3,14 @@
 // An array too long for a letter is *offered*. If the receiver comes for it soon, on the lane,
 // neither rank is in a collective, and it flows through the rings that those use. Otherwise the
 // offer lapses, and the sender starts over on the general path.
+#include "engine/python/mail.h"
+
 #include <cstring>
 
-#include "engine/python/stand_ins.h"
 #include "engine/spin.h"
 
 namespace mpicoll {
 namespace {
-
-enum class Content : std::int8_t {
-    array,   // A plain array or a scalar from the lane.
-    offer,   // The description of one, with a ticket in place of its data.
-    opaque,  // Bytes that only Python's mailbox understands.
-};
-
-// A letter's first cache line, in which its data starts if it has few axes.
-struct Header {
-    static constexpr int most_axes = 6;
-
-    std::int64_t tag;
-    std::uint32_t bytes;
-    std::int8_t type_num, ndim;
-    Content content;
-    Kind kind;
-    npy_intp shape[most_axes];
-
-    std::size_t length() const { return offsetof(Header, shape) + ndim * sizeof(npy_intp); }
-};
-static_assert(sizeof(Header) == line);
 
 // An offer's status is a word in shared memory, which holds its ticket until either rank changes
 // it. A receiver that accepts leaves the ticket of its own offer to the sender there, if it has
@@ -69,66 +49,46 @@ Ticket answer(Node& node, int source, const Header& header, Ticket outcome) {
     return settle(node.offer_from(source), ticket, outcome) ? ticket : lapsed;
 }
 
-PyObject* array_for(const Header& header) {
-    return PyArray_SimpleNew(header.ndim, header.shape, header.type_num);
-}
-
 // One call: `send`, `receive` or both, in that order, and then `finish`.
 class Exchange {
   public:
-    Exchange(Lane& lane, int tag) : lane_(lane), node_(lane.node), tag_(tag) {}
-
-    // Each is false unless the lane can serve such arguments.
-    bool will_send(PyObject* x, PyObject* dest) {
-        return x_.read(x) && x_.ndim <= Header::most_axes && (dest_ = rank_of(dest)) >= 0;
-    }
-    bool will_receive(PyObject* source, PyObject* out) {
-        if (given(out) && !room_.read_output(out_ = out)) return false;
-        return (source_ = rank_of(source)) >= 0;
-    }
+    Exchange(Lane& lane, Mail& mail) : lane_(lane), node_(lane.node), mail_(mail) {}
 
     bool send() {
-        Writer& ring = node_.mail_to(dest_);
-        Header header{tag_,
-                      static_cast<std::uint32_t>(x_.bytes),
-                      static_cast<std::int8_t>(x_.dtype->type_num),
-                      static_cast<std::int8_t>(x_.ndim),
-                      Content::array,
-                      x_.kind,
-                      {}};
-        std::copy_n(x_.shape, x_.ndim, header.shape);
-        if (x_.bytes <= longest_letter(ring)) return lane_.sent = post(ring, header, x_.data);
-        if (dest_ == node_.rank || (out_ && room_.overlaps(x_))) return false;
+        Writer& ring = node_.mail_to(mail_.dest);
+        Header header = mail_.header();
+        if (mail_.x.bytes <= longest_letter(ring))
+            return lane_.sent = post(ring, header, mail_.x.data);
+        if (!mail_.can_offer(lane_)) return false;
         header.content = Content::offer, header.bytes = sizeof offered_;
-        node_.offer_to(dest_).value.store(offered_ = ++lane_.tickets, std::memory_order_relaxed);
+        offered_ = ++lane_.tickets;
+        node_.offer_to(mail_.dest).value.store(offered_, std::memory_order_relaxed);
         return post(ring, header, &offered_);
     }
 
     // Takes the source's next letter if it comes soon and is just what the caller asks for.
     void receive() {
-        Reader& ring = node_.mail_from(source_);
+        Reader& ring = node_.mail_from(mail_.source);
         while (!result_ && lane_.soon([&] { return ring.ready(line) != 0; })) {
             const Header header = header_of(ring);
-            if (header.content == Content::opaque || header.tag != tag_) return;
-            Owned result = room_for(header);
+            Owned result = mail_.room_for(header);
             if (!result) return;
             if (header.content == Content::array) {
-                take(ring, header, room_.data);
+                take(ring, header, mail_.room.data);
             } else {
-                const Ticket in_return = source_ == dest_ ? offered_ : lapsed;
-                accepted_ = answer(node_, source_, header, accepted_bit | in_return);
+                const Ticket in_return = mail_.source == mail_.dest ? offered_ : lapsed;
+                accepted_ = answer(node_, mail_.source, header, accepted_bit | in_return);
                 if (!accepted_) continue;
             }
             result_ = std::move(result);
-            kind_ = out_ ? Kind::array : header.kind;
         }
     }
 
     // Moves the long arrays. Gives the call's result, or null if a half is left undone.
     Owned finish() {
         if (offered_ || accepted_) transfer(offered_ ? outcome_of_offer() : lapsed);
-        if (result_) result_ = as_kind(std::move(result_), kind_);
-        if (dest_ < 0 || lane_.sent) return source_ < 0 ? none() : std::move(result_);
+        if (result_) result_ = as_kind(std::move(result_), mail_.kind);
+        if (mail_.dest < 0 || lane_.sent) return mail_.source < 0 ? none() : std::move(result_);
         lane_.received = std::move(result_);
         return nullptr;
     }
@@ -138,81 +98,81 @@ class Exchange {
         return std::min<std::size_t>(ring.capacity() / 4, 16 << 10);
     }
 
-    int rank_of(PyObject* peer) const {
-        return peer && index_of(peer) < node_.size ? index_of(peer) : -1;
-    }
-
-    // Never throws, because this rank's own offer may have been accepted by now.
-    Owned room_for(const Header& header) {
-        if (out_) {
-            const bool fits = room_.dtype->type_num == header.type_num &&
-                              room_.ndim == header.ndim &&
-                              std::equal(room_.shape, room_.shape + room_.ndim, header.shape);
-            return Owned(fits ? Py_NewRef(out_) : nullptr);
-        }
-        Owned array(array_for(header));
-        if (array) room_.read(array.get());
-        else PyErr_Clear();
-        return array;
-    }
-
     Ticket outcome_of_offer() {
-        Counter& status = node_.offer_to(dest_);
+        Counter& status = node_.offer_to(mail_.dest);
         if (!lane_.soon([&] { return status.value.load() != offered_; }))
             settle(status, offered_, lapsed);
         return status.value.load();
     }
 
     void transfer(Ticket outcome) {
+        const Plain &x = mail_.x, &room = mail_.room;
+        const int dest = mail_.dest, source = mail_.source;
         const bool swapping = accepted_ && outcome == (accepted_bit | accepted_) &&
-                              source_ == dest_ && x_.bytes == room_.bytes;
-        lane_.job.begin(room_.bytes);
-        if (outcome) lane_.job.send(node_.to(dest_, swapping), {x_.data, x_.bytes});
-        if (accepted_) lane_.job.receive(node_.from(source_, swapping), {room_.data, room_.bytes});
-        lane_.run_mail(dest_, source_);
+                              source == dest && x.bytes == room.bytes;
+        lane_.job.begin(room.bytes);
+        if (outcome) lane_.job.send(node_.to(dest, swapping), {x.data, x.bytes});
+        if (accepted_) lane_.job.receive(node_.from(source, swapping), {room.data, room.bytes});
+        lane_.run_mail(dest, source);
         lane_.sent |= outcome != lapsed;
     }
 
     Lane& lane_;
     Node& node_;
-    const int tag_;
-    int dest_ = -1, source_ = -1;
-    Input x_;
-    Plain room_;
-    PyObject* out_ = nullptr;
+    Mail& mail_;
     Owned result_;
-    Kind kind_ = Kind::array;
     Ticket offered_ = lapsed, accepted_ = lapsed;
 };
 
+Owned exchange(Lane& lane, Mail& mail) {
+    if (mail.tag < 0 || !lane.mail_is_clear()) return nullptr;
+    if (lane.network) return exchange_across(lane, mail);
+    Exchange call(lane, mail);
+    if (mail.dest >= 0 && !call.send()) return nullptr;
+    if (mail.source >= 0) call.receive();
+    return call.finish();
+}
+
 }  // namespace
 
+Owned Mail::room_for(const Header& header) {
+    if (header.content == Content::opaque || header.tag != tag) return nullptr;
+    if (out) {
+        const bool fits = room.dtype->type_num == header.type_num && room.ndim == header.ndim &&
+                          std::equal(room.shape, room.shape + room.ndim, header.shape);
+        return Owned(fits ? Py_NewRef(out) : nullptr);
+    }
+    kind = header.kind;
+    Owned array(PyArray_SimpleNew(header.ndim, header.shape, header.type_num));
+    if (array) room.read(array.get());
+    else PyErr_Clear();
+    return array;
+}
+
 Owned lane_send(Lane& lane, Arguments arguments) {
-    const int tag = index_of(arguments[2]);
-    Exchange call(lane, tag);
-    if (tag < 0 || !lane.mail_is_clear() || !call.will_send(arguments[0], arguments[1]))
-        return nullptr;
-    return call.send() ? call.finish() : nullptr;
+    Mail mail{index_of(arguments[2])};
+    return mail.will_send(lane, arguments[0], arguments[1]) ? exchange(lane, mail) : nullptr;
 }
 
 Owned lane_recv(Lane& lane, Arguments arguments) {
-    const int tag = index_of(arguments[1]);
-    Exchange call(lane, tag);
-    if (tag < 0 || !lane.mail_is_clear() || !call.will_receive(arguments[0], arguments[2]))
-        return nullptr;
-    call.receive();
-    return call.finish();
+    Mail mail{index_of(arguments[1])};
+    return mail.will_receive(lane, arguments[0], arguments[2]) ? exchange(lane, mail) : nullptr;
 }
 
 Owned lane_sendrecv(Lane& lane, Arguments arguments) {
     const bool sends = arguments[1] != Py_None, receives = arguments[2] != Py_None;
-    const int tag = index_of(arguments[3]);
-    Exchange call(lane, tag);
-    if (!arguments[0] || tag < 0 || !(sends || receives) || !lane.mail_is_clear()) return nullptr;
-    if (receives && !call.will_receive(arguments[2], arguments[4])) return nullptr;
-    if (sends && !(call.will_send(arguments[0], arguments[1]) && call.send())) return nullptr;
-    if (receives) call.receive();
-    return call.finish();
+    Mail mail{index_of(arguments[3])};
+    if (!arguments[0] || !(sends || receives)) return nullptr;
+    if (receives && !mail.will_receive(lane, arguments[2], arguments[4])) return nullptr;
+    if (sends && !mail.will_send(lane, arguments[0], arguments[1])) return nullptr;
+    return exchange(lane, mail);
+}
+
+Owned letter_for_python(const Header& header, Owned data) {
+    const Owned shape = owned(PyArray_IntTupleFromIntp(header.ndim, header.shape));
+    return owned(Py_BuildValue("LONiO", static_cast<long long>(header.tag), shape.get(),
+                               PyArray_DescrFromType(header.type_num),
+                               static_cast<int>(header.kind), data.get()));
 }
 
 PyObject* post_bytes(Node& node, PyObject* args) {
@@ -238,15 +198,14 @@ PyObject* collect_mail(Node& node) {
                 answer(node, source, header, lapsed);
                 continue;
             }
-            const bool bytes = header.content == Content::opaque;
-            const Owned content =
-                owned(bytes ? PyBytes_FromStringAndSize(nullptr, header.bytes) : array_for(header));
-            const Owned letter =
-                owned(Py_BuildValue("iLOi", source, static_cast<long long>(header.tag),
-                                    content.get(), static_cast<int>(header.kind)));
+            Owned content = owned(PyBytes_FromStringAndSize(nullptr, header.bytes));
+            char* data = PyBytes_AS_STRING(content.get());
+            if (header.content == Content::array)
+                content = letter_for_python(header, std::move(content));
+            const Owned letter = owned(
+                Py_BuildValue("iLO", source, static_cast<long long>(header.tag), content.get()));
             if (PyList_Append(letters.get(), letter.get())) throw Raised{};
-            take(ring, header,
-                 bytes ? PyBytes_AS_STRING(content.get()) : PyArray_BYTES(array_of(content.get())));
+            take(ring, header, data);
         }
     }
     return letters.release();

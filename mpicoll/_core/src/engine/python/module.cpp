@@ -123,6 +123,7 @@ PyMethodDef functions[] = {
     {"set_arena", entry<set_arena>, METH_VARARGS, nullptr},
     {"address", entry<address>, METH_O, nullptr},
     {"are_plain", entry<are_plain>, METH_VARARGS, nullptr},
+    {"read_letter", entry<read_letter>, METH_O, nullptr},
     {"give_way", give_way, METH_NOARGS, nullptr},
     {},
 };

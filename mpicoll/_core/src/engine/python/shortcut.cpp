@@ -1,6 +1,7 @@
 // engine.Shortcut stands in for a method of a communicator: it tries the lane, then the method.
 #include <cstring>
 
+#include "engine/python/across.h"
 #include "engine/python/stand_ins.h"
 
 #include <structmember.h>
@@ -80,15 +81,34 @@ void report_failure(const LaneObject& owner) {
     PyErr_Restore(type, error, traceback);
 }
 
-// Leaves to the method the half of a sendrecv that the lane has not done. That may be the sending
-// half, so it is given the lane's `x`, which no received data can have overwritten.
-Owned other_half(const Shortcut& self, Arguments bound, PyObject* x, Owned received) {
-    PyObject* positional[] = {x, received ? bound[1] : Py_None, received ? Py_None : bound[2]};
+// Leaves to the method the half of a sendrecv that the lane has not done. It is given the lane's
+// `x` and `out`, so that what it receives cannot overwrite what is still to be sent.
+Owned other_half(const Shortcut& self, Arguments bound, Owned received) {
+    PyObject* positional[] = {bound[0], received ? bound[1] : Py_None,
+                              received ? Py_None : bound[2]};
     const Owned keywords = owned(PyDict_New());
     for (int i = 3; i < most_parameters; ++i)
         if (bound[i] && PyDict_SetItem(keywords.get(), self.keywords[i], bound[i])) throw Raised{};
     Owned result = owned(PyObject_VectorcallDict(self.method, positional, 3, keywords.get()));
     return received ? std::move(received) : std::move(result);
+}
+
+// Across nodes, the lane's send travels while the method receives. It has to finish even if that
+// has raised, and the first error is the one that counts.
+PyObject* finish_sending(const Shortcut& self, PyObject* x, Owned result) {
+    Lane& lane = *self.owner->lane;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    lane.serving = self.signature->name;
+    const Owned finished(guarded([&] {
+        const Loan loan(x, nullptr);
+        lane.network->flush();
+        return none().release();
+    }));
+    lane.serving = nullptr;
+    if (!finished) report_failure(*self.owner);
+    if (type) PyErr_Restore(type, error, traceback);
+    return finished ? result.release() : nullptr;
 }
 
 PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyObject* names) {
@@ -112,10 +132,10 @@ PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyO
         if (PyErr_Occurred() && lane.opened) return report_failure(*self.owner), nullptr;
         PyErr_Clear();
         if (lane.sent || lane.received) {
-            return guarded([&] {
-                return out.resolve(other_half(self, bound, plain[0], std::move(lane.received)))
-                    .release();
-            });
+            result = guarded(
+                [&] { return other_half(self, plain, std::move(lane.received)).release(); });
+            if (lane.network) result = finish_sending(self, plain[0], Owned(result));
+            return guarded([&] { return out.resolve(Owned(result)).release(); });
         }
     }
     return PyObject_Vectorcall(self.method, given, flagged_count, names);
