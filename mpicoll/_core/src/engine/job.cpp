@@ -9,7 +9,7 @@ namespace mpicoll {
 namespace {
 
 constexpr std::size_t least_step = 4 << 10, usual_step = 32 << 10;
-constexpr std::size_t refill_block = 2 << 10;
+constexpr std::size_t refill_block = 2 << 10, fetched_block = 1 << 10, fetch_distance = 1 << 10;
 constexpr std::size_t bytes_per_run = 64 << 20;
 constexpr std::ptrdiff_t least_rows = 64;  // Keeps the tiles of a transposing copy whole.
 
@@ -24,7 +24,8 @@ std::size_t step_for(const Stream& stream, const RingEnd& ring) {
 }  // namespace
 
 void Job::begin(std::size_t written) {
-    stores_ = stores_for(written);
+    fetching_ = written >= habits_.fetch_ahead_from;
+    stores_ = habits_.streams ? stores_for(written) : Stores::cached;
     sends_.clear();
     receives_.clear();
     runs_.clear();
@@ -111,8 +112,14 @@ bool Job::pass() {
 std::size_t Job::step(Transfer<Writer>& task) {
     const std::size_t bytes = task.left ? task.ring->room(std::min(task.left, task.step)) : 0;
     if (!bytes) return 0;
-    task.ring->stores.write(
-        bytes, [&](Stores stores) { task.stream.read(task.ring->cursor(), bytes, stores); });
+    char* into = task.ring->cursor();
+    task.ring->stores.write(bytes, [&](Stores stores) {
+        if (task.stream.strided() || task.ring->swaps())
+            return task.stream.read(into, bytes, stores);
+        // For lines that another core holds, a plain loop beats memcpy's string instruction.
+        copy_piece(into, task.stream.take(bytes), bytes, stores);
+        order_stores(stores);
+    });
     task.ring->pass(bytes);
     unfinished_ -= (task.left -= bytes) == 0;
     return bytes;
@@ -129,20 +136,36 @@ bool Job::add_refill(std::size_t index, const Reader& ring, std::size_t bytes) {
     return true;
 }
 
-// Calls `block(at, bytes)` to read a step into `out`. With refills the blocks are short, so that
-// reads from memory, reads from the peer's cache and writes to memory are all under way at once.
+// Calls `block(at, bytes)` to read a step into `out`. The blocks are short, so that reads from
+// memory, reads from a peer's cache and writes are all under way at once. `in` is a source, or
+// null.
 template <class Consume>
-void Job::consume(const char* out, std::size_t bytes, Consume block) {
-    if (refills_.empty()) return block(0, bytes);
+void Job::consume(char* out, const char* in, std::size_t bytes, Consume block) {
+    if (refills_.empty() && !fetching_) return block(0, bytes);
+    const auto fetch = [&](std::size_t at) {
+        if (stores_ == Stores::cached) prefetch_to_write(out + at);
+        if (in && refills_.empty()) prefetch_to_read(in + at);
+        for (const Refill& refill : refills_) {
+            prefetch_to_read(refill.from + at);
+            if (at < bytes) prefetch_to_write(refill.ring + at);  // The peer may hold the rest.
+        }
+    };
     // Blocks end with the lines of `out`, unless that could cut an element.
     const std::size_t head = -reinterpret_cast<std::uintptr_t>(out) % line;
     std::size_t end = head % sizeof(double) ? 0 : head;
     for (std::size_t at = 0; at < bytes; at = end) {
-        end = std::min(end + refill_block, bytes);
+        end = std::min(end + (fetching_ ? fetched_block : refill_block), bytes);
+        for (std::size_t each = at; fetching_ && each < end; each += line)
+            fetch(each + fetch_distance);
         block(at, end - at);
         for (const Refill& refill : refills_)
             copy_piece(refill.ring + at, refill.from + at, end - at, Stores::cached);
     }
+}
+
+void Job::copy_in_blocks(char* dst, const char* src, std::size_t bytes) {
+    consume(dst, src, bytes,
+            [&](std::size_t at, std::size_t n) { copy_piece(dst + at, src + at, n, stores_); });
 }
 
 // Follows the readers' `pass`, which is what makes room.
@@ -159,14 +182,9 @@ std::size_t Job::step(Transfer<Reader>& task, std::size_t index) {
     const std::size_t bytes = task.left ? task.ring->ready(std::min(task.left, task.step)) : 0;
     if (!bytes) return 0;
     const char* from = task.ring->cursor();
-    if (!task.stream.strided() && add_refill(index, *task.ring, bytes)) {
-        char* into = task.stream.take(bytes);
-        consume(into, bytes, [&](std::size_t at, std::size_t n) {
-            copy_piece(into + at, from + at, n, stores_);
-        });
-    } else {
-        task.stream.write(from, bytes, stores_);
-    }
+    if (!task.stream.strided() && (add_refill(index, *task.ring, bytes) || fetching_))
+        copy_in_blocks(task.stream.take(bytes), from, bytes);
+    else task.stream.write(from, bytes, stores_);
     task.ring->pass(bytes);
     pass_refills(bytes);
     unfinished_ -= (task.left -= bytes) == 0;
@@ -176,7 +194,8 @@ std::size_t Job::step(Transfer<Reader>& task, std::size_t index) {
 std::size_t Job::step(RunCopy& task) {
     const std::size_t bytes = std::min(task.left, usual_step);
     if (!bytes) return 0;
-    copy_run(task.dst, task.src, bytes, stores_);
+    if (fetching_) copy_in_blocks(task.dst, task.src, bytes);
+    else copy_run(task.dst, task.src, bytes, stores_);
     task.dst += bytes;
     task.src += bytes;
     unfinished_ -= (task.left -= bytes) == 0;
@@ -207,11 +226,14 @@ std::size_t Job::step(Combine& task) {
     if (!bytes) return 0;
 
     std::size_t rings = 0;
-    for (const Source& source : task.sources)
+    const char* in_place = nullptr;
+    for (const Source& source : task.sources) {
         if (source.ring) add_refill(rings++, *source.ring, bytes);
+        else in_place = source.data + combined_;
+    }
     char* result = task.forward ? task.forward->cursor() : task.outs[0] + combined_;
     const Stores stores = task.forward || task.outs.size() > 1 ? Stores::cached : stores_;
-    consume(result, bytes, [&](std::size_t at, std::size_t n) {
+    consume(result, in_place, bytes, [&](std::size_t at, std::size_t n) {
         operands_.clear();
         for (const Source& source : task.sources)
             operands_.push_back((source.ring ? source.ring->cursor() : source.data + combined_) +
@@ -219,8 +241,8 @@ std::size_t Job::step(Combine& task) {
         task.reducer(result + at, operands_.data(), static_cast<int>(operands_.size()), n, stores);
     });
     if (task.forward) task.forward->pass(bytes);
-    // A scan has no swap ring, so its step was one block, and its first source is still there.
-    deliver(task.exclusive ? operands_[0] : result, combined_, bytes, task.forward ? 0 : 1);
+    deliver(task.exclusive ? task.sources[0].ring->cursor() : result, combined_, bytes,
+            task.forward ? 0 : 1);
     for (const Source& source : task.sources)
         if (source.ring) source.ring->pass(bytes);
     pass_refills(bytes);
@@ -230,7 +252,7 @@ std::size_t Job::step(Combine& task) {
 
 void Job::deliver(const char* result, std::size_t at, std::size_t bytes, std::size_t first_out) {
     for (std::size_t i = first_out; i < combine_.outs.size(); ++i)
-        copy_run(combine_.outs[i] + at, result, bytes, stores_);
+        copy_piece(combine_.outs[i] + at, result, bytes, stores_);
 }
 
 }  // namespace mpicoll

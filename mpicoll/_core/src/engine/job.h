@@ -9,6 +9,7 @@
 
 #include "copy/copy.h"
 #include "engine/fold.h"
+#include "engine/habits.h"
 #include "engine/ring.h"
 #include "engine/stream.h"
 
@@ -48,9 +49,9 @@ class Job {
   public:
     enum class State { finished, advanced, stuck };
 
-    explicit Job(bool crowded) : crowded_(crowded) {}
+    Job(int ranks, bool crowded) : crowded_(crowded), habits_(ranks) {}
 
-    // `written` is the size of the whole result, which decides whether stores bypass the cache.
+    // `written` is the size of the whole result, which decides how it uses the caches.
     void begin(std::size_t written);
     void send(Writer& ring, Stream from);
     void receive(Reader& ring, Stream into);
@@ -100,12 +101,15 @@ class Job {
     std::size_t step(Combine& task);
     bool add_refill(std::size_t index, const Reader& ring, std::size_t bytes);
     template <class Consume>
-    void consume(const char* out, std::size_t bytes, Consume block);
+    void consume(char* out, const char* in, std::size_t bytes, Consume block);
+    void copy_in_blocks(char* dst, const char* src, std::size_t bytes);
     void pass_refills(std::size_t bytes);
     void deliver(const char* result, std::size_t at, std::size_t bytes, std::size_t first_out);
 
     const bool crowded_;
+    const Habits habits_;
     Stores stores_ = Stores::cached;
+    bool fetching_ = false;
     std::vector<Transfer<Writer>> sends_;
     std::vector<Transfer<Reader>> receives_;
     std::vector<RunCopy> runs_;

@@ -80,6 +80,9 @@ class Writer : public RingEnd {
         lead_ = lead;
     }
 
+    // Whether the lines that it writes were last read by this rank itself.
+    bool swaps() const { return lead_ < capacity_; }
+
     // How many of the bytes wanted can be written, at the cursor or in all.
     std::size_t room(std::size_t wanted) { return room_in_all(before_wrap(wanted)); }
     std::size_t room_in_all(std::size_t wanted) {

@@ -25,6 +25,8 @@ inline void prefetch_to_write(const char* address) {
 #endif
 }
 
+inline void prefetch_to_read(const char* address) { __builtin_prefetch(address, 0, 2); }
+
 // Polls until `ready()` is true, or gives up and returns false. On a crowded node the peer may need
 // this very core, so every poll is followed by a yield.
 template <class Ready>

@@ -22,7 +22,9 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
         if (!sound || static_cast<std::size_t>(object->memory.len) < shape.segment_bytes())
             raise(PyExc_ValueError, "the segment does not suit this node");
         object->state = new NodeObject::State{
-            {static_cast<char*>(object->memory.buf), rank, shape, crowded != 0}, Job(crowded), {}};
+            {static_cast<char*>(object->memory.buf), rank, shape, crowded != 0},
+            Job(shape.size, crowded),
+            {}};
         return self.release();
     });
 }
