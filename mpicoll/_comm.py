@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mpicoll import _places
-from mpicoll._collectives import agreements, disputes, from_root, messages, objects
+from mpicoll._collectives import agreements, disputes, from_root, messages, objects, totals
 from mpicoll._collectives.messages import Message
 from mpicoll._core import engine
 from mpicoll._launch.settings import UNSET, checked_timeout
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from mpicoll._collectives.gate import Gate
 
 _ROUTED = ("redistribute", "exchange_halo")
+_EXACT = ("exact_sum", "exact_dot", "exact_vdot")
 
 
 class Starter(ArrayMethods):
@@ -48,14 +49,15 @@ class Communicator(ArrayMethods):
         self._start = Starter(gate)
         self._transport_name, self._transport_report = gate.host.name, gate.report
         # A shortcut hides its method, and calls it for whatever the lane cannot serve.
-        if gate.lane is not None:
+        if gate.lane is not None and gate.routes is not None:
             for name in gate.lane_calls:
                 method = getattr(self, name)
                 shortcut = engine.Shortcut(gate.lane, name, method)
                 setattr(self, name, functools.update_wrapper(shortcut, method))
-        if gate.routes is not None:
             for name in _ROUTED:
                 setattr(self, name, getattr(gate.routes, name)(getattr(self, name)))
+            for name in _EXACT:
+                setattr(self, name, totals.exact_on_lane(gate.lane, getattr(self, name)))
 
     @property
     def rank(self) -> int:
@@ -249,7 +251,7 @@ class Communicator(ArrayMethods):
 
     def _close(self, how: str, reported: bool = False) -> None:
         self._gate.close(how, reported)
-        for name in (*self._gate.lane_calls, *_ROUTED):
+        for name in (*self._gate.lane_calls, *_ROUTED, *_EXACT):
             vars(self).pop(name, None)
 
     def _whereabouts(self, ranks: Iterable[int]) -> dict[int, str]:

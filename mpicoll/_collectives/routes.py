@@ -42,7 +42,7 @@ class Routes:
         self._kept[key] = engine.Route(self._lane, digest, x, room, sends, recvs), room.shape
 
     def redistribute(self, general: Callable[..., Any]) -> Callable[..., Any]:
-        follow = engine.Shortcut(self._lane, "redistribute", _declined)
+        follow = engine.Shortcut(self._lane, "redistribute", None)
 
         @functools.wraps(general)
         def redistribute(x: Any, src: Any, dst: Any, *, out: Any = None) -> Any:
@@ -59,7 +59,7 @@ class Routes:
         return redistribute
 
     def exchange_halo(self, general: Callable[..., Any]) -> Callable[..., Any]:
-        follow = engine.Shortcut(self._lane, "exchange_halo", _declined)
+        follow = engine.Shortcut(self._lane, "exchange_halo", None)
 
         @functools.wraps(general)
         def exchange_halo(x: Any, layout: Any, width: Any = 1, periodic: Any = False) -> Any:
@@ -80,7 +80,3 @@ def _key(options: tuple[Any, ...], x: Any, out: Any) -> tuple[Any, ...]:
         raise TypeError("only plain arrays have routes")
     written = None if out is None else (out.dtype, out.shape, out.strides)
     return options, x.dtype, x.shape, x.strides, written
-
-
-def _declined(*arguments: Any) -> None:
-    return None

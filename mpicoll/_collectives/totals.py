@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,12 @@ from mpicoll._collectives import scalars
 from mpicoll._collectives.call import Call
 from mpicoll._collectives.ops import recipe
 from mpicoll._collectives.values import ARRAY, NUMPY_SCALAR, Value, as_kind
+from mpicoll._core import engine
 from mpicoll._transport.steps import Steps
 
 _STAGED = 1 << 22  # Elements of a device array that are on the host at one time.
+# Elements up to which an exact sum tries the lane. If that declines, they are added up again.
+_QUICK = 1 << 18
 
 
 def argmax(call: Call, x: Any) -> Steps[tuple[Any, int, int]]:
@@ -36,6 +39,27 @@ def exact_dot(call: Call, x: Any, y: Any) -> Steps[float | complex]:
 
 def exact_vdot(call: Call, x: Any, y: Any) -> Steps[float | complex]:
     return _exactly(call, x, y, conjugate=True)
+
+
+def exact_on_lane(lane: engine.Lane, general: Callable[..., Any]) -> Callable[..., Any]:
+    """Stands in for the method of an exact sum, and spares short plain arrays the general path."""
+    name = general.__name__
+    add_up = engine.Shortcut(lane, name, None)
+    count, conjugate = 1 if name == "exact_sum" else 2, name == "exact_vdot"
+
+    @wraps(general)
+    def exact(*arrays: Any, **named: Any) -> Any:
+        try:
+            plain = len(arrays) == count and type(arrays[0]) is type(arrays[-1]) is np.ndarray
+            quick = plain and not named and arrays[0].size <= _QUICK
+            limbs = _exact.accumulate(name, *arrays, conjugate=conjugate) if quick else None
+        except Exception:  # The general path raises it, on all ranks.
+            limbs = None
+        if limbs is None or add_up(limbs) is None:
+            return general(*arrays, **named)
+        return _exact.rounded(limbs)
+
+    return exact
 
 
 def _extreme(call: Call, x: Any, pick: Callable[..., Any]) -> Steps[tuple[Any, int, int]]:

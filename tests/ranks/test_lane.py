@@ -102,3 +102,15 @@ def test_an_out_that_the_arriving_sizes_do_not_fill_stops_all_ranks(comm, wrong)
         comm.alltoall(np.ones(2 * comm.size), sizes=[2] * comm.size, out=out)
     assert not out.any()
     assert comm.allreduce(1) == comm.size
+
+
+def test_exact_sums_are_served_alone_and_beside_the_general_path(comm):
+    x, y = sample(5, "complex128", seed=comm.rank), sample(5, "complex128", seed=comm.rank + 9)
+    for name, arrays in ("exact_sum", [x]), ("exact_dot", [x, y]), ("exact_vdot", [x, y]):
+        method, expected = getattr(comm, name), getattr(type(comm), name)(comm, *arrays)
+        before = comm._gate.lane.completed
+        assert method(*arrays) == expected
+        assert comm._gate.lane.completed == before + 1
+        assert (
+            method(*(np.pad(each, (0, 300_000 * (comm.rank == 0))) for each in arrays)) == expected
+        )

@@ -250,8 +250,18 @@ enum Call : std::uint64_t {
     argmax_call,
     argmin_call,
     route_call,
+    exact_sum_call,
+    exact_dot_call,
+    exact_vdot_call,
     closing_call,
 };
+
+// Adds up, in place, the limbs of one of the exact sums.
+Owned lane_add_limbs(Lane&, PyObject* limbs, Call);
+template <Call call>
+Owned lane_exact(Lane& lane, Arguments arguments) {
+    return lane_add_limbs(lane, arguments[0], call);
+}
 
 inline bool given(PyObject* argument) { return argument && argument != Py_None; }
 inline Owned none() { return Owned(Py_NewRef(Py_None)); }

@@ -22,41 +22,41 @@ class Operand {
     // False unless the lane can reduce `x` into `out`. Not `wanted`: another rank gets the result.
     bool read(const Lane& lane, int op, PyObject* x_object, PyObject* out, bool wanted = true) {
         if (!x.read(x_object)) return !given(out) && read_scalar(lane, op, x_object);
-        kernel = kernel_for(op, letter = x.dtype->kind, PyDataType_ELSIZE(x.dtype));
+        kernel = kernel_for(op, kind = x.dtype->kind, PyDataType_ELSIZE(x.dtype));
         digest = x.row_digest() + x.rows;
         if (kernel < 0 || !wanted) return kernel >= 0;
         return result.adopt(out, x) && result.provide(x, x.rows) &&
                (result.data == x.data || !result.overlaps(x));
     }
 
-    const char* input() const { return kind_ == Kind::array ? x.data : value_; }
-    char* output() { return kind_ == Kind::array ? result.data : value_; }
+    const char* input() const { return origin_ == Origin::array ? x.data : value_; }
+    char* output() { return origin_ == Origin::array ? result.data : value_; }
 
     Owned take_result() {
-        switch (kind_) {
-            case Kind::array: return std::move(result.object);
-            case Kind::floating: return owned(PyFloat_FromDouble(get<double>()));
-            case Kind::integer: return owned(PyLong_FromLongLong(get<long long>()));
-            case Kind::boolean: return owned(PyBool_FromLong(get<bool>()));
+        switch (origin_) {
+            case Origin::array: return std::move(result.object);
+            case Origin::floating: return owned(PyFloat_FromDouble(get<double>()));
+            case Origin::integer: return owned(PyLong_FromLongLong(get<long long>()));
+            case Origin::boolean: return owned(PyBool_FromLong(get<bool>()));
             default: return owned(PyArray_Scalar(value_, x.dtype, nullptr));
         }
     }
 
     Plain x;
     Result result;
-    char letter = 0;  // NumPy's, for the kind of number.
+    char kind = 0;  // As in a dtype.
     int kernel = -1;
     std::uint64_t digest = 0;
     std::size_t packed_at = 0;
 
   private:
-    enum class Kind { array, floating, integer, boolean, numpy };
+    enum class Origin { array, floating, integer, boolean, numpy };
 
     bool read_scalar(const Lane& lane, int op, PyObject* object) {
         if (PyFloat_CheckExact(object)) {
-            kind_ = Kind::floating, letter = 'f', set(PyFloat_AS_DOUBLE(object));
+            origin_ = Origin::floating, kind = 'f', set(PyFloat_AS_DOUBLE(object));
         } else if (PyBool_Check(object)) {
-            kind_ = Kind::boolean, letter = 'b', set(object == Py_True);
+            origin_ = Origin::boolean, kind = 'b', set(object == Py_True);
             if (op == static_cast<int>(Op::prod)) return false;
         } else if (PyLong_CheckExact(object)) {
             // Only where no result can overflow, which Python's ints must never do unnoticed.
@@ -65,19 +65,19 @@ class Operand {
             const long long most = INT64_MAX / lane.world;
             if (overflow || value > most || value < -most || op == static_cast<int>(Op::prod))
                 return false;
-            kind_ = Kind::integer, letter = 'i', set(value);
+            origin_ = Origin::integer, kind = 'i', set(value);
         } else if (PyArray_IsScalar(object, Number) || PyArray_IsScalar(object, Bool)) {
             x.dtype = PyArray_DescrFromScalar(object);
             dtype_ = owned(reinterpret_cast<PyObject*>(x.dtype));
             x.bytes = PyDataType_ELSIZE(x.dtype);
             if (x.dtype->type_num >= NPY_OBJECT || x.bytes > sizeof value_) return false;
             PyArray_ScalarAsCtype(object, value_);
-            kind_ = Kind::numpy, letter = x.dtype->kind;
+            origin_ = Origin::numpy, kind = x.dtype->kind;
         } else {
             return false;
         }
-        digest = letter | x.bytes << 8 | (kind_ == Kind::integer) << 16;
-        kernel = kernel_for(op, letter, x.bytes);
+        digest = kind | x.bytes << 8 | (origin_ == Origin::integer) << 16;
+        kernel = kernel_for(op, kind, x.bytes);
         return kernel >= 0;
     }
 
@@ -92,7 +92,7 @@ class Operand {
         return value;
     }
 
-    Kind kind_ = Kind::array;
+    Origin origin_ = Origin::array;
     Owned dtype_;
     alignas(16) char value_[16];
 };
@@ -151,7 +151,8 @@ bool reduce_sections(Lane& lane, const Digest& digest, int op, const Sections& s
     return true;
 }
 
-Owned reduce(Lane& lane, PyObject* x_object, int op, PyObject* out, int root) {
+Owned reduce(Lane& lane, PyObject* x_object, int op, PyObject* out, int root,
+             Call call = reduce_call) {
     const bool wanted = root == everyone || root == lane.world_rank;
     const bool computed = wanted || lane.network;
     Operand operand;
@@ -161,7 +162,7 @@ Owned reduce(Lane& lane, PyObject* x_object, int op, PyObject* out, int root) {
     if (x.bytes > lane.longest || (lane.network && root != everyone && x.bytes > most_merged))
         return nullptr;
     lane.offer(x, !lane.network, root == everyone ? output : nullptr);
-    const Digest digest = Digest(reduce_call) << (op | root * 16LL) << operand.digest;
+    const Digest digest = Digest(call) << (op | root * 16LL) << operand.digest;
     if (!lane.open(digest)) return nullptr;
 
     const Reducer reducer = reducer_for(lane, op, operand.kernel);
@@ -322,8 +323,8 @@ Owned extreme(Lane& lane, PyObject* x_object, Call call) {
 bool scan_far(Lane& lane, const Digest& digest, Operand& operand, bool exclusive) {
     const Reducer reducer(operand.kernel);
     const Span x{operand.input(), operand.x.bytes};
-    const bool rounds = operand.letter == 'f' || operand.letter == 'c';
-    const bool in_order = !operand.x.ndim && (!rounds || x.bytes == 8u << (operand.letter == 'c'));
+    const bool rounds = operand.kind == 'f' || operand.kind == 'c';
+    const bool in_order = !operand.x.ndim && (!rounds || x.bytes == 8u << (operand.kind == 'c'));
     // A scalar lies on the stack, which MPI cannot borrow.
     if (in_order ? !notes_fit(lane, x.bytes) : !operand.x.array) return false;
     if (in_order || (!rounds && x.bytes * lane.world <= lane.riding)) {
@@ -367,6 +368,10 @@ Owned lane_reduce(Lane& lane, Arguments arguments) {
     const int root = index_of(arguments[3]);
     if (!arguments[0] || root < 0 || root >= lane.world) return nullptr;
     return reduce(lane, arguments[0], op_in(arguments[1]), arguments[2], root);
+}
+
+Owned lane_add_limbs(Lane& lane, PyObject* limbs, Call call) {
+    return limbs ? reduce(lane, limbs, static_cast<int>(Op::sum), limbs, everyone, call) : nullptr;
 }
 
 Owned lane_scan(Lane& lane, Arguments arguments) {

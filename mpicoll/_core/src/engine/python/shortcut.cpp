@@ -37,6 +37,9 @@ constexpr Signature signatures[] = {
     {"send", lane_send, 2, {"x", "dest", "tag"}},
     {"recv", lane_recv, 1, {"source", "tag", "out"}},
     {"sendrecv", lane_sendrecv, 3, {"x", "dest", "source", "tag", "out"}},
+    {"exact_sum", lane_exact<exact_sum_call>, 1, {}},
+    {"exact_dot", lane_exact<exact_dot_call>, 1, {}},
+    {"exact_vdot", lane_exact<exact_vdot_call>, 1, {}},
     {"redistribute", lane_follow, 3, {}},
     {"exchange_halo", lane_follow, 3, {}},
 };
@@ -138,6 +141,7 @@ PyObject* call(PyObject* object, Arguments given, std::size_t flagged_count, PyO
             return guarded([&] { return out.resolve(Owned(result)).release(); });
         }
     }
+    if (self.method == Py_None) Py_RETURN_NONE;
     return PyObject_Vectorcall(self.method, given, flagged_count, names);
 }
 
