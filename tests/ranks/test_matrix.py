@@ -96,6 +96,12 @@ def test_arrays_past_16_mib(comm, device, name):
     check(comm, device, name, [first + (rank << 32) for rank in range(comm.size)], INTO)
 
 
+@pytest.mark.transports("shm")
+def test_an_exclusive_scan_that_no_cache_holds(comm, device):
+    xs = [np.arange(MIB + 4099) + (rank << 32) for rank in range(comm.size)]
+    check(comm, device, "scan", xs, Style(out="x"), exclusive=True)
+
+
 @pytest.mark.parametrize("name", MOVES)
 def test_items_that_straddle_chunks(comm, device, name):
     random = [np.random.default_rng(rank) for rank in range(comm.size)]

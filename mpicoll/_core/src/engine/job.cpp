@@ -137,8 +137,7 @@ bool Job::add_refill(std::size_t index, const Reader& ring, std::size_t bytes) {
 }
 
 // Calls `block(at, bytes)` to read a step into `out`. The blocks are short, so that reads from
-// memory, reads from a peer's cache and writes are all under way at once. `in` is a source, or
-// null.
+// memory, reads from a peer's cache and writes are all under way at once. `in` may be null.
 template <class Consume>
 void Job::consume(char* out, const char* in, std::size_t bytes, Consume block) {
     if (refills_.empty() && !fetching_) return block(0, bytes);
