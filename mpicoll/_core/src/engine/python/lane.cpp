@@ -108,8 +108,9 @@ bool Lane::open(const Digest& digest, std::uint64_t length, std::uint64_t expect
 }
 
 bool Lane::agree(const Digest& digest) {
+    char nothing = 0;
     return open(digest) &&
-           (!network || open_across(digest, nullptr, 0, [](char*, const char*, const char*) {}));
+           (!network || open_across(digest, &nothing, 0, [](char*, const char*, const char*) {}));
 }
 
 const char* Lane::input(int peer) const {
