@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from calls import assert_in_step, blamed
+from mpi4py import MPI
 from samples import NUMBERS, OTHERS, assert_same, sample, samples
 
 import mpicoll
@@ -190,6 +191,8 @@ def test_a_receive_has_a_deadline(new_comm, meet):
 @several
 @pytest.mark.parametrize("source", [None, 1])
 def test_a_long_message_that_nobody_receives_has_a_deadline(new_comm, meet, source):
+    if source is None and "Intel" in MPI.Get_library_version():
+        pytest.skip("Intel MPI buffers it, so the send is done")
     comm = new_comm()
     comm.timeout = 0.2
     if comm.rank == 0:
