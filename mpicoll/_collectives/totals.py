@@ -45,7 +45,8 @@ def exact_on_lane(lane: engine.Lane, general: Callable[..., Any]) -> Callable[..
     """Stands in for the method of an exact sum, and spares short plain arrays the general path."""
     name = general.__name__
     add_up = engine.Shortcut(lane, name, None)
-    count, conjugate = 1 if name == "exact_sum" else 2, name == "exact_vdot"
+    count = 1 if name == "exact_sum" else 2
+    conjugate = name == "exact_vdot"
 
     @wraps(general)
     def exact(*arrays: Any, **named: Any) -> Any:

@@ -17,28 +17,28 @@ void fetch(Lane& lane, int peer, Reader& ring, std::size_t start, char* into, st
 
 // Broadcast and scatter. The root's slot tells its rows (`length`).
 Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object, PyObject* out) {
-    FromRoot given{call};
-    if (!given.read(lane, x_object, root_object, out)) return nullptr;
-    if (lane.network) return from_root_across(lane, given);
-    const int root = given.root;
-    const Plain& x = given.x;
+    FromRoot asked{call};
+    if (!asked.read(lane, x_object, root_object, out)) return nullptr;
+    if (lane.network) return from_root_across(lane, asked);
+    const int root = asked.root;
+    const Plain& x = asked.x;
     if (lane.rank == root) {
-        lane.node.next_slot().outline = given.outline();
+        lane.node.next_slot().outline = asked.outline();
         lane.offer({x.data, x.bytes});
     }
-    if (!lane.open(Digest(call) << root, x.rows, given.expected)) return nullptr;
+    if (!lane.open(Digest(call) << root, x.rows, asked.expected)) return nullptr;
 
     const std::size_t rows = lane.length(root);
     for (int p = 0; p < lane.size; ++p) {
         const std::uint64_t theirs = lane.expected(p);
-        if (p != root && theirs && theirs != lane.expected(root) + given.piece(rows, p).rows)
+        if (p != root && theirs && theirs != lane.expected(root) + asked.piece(rows, p).rows)
             return nullptr;
     }
-    const Piece own = given.piece(rows, lane.rank);
-    given.provide(lane.node.slot(root).outline, own.rows);
+    const Piece own = asked.piece(rows, lane.rank);
+    asked.provide(lane.node.slot(root).outline, own.rows);
 
     Job& job = lane.job;
-    Result& result = given.result;
+    Result& result = asked.result;
     job.begin(result.bytes);
     const bool cut = call == scatter_call;
     const std::size_t start = own.start * result.row_bytes;
@@ -49,7 +49,7 @@ Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object
         const bool rings = !lane.input(root) && lane.size > 1;
         if (rings && !cut) job.send(lane.node.cast(), {x.data, x.bytes});
         for (int p = 0; rings && cut && p < lane.size; ++p) {
-            const Piece piece = given.piece(rows, p);
+            const Piece piece = asked.piece(rows, p);
             if (p != root)
                 job.send(lane.node.to(p),
                          {x.data + piece.start * x.row_bytes, piece.rows * x.row_bytes});
@@ -57,7 +57,7 @@ Owned from_root(Lane& lane, Call call, PyObject* x_object, PyObject* root_object
         job.copy(result.data, x.data + start, result.bytes);
     }
     lane.finish();
-    return as_kind(std::move(result.object), given.kind);
+    return as_kind(std::move(result.object), asked.kind);
 }
 
 // A slot tells the rank's rows (`length`), and one more than those of its `out` (`expected`).

@@ -39,7 +39,7 @@ struct FromRoot {
 };
 
 // The parts of calls that follow the reading of their arguments. See moves_across.cpp.
-Owned from_root_across(Lane& lane, FromRoot& given);
+Owned from_root_across(Lane& lane, FromRoot& asked);
 Owned gather_across(Lane& lane, const Digest& digest, const Plain& x, Result& result, int root,
                     PyObject* return_sizes);
 Owned alltoall_by_sizes_across(Lane& lane, const Digest& digest, const Plain& x, Result& result,

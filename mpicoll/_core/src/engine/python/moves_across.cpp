@@ -22,53 +22,53 @@ struct Announcement {
 }  // namespace
 
 // A short array follows the announcement, in the same meeting.
-Owned from_root_across(Lane& lane, FromRoot& given) {
-    const bool at_root = given.root == lane.world_rank;
-    const Plain& x = given.x;
+Owned from_root_across(Lane& lane, FromRoot& asked) {
+    const bool at_root = asked.root == lane.world_rank;
+    const Plain& x = asked.x;
     const std::size_t enclosed = lane.riding / 4, length = sizeof(Announcement) + enclosed;
     if (length > lane.longest) return nullptr;
     lane.packed.assign(length, 0);
     char *body = lane.packed.data(), *enclosure = body + sizeof(Announcement);
     Announcement said{};
     if (at_root) {
-        said = {given.expected, x.rows, x.row_bytes, given.outline(), 0, 0};
+        said = {asked.expected, x.rows, x.row_bytes, asked.outline(), 0, 0};
         if (x.bytes <= enclosed) std::copy_n(x.data, x.bytes, enclosure);
-    } else if (given.expected) {
-        said.set = given.expected, said.clear = ~given.expected;
+    } else if (asked.expected) {
+        said.set = asked.expected, said.clear = ~asked.expected;
     }
     std::memcpy(body, &said, sizeof said);
-    if (!merge_bits(lane, Digest(given.call) << given.root, body, length)) return nullptr;
+    if (!merge_bits(lane, Digest(asked.call) << asked.root, body, length)) return nullptr;
     std::memcpy(&said, body, sizeof said);
 
     // The bits can prove that all `out`s are right only if those must be alike.
     for (const int p : {0, lane.world - 1}) {
-        const std::uint64_t right = said.row_digest + given.piece(said.rows, p).rows;
+        const std::uint64_t right = said.row_digest + asked.piece(said.rows, p).rows;
         if ((said.set & ~right) || (said.clear & right)) return nullptr;
     }
-    given.provide(said.outline, given.piece(said.rows, lane.world_rank).rows);
+    asked.provide(said.outline, asked.piece(said.rows, lane.world_rank).rows);
 
-    Result& result = given.result;
+    Result& result = asked.result;
     const auto part_of = [&](const char* whole, int p) {
-        const Piece piece = given.piece(said.rows, p);
+        const Piece piece = asked.piece(said.rows, p);
         return Span{whole + piece.start * said.row_bytes, piece.rows * said.row_bytes};
     };
     const Loan loan(x.array, result.array);
     if (said.rows * said.row_bytes <= enclosed) {
         std::copy_n(part_of(enclosure, lane.world_rank).data, result.bytes, result.data);
-    } else if (given.call == broadcast_call) {
-        broadcast_across(lane, given.root, at_root ? x.data : nullptr, result.data, result.bytes);
+    } else if (asked.call == broadcast_call) {
+        broadcast_across(lane, asked.root, at_root ? x.data : nullptr, result.data, result.bytes);
     } else if (at_root) {
         for (int p = 0; p < lane.world; ++p) {
             const Span part = part_of(x.data, p);
-            if (p != given.root) lane.network->send(p, part.data, part.bytes);
+            if (p != asked.root) lane.network->send(p, part.data, part.bytes);
         }
-        deliver(lane, part_of(x.data, given.root), result.data);
+        deliver(lane, part_of(x.data, asked.root), result.data);
     } else {
-        lane.network->receive(given.root, result.data, result.bytes);
+        lane.network->receive(asked.root, result.data, result.bytes);
         lane.network->flush();
     }
     lane.count();
-    return as_kind(std::move(result.object), given.kind);
+    return as_kind(std::move(result.object), asked.kind);
 }
 
 // Only for ranks with equal numbers of rows, where each can check its own `out`.
@@ -83,17 +83,20 @@ Owned gather_across(Lane& lane, const Digest& digest, const Plain& x, Result& re
         const char* all = gather_notes(lane, equal, own);
         if (!all) return nullptr;
         std::copy_n(all, result.bytes, result.data);
+    } else if (root == everyone && lane.nodes.size() > most_nodes_told_directly &&
+               x.bytes < short_piece) {
+        return nullptr;
+    } else if (!lane.agree(equal)) {
+        return nullptr;
     } else if (root == everyone) {
-        if (lane.nodes.size() > most_nodes_told_directly && x.bytes < short_piece) return nullptr;
-        if (!lane.agree(equal)) return nullptr;
         allgather_across(lane, own, result.data);
-    } else {
-        if (!lane.agree(equal)) return nullptr;
-        if (!wanted) lane.network->send(root, x.data, x.bytes);
-        for (int p = 0; wanted && p < lane.world; ++p)
+    } else if (wanted) {
+        for (int p = 0; p < lane.world; ++p)
             if (p != root) lane.network->receive(p, result.data + p * x.bytes, x.bytes);
-        if (wanted) deliver(lane, own, result.data + root * x.bytes);
-        else lane.network->flush();
+        deliver(lane, own, result.data + root * x.bytes);
+    } else {
+        lane.network->send(root, x.data, x.bytes);
+        lane.network->flush();
     }
     lane.count();
     return with_sizes(lane, wanted ? std::move(result.object) : none(), return_sizes,

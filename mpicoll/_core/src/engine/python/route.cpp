@@ -92,6 +92,7 @@ struct RouteObject {
     PyObject_HEAD
     Route* route;
     std::uint64_t digest;
+    std::size_t staged;  // 0 on one node.
     // Where the arrays lay from which the route was made.
     const char *read, *written;
 };
@@ -109,8 +110,11 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
         object->written = PyArray_BYTES(array_of(out));
         const Lane& lane = *reinterpret_cast<LaneObject*>(owner)->lane;
         object->route = new Route(sends, receives, false, lane.world_rank, lane.world);
-        if (lane.network)
-            sort_legs(object->route->sends, lane, 1), sort_legs(object->route->receives, lane, -1);
+        if (lane.network) {
+            sort_legs(object->route->sends, lane, 1);
+            sort_legs(object->route->receives, lane, -1);
+            object->staged = staged_bytes(*object->route);
+        }
         return self.release();
     });
 }
@@ -169,9 +173,8 @@ Owned lane_follow(Lane& lane, Arguments arguments) {
     if (!arguments[2] || !Py_IS_TYPE(arguments[0], route_type)) return nullptr;
     const auto& kept = *reinterpret_cast<RouteObject*>(arguments[0]);
     PyArrayObject *x = array_of(arguments[1]), *out = array_of(arguments[2]);
-    const std::size_t staged = lane.network ? staged_bytes(*kept.route) : 0;
-    if (!PyArray_ISWRITEABLE(out) || staged > segment) return nullptr;
-    char* stage = lane.scratch(staged);
+    if (!PyArray_ISWRITEABLE(out) || kept.staged > segment) return nullptr;
+    char* stage = lane.scratch(kept.staged);
     if (!lane.agree(Digest(route_call) << kept.digest)) return nullptr;
     const auto read_shift = PyArray_BYTES(x) - kept.read;
     const auto write_shift = PyArray_BYTES(out) - kept.written;
