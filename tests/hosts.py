@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import jobs
+
 IFACE = "eth0"
 _KINDS = ("net", "uts", "ipc", "mount")
 
@@ -23,7 +25,7 @@ def missing():
         return "two hosts need root"
     if absent := [tool for tool in ("ip", "unshare", "nsenter") if not shutil.which(tool)]:
         return f"two hosts need {', '.join(absent)} (iproute2 and util-linux)"
-    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+    if jobs.run(["unshare", "--net", "--mount", "true"], check=False).returncode:
         return "two hosts need leave to create namespaces"
     return None
 
@@ -53,8 +55,7 @@ class Host:
         return ["nsenter", f"--target={self.pid}", *namespaces, processes, "--wd=."]
 
     def ip(self, *words):
-        command = ["nsenter", f"--target={self.pid}", "--net", "ip", *words]
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return jobs.run(["nsenter", f"--target={self.pid}", "--net", "ip", *words]).stdout
 
     def shm_files(self):
         return os.listdir(f"/proc/{self.pid}/root/dev/shm")
@@ -67,7 +68,7 @@ class TwoHosts:
     def __init__(self, first, second, folder):
         self.first, self.second = first, second
         cable = ["type", "veth", "peer", "name", IFACE, "netns", str(second.pid)]
-        subprocess.run(["ip", "link", "add", IFACE, "netns", str(first.pid), *cable], check=True)
+        jobs.run(["ip", "link", "add", IFACE, "netns", first.pid, *cable])
         for host in self:
             host.ip("address", "add", f"{host.address}/24", "dev", IFACE)
         self.connect()

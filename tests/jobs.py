@@ -19,6 +19,8 @@ ENV = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMP_NUM_THREADS": "1",
+    # Unbuffered, print writes a line in pieces, and those of different ranks mix.
+    "PYTHONUNBUFFERED": "",
 }
 
 

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-BUFFERED = {"PYTHONUNBUFFERED": ""}
-
 
 class Failure(NamedTuple):
     statement: str

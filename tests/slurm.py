@@ -23,7 +23,7 @@ def missing():
     tools = ("munged", "slurmctld", "slurmd", "srun", "unshare")
     if absent := [tool for tool in tools if not shutil.which(tool, path=_DAEMON_PATH)]:
         return f"the Slurm cluster needs {', '.join(absent)}"
-    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+    if jobs.run(["unshare", "--mount", "true"], check=False).returncode:
         return "the Slurm cluster needs leave to create namespaces"
     return None
 

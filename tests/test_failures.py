@@ -9,7 +9,7 @@ import textwrap
 import jobs
 import pytest
 from processes import nothing_left
-from programs import BUFFERED, FAILURES, assert_one_report, failing_job
+from programs import FAILURES, assert_one_report, failing_job
 
 
 @pytest.fixture(autouse=True)
@@ -20,21 +20,21 @@ def _nothing_left(monkeypatch):
 
 @pytest.mark.parametrize("failure", FAILURES)
 def test_a_failure_ends_the_job_with_one_traceback(job, tmp_path, failure):
-    done = job(3, failing_job(failure), env=BUFFERED, check=False)
+    done = job(3, failing_job(failure), check=False)
     assert done.returncode == FAILURES[failure].status
     assert_one_report(done, failure, 3)
     assert (tmp_path / "log-1").read_text() == "never closed"
 
 
 def test_a_killed_rank_ends_the_job(job):
-    done = job(3, failing_job("kill"), env=BUFFERED, check=False)
+    done = job(3, failing_job("kill"), check=False)
     assert done.returncode
     assert "passed the barrier" not in done.stdout
 
 
 def test_a_module_that_exits_ends_the_job(tmp_path):
     jobs.script(tmp_path, failing_job("sys.exit"))
-    done = jobs.mpiexec(2, "-m", "job", cwd=tmp_path, env=BUFFERED, check=False)
+    done = jobs.mpiexec(2, "-m", "job", cwd=tmp_path, check=False)
     assert done.returncode == 3
     assert_one_report(done, "sys.exit", 2)
 
@@ -241,6 +241,6 @@ def test_the_watchdog_ends_a_call_that_holds_the_gil():
         with bounded(0.2, "a slow step"):
             ctypes.PyDLL(None).sleep(600)
     """
-    done = jobs.run([sys.executable, "-c", textwrap.dedent(source)], env=BUFFERED, check=False)
+    done = jobs.run([sys.executable, "-c", textwrap.dedent(source)], check=False)
     assert (done.returncode, done.stdout) == (1, "buffered\n")
     assert "a slow step did not finish within 0.2 s" in done.stderr

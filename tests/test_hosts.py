@@ -7,7 +7,7 @@ import hosts
 import jobs
 import pytest
 from processes import nothing_left, together, wait_until
-from programs import BUFFERED, COLLECTIVES, PLACES, assert_one_report, failing_job
+from programs import COLLECTIVES, PLACES, assert_one_report, failing_job
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def test_rank_0_listens_only_on_an_address_of_its_own(pair, tmp_path, host, mess
 @pytest.mark.parametrize("failure", ["raise", "kill"])
 def test_a_failure_on_the_other_host_ends_the_job(pair, tmp_path, failure):
     command = [*pair.mpiexec(2, cyclic=True), *python(tmp_path, failing_job(failure))]
-    done = jobs.run(command, env=BUFFERED, check=False)
+    done = jobs.run(command, check=False)
     assert done.returncode
     if failure != "kill":
         assert_one_report(done, failure, 4)

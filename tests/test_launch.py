@@ -164,3 +164,26 @@ def test_children_leave_the_job_unharmed(job):
     done = job(2, source)
     assert done.stdout == "[0, 3, 1, 7, 7, 7, 5, 7, 11] 2\n"
     assert "ends the job" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("statement", "env"),
+    [
+        ("print(*words)", {}),
+        ("comm.print(*words, rank=comm.rank)", {"PYTHONUNBUFFERED": "1"}),
+    ],
+    ids=["print", "comm.print unbuffered"],
+)
+def test_lines_printed_at_once_stay_whole(job, monkeypatch, statement, env):
+    """Many tests rely on this, whatever the environment that they are run from."""
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    source = f"""
+        import mpicoll
+        comm = mpicoll.init()
+        words = [comm.rank] * 10
+        for _ in range(100):
+            comm.barrier()
+            {statement}
+    """
+    lines = job(3, source, env=env).stdout.splitlines()
+    assert sorted(lines) == [" ".join(rank * 10) for rank in "012" for _ in range(100)]

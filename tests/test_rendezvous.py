@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jobs
 import pytest
 from processes import free_address, nothing_left, together, wait_until
-from programs import BUFFERED, COLLECTIVES, failing_job
+from programs import COLLECTIVES, failing_job
 
 from mpicoll._launch.pmi_server import process_mapping
 from mpicoll._launch.settings import split_address
@@ -133,7 +133,7 @@ def test_a_port_in_use_is_explained(rank):
 @pytest.mark.parametrize(("failure", "status"), [("sys.exit", 3), ("kill", 1)])
 def test_if_one_process_dies_the_others_end(rank, failure, status):
     source = failing_job(failure)
-    first, _, last = together([rank(number, 3, source) for number in range(3)], env=BUFFERED)
+    first, _, last = together([rank(number, 3, source) for number in range(3)])
     for done in (first, last):
         assert done.returncode == status
         assert "ends because rank 1 (process" in done.stderr

@@ -7,7 +7,7 @@ import jobs
 import numpy as np
 import pytest
 from processes import nothing_left, wait_until
-from programs import BUFFERED, COLLECTIVES, PLACES, assert_one_report, failing_job
+from programs import COLLECTIVES, PLACES, assert_one_report, failing_job
 
 import slurm
 
@@ -75,7 +75,7 @@ def test_collectives(srun, placement):
 @needs_pmi2
 @pytest.mark.parametrize("failure", ["raise", "sys.exit"])
 def test_a_failure_ends_the_step(srun, failure):
-    done = srun("--mpi=pmi2 --ntasks=3", failing_job(failure), env=BUFFERED, check=False)
+    done = srun("--mpi=pmi2 --ntasks=3", failing_job(failure), check=False)
     assert done.returncode
     assert_one_report(done, failure, 3)
 
