@@ -162,6 +162,30 @@ def test_a_stalled_server_is_named_and_a_late_reply_harms_nothing(store_job):
     assert "until" in report
 
 
+def test_a_late_host_applies_no_update_that_was_given_up_and_overwritten(store_job):
+    source = """
+    from mpicoll.params._holdings import Holdings
+    comm = mpicoll.init()
+    with params.open(comm, params.Program(w=params.Variable(50_000)), servers=1) as store:
+        if store.is_server:
+            applied = []
+            Holdings.update = lambda *arguments: applied.append(arguments[-1].copy())
+            until("overwritten")
+            with pytest.raises(mpicoll.PeerError, match="rank 0 failed with updates under way"):
+                store.serve()
+            assert not any((body == 0xFF).any() for body in applied)
+        else:
+            x = np.ones(50_000, store.program["w"].dtype)
+            with pytest.raises(mpicoll.CommTimeout):
+                store.send("w", x, timeout=0.2).wait()
+            x.view(np.uint8)[:] = 0xFF
+            mark("overwritten")
+            until("served")
+    mark("served")
+    """
+    store_job(2, source)
+
+
 @pytest.mark.parametrize(
     ("ranks", "servers", "impatient"), [(3, 0, "worker"), (3, 1, "worker"), (4, 2, "server")]
 )

@@ -179,6 +179,7 @@ class Gate:
         """Closes at once, because a call has broken off and the ranks are out of step."""
         how = f"gave up after {disputes.summary(error).splitlines()[0]}"
         self._shut(Cause(self.rank, how, True), error, True)
+        self.wire.recalls.send()  # For a call that has broken off only after the closing.
 
     def check_open(self, name: str) -> None:
         if self.closed:
@@ -312,7 +313,15 @@ class Gate:
                     arena.retire_blocks()
                     abandon([self.lane])  # MPI may still use its buffers.
             failed = failed or any(map(_involves_peers, self._queue.tasks()))
-            self._queue.cancel(error)
+            stopped = self._queue.stop()
+        try:
+            self._leave(cause, failed)
+            self.wire.recalls.send()
+        finally:
+            for task in stopped:
+                task.fail(error)
+
+    def _leave(self, cause: Cause, failed: bool) -> None:
         del open_gates[self]
         self.group.leave(cause)
         self.lane = self._over = self.routes = None

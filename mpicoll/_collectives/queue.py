@@ -33,10 +33,11 @@ class Task:
         except Settled as settled:
             self.error, self.finished = settled.error, True
 
-    def cancel(self, error: BaseException) -> None:
-        if not self.finished:
-            self._steps.close()
-            self.error, self.finished = error, True
+    def stop(self) -> None:
+        self._steps.close()
+
+    def fail(self, error: BaseException) -> None:
+        self.error, self.finished = error, True
 
 
 class Queue:
@@ -81,13 +82,16 @@ class Queue:
         finally:
             self.lock.release()
 
-    def cancel(self, error: BaseException) -> None:
+    def stop(self) -> list[Task]:
+        """Empties the queue, and gives the tasks that it broke off, which have still to fail."""
         with self.lock:
-            for task in self.tasks():
-                task.cancel(error)
+            stopped = [task for task in self.tasks() if not task.finished]
+            for task in stopped:
+                task.stop()
             self.collectives.clear()
             self.messages.clear()
             _busy.pop(self, None)
+            return stopped
 
     def tasks(self) -> list[Task]:
         with self.lock:

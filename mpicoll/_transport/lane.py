@@ -76,7 +76,7 @@ class LaneOver:
             (wire.comm.handle, MPI.BYTE.handle, CHUNK),
             (*tags, wire.lane_tags[0], len(wire.lane_tags)),
             (host, guest, partners),
-            *(rank, nodes, wire.strays),
+            *(rank, nodes, wire.strays, wire.recalls.owed, wire.recalls.check),
         )
 
 

@@ -11,12 +11,18 @@ from mpi4py import MPI
 from mpicoll._arrays import Array
 from mpicoll._core import engine
 from mpicoll._transport.base import batches
+from mpicoll._transport.recalls import Recalls
 from mpicoll._transport.steps import Steps, Waiting
 
 CHUNK = 4 << 20  # Bytes in one message, far below the limit of MPIs without large counts.
 # What may be in flight in each direction. Only bytes that had to be packed count.
 _WINDOW_BYTES, _WINDOW_MESSAGES = 12 << 20, 32
 _POLLS, _POLLS_IF_CROWDED = 64, 4  # Tests of a request before the wait loop gets a turn.
+
+_RECALLED = (
+    "its data under way, and may have changed it since, so what has arrived cannot be trusted\n"
+    "The communicator is now closed."
+)
 
 # Requests of abandoned calls. MPI may still touch their buffers, which the requests keep alive.
 _abandoned: list[Any] = []
@@ -34,8 +40,10 @@ class Wire:
 
     def __init__(self, comm: MPI.Intracomm, salt: int, crowded: bool) -> None:
         self.comm = comm
-        self.meet_tag, self.data_tag, self.envelope_tag = (salt % 4096 * 3 + i for i in range(3))
-        spare = range(4096 * 3, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767)
+        tags = range(salt % 4096 * 4, 4096 * 4)
+        self.meet_tag, self.data_tag, self.envelope_tag, recall_tag = tags[:4]
+        self.recalls = Recalls(comm, recall_tag, _RECALLED)
+        spare = range(tags.stop, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767)
         self.spare_tags, self.lane_tags = spare[::2], spare[1::2]
         # Letters that the lane has taken from MPI and could not use, each with its source.
         self.strays: list[tuple[int, bytes]] = []
@@ -87,6 +95,7 @@ class Wire:
             while True:
                 for _ in polls:
                     if test(requests):
+                        self.recalls.check(peer for peer, _ in recvs)
                         return
                 waiting = waiting or Waiting([peer for peer, _ in (*recvs, *sends)])
                 yield waiting
@@ -94,15 +103,14 @@ class Wire:
             for request in filter(None, incoming):
                 request.Cancel()
             abandon(requests)
+            self.recalls.owed.update(peer for peer, _ in sends)
             raise
 
     def _transfer_in_turn(
         self, sends: Sequence[Leg], recvs: Sequence[Leg], tag: int, polls: range
     ) -> Steps[None]:
-        flows = [
-            _Flow(self.comm.Irecv, recvs, tag, True),
-            _Flow(self.comm.Isend, sends, tag, False),
-        ]
+        outgoing = _Flow(self.comm.Isend, sends, tag, False)
+        flows = [_Flow(self.comm.Irecv, recvs, tag, True), outgoing]
         waiting = None
         try:
             while flows := [flow for flow in flows if flow.pending or flow.posted]:
@@ -116,6 +124,8 @@ class Wire:
         finally:
             for flow in flows:
                 flow.abandon()
+            self.recalls.owed.update(leg[0] for leg in outgoing.posted)
+        self.recalls.check(peer for peer, _ in recvs)
 
 
 def complete(requests: list[MPI.Request], peers: Sequence[int], moving: bool = True) -> Steps[None]:

@@ -12,6 +12,7 @@ from mpi4py import MPI
 
 from mpicoll import _ranks
 from mpicoll._handles import Handle, seconds
+from mpicoll._transport.recalls import Recalls
 from mpicoll.errors import CommTimeout, Error
 from mpicoll.params import _tuning, _waiting, _wire
 from mpicoll.params._exchanges import Exchange
@@ -315,11 +316,14 @@ class Client:
         flags = _wire.GAVE_UP | _wire.HAS_SENT * self._has_sent
         last_words = _wire.control(_wire.CLOSE if intact else _wire.BROKEN, flags)
         told = self._left and intact
+        recalls = Recalls(self._mpi, _wire.RECALL, _wire.LOOSE_ENDS)
+        recalls.owed.update(link.host for link in self._busy if link.holds_back())
         self.failure, self._left, self._busy = error, True, []
         self.unseen[error] = None
         try:
             for link in self._links.values():
                 link.give_up(None if told and not link.waiting else last_words)
+            recalls.send()
         finally:
             for operation in operations:
                 operation.error, operation.then, operation.remaining = error, None, 0

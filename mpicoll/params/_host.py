@@ -14,6 +14,7 @@ from mpi4py import MPI
 
 from mpicoll import _ranks
 from mpicoll._arrays import Array
+from mpicoll._transport.recalls import Recalls
 from mpicoll.errors import CommTimeout, Error, MismatchError, PeerError
 from mpicoll.params import _tuning, _waiting, _wire
 from mpicoll.params._holdings import Holdings
@@ -57,6 +58,7 @@ class Host:
         self._lock = threading.Lock()
         self._pool = _wire.Pool()
         self._replies = Replies(mpi, self._pool)
+        self._recalls = Recalls(mpi, _wire.RECALL, _wire.LOOSE_ENDS)
         self._holdings = Holdings(shards, sync, self._replies, self._pool)
 
         self._queues: dict[int, deque[_Request]] = {worker: deque() for worker in workers}  # open
@@ -135,10 +137,7 @@ class Host:
             answer = _waiting.Answer(self._comm.rank, start, self._silence(), parked, absent)
             return self._replies.tell(rank, _wire.ANSWER, answer)
         if kind == _wire.BROKEN:
-            raise PeerError(
-                f"rank {rank} failed with updates under way, which may have been applied in part, "
-                "so the store has closed"
-            )
+            raise PeerError(f"rank {rank} failed with {_wire.LOOSE_ENDS}")
         self._heard = True
         queue = self._queues[rank]
         if kind == GET and not nbytes and not queue and rank not in self._parked:
@@ -156,8 +155,10 @@ class Host:
         request = queue[0]
         if request.body is None:
             self._fetch_body(worker, request)
-        if request.arrival is not None and not request.arrival.Test():
-            return False
+        if request.arrival is not None:
+            if not request.arrival.Test():
+                return False
+            self._recalls.check((worker,))
         queue.popleft()
         if not queue:
             del self._ready[worker]

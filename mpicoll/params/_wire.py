@@ -35,6 +35,10 @@ GAVE_UP = 2  # and so may leave messages unread
 REQUEST, BODY, REPLY = range(3)
 # These carry pickles, off the fast path. A host that fails sends its notice to all.
 NOTE, ANSWER, WORKER_NOTICE, HOST_NOTICE = range(3, 7)
+RECALL = 7
+
+# What a worker that is BROKEN has failed with.
+LOOSE_ENDS = "updates under way, which may have been applied in part, so the store has closed"
 
 DONE = b"\1"
 _LONGEST_NOTE = 2000

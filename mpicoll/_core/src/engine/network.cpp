@@ -153,6 +153,11 @@ void Network::flush() {
             },
             true);
     }
+    if (!receives_.messages.empty() && Clock::now() >= trusted_until_) {
+        std::vector<int> sources;
+        for (const Message& message : receives_.messages) sources.push_back(message.peer);
+        trusted_until_ = vouch_(sources);
+    }
     for (Flow* flow : {&sends_, &receives_}) {
         flow->messages.clear();
         flow->posted = flow->completed = 0;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "engine/fold.h"
+#include "engine/spin.h"
 
 namespace mpicoll {
 
@@ -52,10 +53,16 @@ class Network {
     using Ready = std::function<bool()>;
     // Returns once `ready()` has been true, or throws. After that, MPI may still use the buffers.
     using Await = std::function<void(const Ready& ready, bool moving)>;
+    // Throws if one of these ranks has recalled what it sent, and otherwise tells until when there
+    // is no need to ask again. See _transport/recalls.py.
+    using Vouch = std::function<Clock::time_point(const std::vector<int>& sources)>;
     using Merge = std::function<void(char* out, const char* low, const char* high)>;
 
-    Network(const Mpi& library, Schedule schedule, Await await)
-        : mpi(library), schedule_(std::move(schedule)), await_(std::move(await)) {}
+    Network(const Mpi& library, Schedule schedule, Await await, Vouch vouch)
+        : mpi(library),
+          schedule_(std::move(schedule)),
+          await_(std::move(await)),
+          vouch_(std::move(vouch)) {}
 
     const Mpi mpi;
 
@@ -113,6 +120,8 @@ class Network {
 
     const Schedule schedule_;
     const Await await_;
+    const Vouch vouch_;
+    Clock::time_point trusted_until_;
     std::vector<char> mine_, theirs_, scratch_;
     Flow sends_, receives_;
     Handle probed_ = 0;

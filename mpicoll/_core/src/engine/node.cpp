@@ -114,6 +114,18 @@ std::vector<int> Node::absent() const {
     return ranks;
 }
 
+void Node::withdraw() {
+    peers_[rank].slots[meeting_ & 1]->meeting.store(meeting_ - 2, std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+bool Node::all_stayed() {
+    std::atomic_thread_fence(std::memory_order_acquire);
+    for (int p = 0; p < size; ++p)
+        if (p != rank && !has_arrived({p, nullptr})) watched_.push_back({p, nullptr});
+    return all_arrived();
+}
+
 void Node::accept_arena(int peer, const ArenaOffer& offer) {
     PeerArena& arena = peers_[peer].arena;
     arena.accept(offer);

@@ -75,6 +75,10 @@ class Node {
         return polled_ == watched_.size();
     }
     std::vector<int> absent() const;
+    // Takes back this rank's arrival at the current meeting, which must be its last.
+    void withdraw();
+    // Follows `all_arrived`, which from now on is false if a rank has withdrawn.
+    bool all_stayed();
     const Slot& slot(int peer) const { return *peers_[peer].slots[meeting_ & 1]; }
 
     // `swapping`: both ranks send each other the same number of bytes in this job.

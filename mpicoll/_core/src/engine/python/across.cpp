@@ -55,14 +55,17 @@ void pass_down(Lane& lane, int origin, const char* from, char* into, std::size_t
 void Lane::connect(PyObject* args) {
     Mpi mpi{};
     Network::Schedule schedule{};
-    PyObject *addresses, *partners, *members, *unread;
+    PyObject *addresses, *partners, *members, *unread, *owed, *check;
     unsigned long long comm, byte;
     Py_ssize_t most;
-    parse(args, "O(KKn)(iiiii)(iiO)iOO!", &addresses, &comm, &byte, &most, &mpi.meet_tag,
+    parse(args, "O(KKn)(iiiii)(iiO)iOO!O!O", &addresses, &comm, &byte, &most, &mpi.meet_tag,
           &mpi.data_tag, &mpi.envelope_tag, &mpi.first_spare_tag, &mpi.spare_tags, &schedule.host,
-          &schedule.guest, &partners, &world_rank, &members, &PyList_Type, &unread);
+          &schedule.guest, &partners, &world_rank, &members, &PyList_Type, &unread, &PySet_Type,
+          &owed, &check);
     mpi.comm = comm, mpi.byte = byte, mpi.longest = most;
     strays.reset(Py_NewRef(unread));
+    recalls_owed_.reset(Py_NewRef(owed));
+    check_recalls_.reset(Py_NewRef(check));
     point(mpi.isend, addresses, 0), point(mpi.irecv, addresses, 1),
         point(mpi.improbe, addresses, 2);
     point(mpi.get_count, addresses, 3), point(mpi.imrecv, addresses, 4),
@@ -88,12 +91,24 @@ void Lane::connect(PyObject* args) {
 
     riding = riding_limit(fullest);
     longest = emptiest == fullest ? SIZE_MAX : riding;
-    network = std::make_unique<Network>(mpi, std::move(schedule),
-                                        [this](const Network::Ready& ready, bool moving) {
-                                            if (soon(ready)) return;
-                                            awaited = &ready;
-                                            wait(moving ? Awaiting::transfer : Awaiting::nodes);
-                                        });
+    const auto await = [this](const Network::Ready& ready, bool moving) {
+        if (soon(ready)) return;
+        awaited = &ready;
+        wait(moving ? Awaiting::transfer : Awaiting::nodes);
+    };
+    const auto vouch = [this](const std::vector<int>& sources) {
+        const Owned until =
+            owned(PyObject_CallFunction(check_recalls_.get(), "(N)", list_of(sources)));
+        const std::chrono::duration<double> seconds(PyFloat_AsDouble(until.get()));
+        return Clock::time_point(std::chrono::duration_cast<Clock::duration>(seconds));
+    };
+    network = std::make_unique<Network>(mpi, std::move(schedule), await, vouch);
+}
+
+void Lane::break_off() {
+    network->cancel();
+    for (const int peer : network->correspondents())
+        if (PySet_Add(recalls_owed_.get(), owned(PyLong_FromLong(peer)).get())) throw Raised{};
 }
 
 bool Lane::open_across(const Digest& digest, char* body, std::size_t bytes,

@@ -158,11 +158,21 @@ std::vector<int> Lane::correspondents() const {
 
 void Lane::finish() {
     run_job();
-    if (any_flags_ & input_in_arena) {
-        node.next_slot().digest = Digest(closing_call).value();
-        meet();
-    }
+    if (any_flags_ & input_in_arena) meet_to_close();
     count();
+}
+
+// A rank that gives up here may then change an input that slower peers are still reading, so it
+// takes its arrival back, and each rank makes sure that none has.
+void Lane::meet_to_close() {
+    node.next_slot().digest = Digest(closing_call).value();
+    try {
+        meet();
+        if (!node.all_stayed()) wait(Awaiting::node);
+    } catch (const Raised&) {
+        node.withdraw();
+        throw;
+    }
 }
 
 // Peers have finished with the other slot, and the next call is likely to be like this one. So the

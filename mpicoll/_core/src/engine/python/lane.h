@@ -127,6 +127,8 @@ class Lane {
     Owned strays;  // The list in which Python finds the letters that the lane could not use.
     const Network::Ready* awaited = nullptr;
     void connect(PyObject* args);
+    // For a call that has broken off: withdraws its receives, and notes whom it owes a recall.
+    void break_off();
     // Follows `open`. Tells whether the other nodes agree too, and if so merges the nodes' bodies.
     bool open_across(const Digest& digest, char* body, std::size_t bytes,
                      const Network::Merge& merge);
@@ -197,9 +199,11 @@ class Lane {
 
     void run(Awaiting what);
     void meet();
+    void meet_to_close();
     void wait(Awaiting what);
 
     const LaneObject& owner_;
+    Owned recalls_owed_, check_recalls_;
     InArenas arrays_;
     std::vector<char> scratch_;
     const char *offered_ = nullptr, *own_input_ = nullptr;

@@ -76,11 +76,13 @@ bool bind(const Shortcut& self, Arguments given, Py_ssize_t count, PyObject* nam
 
 // Tells the gate that this rank dropped out of a call that its peers may have begun.
 void report_failure(const LaneObject& owner) {
-    if (owner.lane->network) owner.lane->network->cancel();
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
-    Py_XDECREF(PyObject_CallOneArg(owner.fail, error));
+    Py_XDECREF(guarded([&] {
+        if (owner.lane->network) owner.lane->break_off();
+        return PyObject_CallOneArg(owner.fail, error);
+    }));
     PyErr_Restore(type, error, traceback);
 }
 

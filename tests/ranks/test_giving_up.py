@@ -1,0 +1,109 @@
+"""Rank 0 gives up on a call and overwrites its input, which a late peer must never receive."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import mpicoll
+from mpicoll._collectives.waits import Wait
+
+RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+WAYS = {
+    "shm": ("shm", None),
+    "mpi": ("mpi", None),
+    "lane across nodes": ("auto", list(range(SIZE))),
+}
+
+pytestmark = pytest.mark.mpi(min_size=2)
+
+
+def give_up(comm, call, x):
+    """An MPI that buffers the data lets the call finish, which is just as good."""
+    comm.timeout = 0.2
+    with contextlib.suppress(mpicoll.CommTimeout):
+        call(comm, x)
+    x[...] = np.nan
+
+
+def assert_unspoilt(comm, call, x):
+    with contextlib.suppress(mpicoll.PeerError, mpicoll.CommTimeout):
+        result = call(comm, x)
+        assert result is None or not np.isnan(result).any()
+
+
+def play(comm, call, x, meet):
+    """The last rank arrives first, and stalls in its wait until rank 0 has overwritten `x`."""
+    if comm is not None and comm.rank == comm.size - 1:
+        pause, stalls = Wait.pause, [meet, meet]
+
+        def stalling(wait, waiting):
+            if not stalls:
+                pause(wait, waiting)
+            while stalls:
+                stalls.pop()()
+
+        with mock.patch.object(Wait, "pause", stalling):
+            assert_unspoilt(comm, call, x)
+        return
+    meet()
+    if RANK == 0:
+        give_up(comm, call, x)
+    elif comm is not None:
+        comm.timeout = 0.2
+        assert_unspoilt(comm, call, x)
+    meet()
+
+
+COLLECTIVES = {
+    "broadcast": lambda comm, x: comm.broadcast(x),
+    "allreduce": lambda comm, x: comm.allreduce(x),
+    "gather": lambda comm, x: comm.gather(x, root=comm.size - 1),
+    "started": lambda comm, x: comm.broadcast(x) if RANK else comm.start.broadcast(x).wait(),
+}
+
+
+@pytest.mark.parametrize("group", [2, 16])
+@pytest.mark.parametrize("name", ["broadcast", "allreduce"])
+def test_an_input_that_peers_read_in_place(open_comm, meet, name, group):
+    with mock.patch("mpicoll._transport.shm.GROUP", group):
+        comm = open_comm("shm")
+    x = comm.shared_empty(10**5, float)
+    x[...] = 1
+    for _ in range(2):  # The peers map the array.
+        comm.allreduce(x)
+    play(comm, COLLECTIVES[name], x, meet)
+
+
+@pytest.mark.parametrize(
+    ("way", "name", "length"),
+    [
+        ("mpi", "broadcast", 10**5),
+        ("mpi", "gather", 10**6),
+        ("mpi", "started", 10**5),
+        ("lane across nodes", "broadcast", 10**5),
+        ("lane across nodes", "gather", 10**6),
+    ],
+)
+def test_an_input_that_mpi_holds(open_comm, meet, way, name, length):
+    pair = open_comm(*WAYS[way]).split(0 if RANK < 2 else None)
+    with pair or contextlib.nullcontext():
+        play(pair, COLLECTIVES[name], np.ones(length), meet)
+
+
+@pytest.mark.parametrize("started", [False, True], ids=["blocking", "started"])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_message_is_in_doubt_but_not_those_of_other_ranks(open_comm, meet, way, started):
+    comm, x = open_comm(*WAYS[way]), np.ones(10**5)
+    if RANK == 0:
+        give_up(comm, lambda *_: comm.start.send(x, 1).wait() if started else comm.send(x, 1), x)
+    meet()
+    if RANK == 1:
+        for source in range(2, SIZE):
+            assert (comm.recv(source) == 1).all()
+        assert_unspoilt(comm, lambda *_: comm.recv(0), x)
+    elif RANK:
+        comm.send(x, 1)
+    meet()
