@@ -24,6 +24,7 @@ std::size_t step_for(const Stream& stream, const RingEnd& ring) {
 }  // namespace
 
 void Job::begin(std::size_t written) {
+    written_ = written;
     fetching_ = written >= habits_.fetch_ahead_from;
     stores_ = habits_.streams ? stores_for(written) : Stores::cached;
     sends_.clear();
@@ -35,6 +36,7 @@ void Job::begin(std::size_t written) {
 
 void Job::send(Writer& ring, Stream from) {
     if (!from.bytes()) return;
+    fetching_ |= ring.swaps() && written_ >= habits_.fetch_ahead_from / 2;
     sends_.push_back({&ring, from, from.bytes(), step_for(from, ring)});
     ++unfinished_;
 }
@@ -128,7 +130,7 @@ std::size_t Job::step(Transfer<Writer>& task) {
 // Plans list sends and receives in the same order of peers, so send `index` is the one to try.
 // The two cursors meet only in a swap ring whose writer is waiting for these very bytes.
 bool Job::add_refill(std::size_t index, const Reader& ring, std::size_t bytes) {
-    if (index >= sends_.size()) return false;
+    if (index >= sends_.size() || !(fetching_ || habits_.refills_in_cache)) return false;
     Transfer<Writer>& send = sends_[index];
     if (send.ring->cursor() != ring.cursor() || send.left < bytes || send.stream.strided())
         return false;
@@ -217,7 +219,9 @@ std::size_t Job::step(BoxCopy& task) {
 }
 
 std::size_t Job::step(Combine& task) {
-    std::size_t bytes = std::min(task.bytes - combined_, usual_step);
+    // A result that is copied to further outputs should still be in the first-level cache.
+    std::size_t bytes =
+        std::min(task.bytes - combined_, usual_step / (task.outs.size() > 1 ? 2 : 1));
     if (bytes && task.behind_send) bytes = std::min(bytes, task.bytes - sends_[0].left - combined_);
     for (const Source& source : task.sources)
         if (bytes && source.ring) bytes = source.ring->ready(bytes);

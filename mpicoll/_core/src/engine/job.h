@@ -117,7 +117,7 @@ class Job {
     Combine combine_;
     std::vector<const char*> operands_;
     std::vector<Refill> refills_;
-    std::size_t combined_ = 0, unfinished_ = 0, worked_ = 0;
+    std::size_t written_ = 0, combined_ = 0, unfinished_ = 0, worked_ = 0;
 };
 
 }  // namespace mpicoll
