@@ -12,6 +12,7 @@ constexpr std::size_t pair_budget = 4 << 20, mail_budget = 1 << 20, least_ring =
 struct Control {
     Slot slots[2];
     Counter group_flag, cast_written;
+    char traded_tray[payload_bytes];
 };
 
 // What a rank tells one peer. The control block is followed by one for each rank.
@@ -68,8 +69,12 @@ Node::Node(char* memory, int rank, Shape shape, bool crowded)
     cast_ = Writer(cast_ring(rank), shape.ring, &control(rank)->cast_written);
     for (int p = 0; p < size; ++p) {
         Peer& peer = peers_[p];
-        peer.slots[0] = &control(p)->slots[0];
-        peer.slots[1] = &control(p)->slots[1];
+        for (int turn : {0, 1}) {
+            peer.slots[turn] = &control(p)->slots[turn];
+            // Meeting 1 uses a rank's own tray, because its peer may still be clearing the other.
+            peer.trays[turn] =
+                size == 2 ? control(turn ? p : 1 - p)->traded_tray : peer.slots[turn]->payload;
+        }
         Link *mine = link(rank, p), *theirs = link(p, rank);
         peer.mail_to = Writer(mail_ring(rank, p), mail, &mine->mail_written);
         peer.mail_to.follow(&theirs->mail_read, mail);

@@ -9,6 +9,10 @@
 // slot before it has seen all peers at the next meeting, and by then they have finished reading it.
 // On a large node the ranks form groups: the first of each polls its members and raises a flag, and
 // everyone polls those flags.
+//
+// A short input rides along with the slot, in its rank's *tray*, which is the slot's payload. But
+// the two ranks of a pair have trays apart from their slots, and trade them at each meeting, so
+// that each writes over the lines that it has just read, as in a swap ring.
 #pragma once
 
 #include <atomic>
@@ -80,6 +84,10 @@ class Node {
     // Follows `all_arrived`, which from now on is false if a rank has withdrawn.
     bool all_stayed();
     const Slot& slot(int peer) const { return *peers_[peer].slots[meeting_ & 1]; }
+    // A rank must have finished with its peers' trays before it fills the next one. It may not read
+    // its own after it has arrived.
+    char* next_tray() { return peers_[rank].trays[(meeting_ + 1) & 1]; }
+    const char* tray(int peer) const { return peers_[peer].trays[meeting_ & 1]; }
 
     // `swapping`: both ranks send each other the same number of bytes in this job.
     Writer& to(int peer, bool swapping = false) { return peers_[peer].to[swapping]; }
@@ -100,6 +108,7 @@ class Node {
   private:
     struct Peer {
         Slot* slots[2];
+        char* trays[2];
         Writer to[2], mail_to;
         Reader from[2], cast, mail_from;
         PeerArena arena;

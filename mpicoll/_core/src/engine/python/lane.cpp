@@ -70,7 +70,7 @@ void Lane::offer(Span x, bool shareable, const char* out) {
         std::memcpy(brief_, x.data, x.bytes);
         own_flags_ = input_rides | input_is_brief;
     } else if (x.bytes <= riding) {
-        copy_bytes(slot.payload, x.data, rode_ = x.bytes);
+        copy_bytes(node.next_tray(), x.data, rode_ = x.bytes);
         own_flags_ = input_rides;
     } else if (shareable && size > 1 && own_arena.holds(x.data, x.bytes)) {
         const InArena place{own_arena.offset(x.data), own_arena.offset(out), own_arena.offer};
@@ -116,7 +116,7 @@ bool Lane::agree(const Digest& digest) {
 const char* Lane::input(int peer) const {
     if (peer == rank) return own_input_;
     const Slot& slot = node.slot(peer);
-    if (slot.flags & input_rides) return slot.flags & input_is_brief ? slot.brief : slot.payload;
+    if (slot.flags & input_rides) return slot.flags & input_is_brief ? slot.brief : node.tray(peer);
     if (!(slot.flags & input_in_arena)) return nullptr;
     return node.arena(peer) + in_arena(slot).input;
 }
@@ -178,9 +178,9 @@ void Lane::meet_to_close() {
 // Peers have finished with the other slot, and the next call is likely to be like this one. So the
 // cache lines that it will write are fetched now, while Python runs.
 void Lane::count() {
-    const char* next = reinterpret_cast<const char*>(&node.next_slot());
-    const std::size_t end = offsetof(Slot, payload) + std::exchange(rode_, 0);
-    for (std::size_t at = 0; at < end; at += line) prefetch_to_write(next + at);
+    prefetch_to_write(reinterpret_cast<const char*>(&node.next_slot()));
+    const std::size_t end = std::exchange(rode_, 0);
+    for (std::size_t at = 0; at < end; at += line) prefetch_to_write(node.next_tray() + at);
     ++completed;
 }
 
