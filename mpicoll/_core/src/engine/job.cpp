@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::size_t least_step = 4 << 10, usual_step = 32 << 10;
 constexpr std::size_t refill_block = 2 << 10, fetched_block = 1 << 10, fetch_distance = 1 << 10;
-constexpr std::size_t bytes_per_run = 64 << 20;
+constexpr std::size_t bytes_per_run = 64 << 20, least_timed_delivery = 2 << 10;
 constexpr std::ptrdiff_t least_rows = 64;  // Keeps the tiles of a transposing copy whole.
 
 // Short messages go in several steps too, so that reading overlaps writing. Strided ones go in long
@@ -22,6 +22,9 @@ std::size_t step_for(const Stream& stream, const RingEnd& ring) {
 }
 
 }  // namespace
+
+Job::Job(int ranks, bool crowded)
+    : crowded_(crowded), habits_(ranks), deliveries_(ranks, StoreChoice(least_timed_delivery)) {}
 
 void Job::begin(std::size_t written) {
     written_ = written;
@@ -115,13 +118,10 @@ std::size_t Job::step(Transfer<Writer>& task) {
     const std::size_t bytes = task.left ? task.ring->room(std::min(task.left, task.step)) : 0;
     if (!bytes) return 0;
     char* into = task.ring->cursor();
-    task.ring->stores.write(bytes, [&](Stores stores) {
-        if (task.stream.strided() || task.ring->swaps())
-            return task.stream.read(into, bytes, stores);
-        // For lines that another core holds, a plain loop beats memcpy's string instruction.
-        copy_piece(into, task.stream.take(bytes), bytes, stores);
-        order_stores(stores);
-    });
+    StoreChoice& choice = task.ring->stores;
+    if (task.stream.strided() || task.ring->swaps())
+        choice.write(bytes, [&](Stores stores) { task.stream.read(into, bytes, stores); });
+    else choice.copy(into, task.stream.take(bytes), bytes);
     task.ring->pass(bytes);
     unfinished_ -= (task.left -= bytes) == 0;
     return bytes;
@@ -244,8 +244,7 @@ std::size_t Job::step(Combine& task) {
         task.reducer(result + at, operands_.data(), static_cast<int>(operands_.size()), n, stores);
     });
     if (task.forward) task.forward->pass(bytes);
-    deliver(task.exclusive ? task.sources[0].ring->cursor() : result, combined_, bytes,
-            task.forward ? 0 : 1);
+    deliver(task.exclusive ? task.sources[0].ring->cursor() : result, bytes);
     for (const Source& source : task.sources)
         if (source.ring) source.ring->pass(bytes);
     pass_refills(bytes);
@@ -253,9 +252,13 @@ std::size_t Job::step(Combine& task) {
     return bytes;
 }
 
-void Job::deliver(const char* result, std::size_t at, std::size_t bytes, std::size_t first_out) {
-    for (std::size_t i = first_out; i < combine_.outs.size(); ++i)
-        copy_piece(combine_.outs[i] + at, result, bytes, stores_);
+// Copies a step's result to the outputs that it was not folded into.
+void Job::deliver(const char* result, std::size_t bytes) {
+    for (std::size_t i = combine_.forward ? 0 : 1; i < combine_.outs.size(); ++i) {
+        char* into = combine_.outs[i] + combined_;
+        if (i == 0 || stores_ == Stores::streaming) copy_piece(into, result, bytes, stores_);
+        else deliveries_[i].copy(into, result, bytes);
+    }
 }
 
 }  // namespace mpicoll

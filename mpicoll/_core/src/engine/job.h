@@ -37,7 +37,7 @@ struct Combine {
     Reducer reducer;
     std::size_t bytes = 0;
     std::vector<Source> sources;
-    std::vector<char*> outs;
+    std::vector<char*> outs;  // This rank's own, and then any in its peers' arenas.
     Writer* forward = nullptr;
     // `outs` get the first source instead of the result.
     bool exclusive = false;
@@ -49,7 +49,7 @@ class Job {
   public:
     enum class State { finished, advanced, stuck };
 
-    Job(int ranks, bool crowded) : crowded_(crowded), habits_(ranks) {}
+    Job(int ranks, bool crowded);
 
     // `written` is the size of the whole result, which decides how it uses the caches.
     void begin(std::size_t written);
@@ -104,10 +104,11 @@ class Job {
     void consume(char* out, const char* in, std::size_t bytes, Consume block);
     void copy_in_blocks(char* dst, const char* src, std::size_t bytes);
     void pass_refills(std::size_t bytes);
-    void deliver(const char* result, std::size_t at, std::size_t bytes, std::size_t first_out);
+    void deliver(const char* result, std::size_t bytes);
 
     const bool crowded_;
     const Habits habits_;
+    std::vector<StoreChoice> deliveries_;  // By place in a Combine's `outs`.
     Stores stores_ = Stores::cached;
     bool fetching_ = false;
     std::vector<Transfer<Writer>> sends_;

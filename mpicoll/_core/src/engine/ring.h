@@ -97,7 +97,7 @@ class Writer : public RingEnd {
 
     void write(std::size_t offset, const char* from, std::size_t bytes) {
         stretches(offset, bytes, [&](char* ring, std::size_t at, std::size_t n) {
-            copy_bytes(ring, from + at, n);
+            stores.copy(ring, from + at, n);
         });
     }
 

@@ -1,4 +1,4 @@
-// How a writer stores into a ring, learnt as it goes.
+// How a writer stores into memory that a peer reads, a ring or its output, learnt as it goes.
 //
 // A cached store first takes its line from the core that last read it. Between cores that share no
 // cache, as on two chiplets, that takes several times as long as going through memory with
@@ -15,10 +15,21 @@ namespace mpicoll {
 
 class StoreChoice {
   public:
+    // Shorter writes always use the cache, and are not timed.
+    explicit StoreChoice(std::size_t least_timed = 8 << 10) : least_timed_(least_timed) {}
+
+    // For lines that another core holds, a plain loop beats memcpy's string instruction.
+    void copy(char* dst, const char* src, std::size_t bytes) {
+        write(bytes, [&](Stores stores) {
+            copy_piece(dst, src, bytes, stores);
+            order_stores(stores);
+        });
+    }
+
     // Calls `fill(stores)`, which writes this many bytes.
     template <class Fill>
     void write(std::size_t bytes, Fill fill) {
-        if (bytes < least_timed) return fill(Stores::cached);
+        if (bytes < least_timed_) return fill(Stores::cached);
         const bool trial = ++steps_ % steps_per_trial == 0;
         const bool streaming = (cost_[1] * reader_penalty < cost_[0]) != trial;
         const auto began = Clock::now();
@@ -30,11 +41,11 @@ class StoreChoice {
     }
 
   private:
-    static constexpr std::size_t least_timed = 8 << 10;
     static constexpr unsigned steps_per_trial = 64;
     // Streaming has to win clearly, because it sends the reader to memory.
     static constexpr float reader_penalty = 1.5, fastest_rise = 1.25;
 
+    std::size_t least_timed_;
     float cost_[2] = {};  // Time per byte, cached and streaming. 0 until it has been tried.
     unsigned steps_ = 0;
 };

@@ -1,0 +1,59 @@
+"""Calls in quick succession reuse shared memory, and each must see its own data there."""
+
+import numpy as np
+import pytest
+from samples import assert_same
+
+pytestmark = pytest.mark.transports("shm")
+
+# A writer tries its other kind of store once in 64 steps, so this many calls use both.
+CALLS = 200
+
+
+def message(rank, call, length, dtype="int64"):
+    return (np.arange(length) * 3 + rank * 17 + call * 5).astype(dtype)
+
+
+def test_short_inputs_in_any_order_of_calls(comm):
+    # The ranks of a pair trade trays at every meeting, whether or not the call uses them.
+    kinds = [
+        lambda x: comm.allreduce(x),
+        lambda x: comm.broadcast(x, root=0),
+        lambda x: comm.broadcast(x, root=comm.size - 1),
+        lambda x: type(comm).allreduce(comm, x),
+        lambda x: comm.barrier(),
+    ]
+    draw = np.random.default_rng(1)
+    order = draw.integers(len(kinds), size=10 * CALLS)
+    lengths = draw.choice([4, 5, 128, 512, 512, 513], size=len(order))
+    inputs = [message(comm.rank, *each) for each in enumerate(lengths)]
+
+    results = [kinds[kind](x) for kind, x in zip(order, inputs, strict=True)]
+
+    for call, (kind, length) in enumerate(zip(order, lengths, strict=True)):
+        xs = [message(rank, call, length) for rank in range(comm.size)]
+        expected = [sum(xs), xs[0], xs[-1], sum(xs), None][kind]
+        assert np.array_equal(results[call], expected), call
+
+
+@pytest.mark.parametrize("share", [2049, 20_003])
+def test_results_written_into_peers_arrays(comm, share):
+    length = share * comm.size
+    x, room = comm.shared_empty(length, "uint8"), comm.shared_empty(length + 64, "uint8")
+    for call in range(CALLS):
+        start = (call + comm.rank) % 64
+        x[:], room[:] = message(comm.rank, call, length, "uint8"), 99
+        expected = room.copy()
+        expected[start : start + length] = sum(
+            message(rank, call, length, "uint8") for rank in range(comm.size)
+        )
+        comm.allreduce(x, out=room[start : start + length])
+        assert_same(room, expected)
+
+
+def test_long_letters_that_wrap_around_their_ring(comm):
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    for call in range(CALLS):
+        length = 16_384 - 13 * call
+        found = comm.sendrecv(message(comm.rank, call, length, "uint8"), right, left)
+        assert_same(found, message(left, call, length, "uint8"))
