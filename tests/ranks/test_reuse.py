@@ -2,16 +2,12 @@
 
 import numpy as np
 import pytest
-from samples import assert_same
+from samples import assert_same, sample, samples
 
 pytestmark = pytest.mark.transports("shm")
 
 # A writer tries its other kind of store once in 64 steps, so this many calls use both.
 CALLS = 200
-
-
-def message(rank, call, length, dtype="int64"):
-    return (np.arange(length) * 3 + rank * 17 + call * 5).astype(dtype)
 
 
 def test_short_inputs_in_any_order_of_calls(comm):
@@ -26,12 +22,11 @@ def test_short_inputs_in_any_order_of_calls(comm):
     draw = np.random.default_rng(1)
     order = draw.integers(len(kinds), size=10 * CALLS)
     lengths = draw.choice([4, 5, 128, 512, 512, 513], size=len(order))
-    inputs = [message(comm.rank, *each) for each in enumerate(lengths)]
+    inputs = [samples(comm, length, "int64", call) for call, length in enumerate(lengths)]
 
-    results = [kinds[kind](x) for kind, x in zip(order, inputs, strict=True)]
+    results = [kinds[kind](xs[comm.rank].copy()) for kind, xs in zip(order, inputs, strict=True)]
 
-    for call, (kind, length) in enumerate(zip(order, lengths, strict=True)):
-        xs = [message(rank, call, length) for rank in range(comm.size)]
+    for call, (kind, xs) in enumerate(zip(order, inputs, strict=True)):
         expected = [sum(xs), xs[0], xs[-1], sum(xs), None][kind]
         assert np.array_equal(results[call], expected), call
 
@@ -42,11 +37,10 @@ def test_results_written_into_peers_arrays(comm, share):
     x, room = comm.shared_empty(length, "uint8"), comm.shared_empty(length + 64, "uint8")
     for call in range(CALLS):
         start = (call + comm.rank) % 64
-        x[:], room[:] = message(comm.rank, call, length, "uint8"), 99
+        xs = samples(comm, length, "uint8", call)
+        x[:], room[:] = xs[comm.rank], 99
         expected = room.copy()
-        expected[start : start + length] = sum(
-            message(rank, call, length, "uint8") for rank in range(comm.size)
-        )
+        expected[start : start + length] = sum(xs)
         comm.allreduce(x, out=room[start : start + length])
         assert_same(room, expected)
 
@@ -55,5 +49,5 @@ def test_long_letters_that_wrap_around_their_ring(comm):
     right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     for call in range(CALLS):
         length = 16_384 - 13 * call
-        found = comm.sendrecv(message(comm.rank, call, length, "uint8"), right, left)
-        assert_same(found, message(left, call, length, "uint8"))
+        found = comm.sendrecv(sample(length, "uint8", comm.rank, call), right, left)
+        assert_same(found, sample(length, "uint8", left, call))
