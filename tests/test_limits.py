@@ -124,28 +124,38 @@ def test_a_small_dev_shm(tmp_path):
     assert (done.stdout, done.stderr) == ("right\n", "")
 
 
-def test_process_vm_readv_refused(job):
+@pytest.mark.parametrize("ranks", [[0, 1], [1]], ids=["both ranks", "one rank"])
+@pytest.mark.parametrize("late", [False, True], ids=["from the start", "after the probe"])
+def test_process_vm_readv_refused(job, ranks, late):
+    """A late refusal spares the probe, which is known by reading more than one stretch."""
     calls = {"x86_64": (310, 311), "aarch64": (270, 271)}.get(platform.machine())
     if calls is None:
         pytest.skip("the system calls' numbers are known for x86-64 and AArch64 only")
     sandbox = f"""
     import ctypes, struct
+    from mpi4py import MPI
+    import mpicoll._transport.shm
+
+    mpicoll._transport.shm.DIRECT_HANDICAP = 0
 
     LOAD, JUMP_IF_EQUAL, RETURN, ALLOW, FAIL = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
-    NO_NEW_PRIVS, SET_SECCOMP, FILTER = 38, 22, 2
+    NO_NEW_PRIVS, SET_SECCOMP, FILTER, FIFTH_ARGUMENT = 38, 22, 2, 48
     steps = [
         (LOAD, 0, 0, 0),
-        (JUMP_IF_EQUAL, 2, 0, {calls[0]}),
-        (JUMP_IF_EQUAL, 1, 0, {calls[1]}),
-        (RETURN, 0, 0, ALLOW),
+        (JUMP_IF_EQUAL, 1, 0, {calls[0]}),
+        (JUMP_IF_EQUAL, 0, 3, {calls[1]}),
+        (LOAD, 0, 0, FIFTH_ARGUMENT),
+        (JUMP_IF_EQUAL, 0, {int(late)}, 1),
         (RETURN, 0, 0, FAIL | {errno.EPERM}),
+        (RETURN, 0, 0, ALLOW),
     ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     libc = ctypes.CDLL(None)
     assert libc.prctl(NO_NEW_PRIVS, 1, 0, 0, 0) == 0
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
-    assert libc.prctl(SET_SECCOMP, FILTER, program, 0, 0) == 0
-    assert libc.process_vm_readv(0, 0, 0, 0, 0, 0) == -1
+    if MPI.COMM_WORLD.rank in {ranks}:
+        assert libc.prctl(SET_SECCOMP, FILTER, program, 0, 0) == 0
+        assert libc.process_vm_readv(0, 0, 0, 0, 1, 0) == -1
     """
     # The MPI libraries must do without those calls too.
     env = {

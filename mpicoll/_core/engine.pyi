@@ -39,7 +39,15 @@ def read_letter(message: bytes, /) -> LaneLetter:
 
 class Node:
     def __new__(
-        cls, memory: mmap, rank: int, size: int, ring: int, group: int, crowded: bool, /
+        cls,
+        memory: mmap,
+        rank: int,
+        size: int,
+        ring: int,
+        group: int,
+        crowded: bool,
+        direct_handicap: float,
+        /,
     ) -> Node: ...
     def post(self, dest: int, tag: int, data: bytes, /) -> bool:
         """Sends a letter of at most 4 KiB, unless the ring is too full."""
@@ -66,6 +74,9 @@ class Node:
     def scan(self, kernel: int, x: Any, out: Any, exclusive: bool, /) -> None: ...
     def advance(self) -> int:
         """0 if the job is finished, 1 if it has advanced, and 2 if it is stuck."""
+
+    def read_directly(self) -> int:
+        """How many bytes the kernel has read for this rank from its peers' memory."""
 
 class Lane:
     """``wait(awaiting)`` sees out a wait that lasts; ``fail(error)`` hears of a broken call.

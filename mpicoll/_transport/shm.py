@@ -14,6 +14,9 @@ from mpicoll._transport.topology import Topology, ring_bytes
 
 # The most ranks that one rank polls. On a larger node they meet in groups of this size.
 GROUP = 16
+# A long swap leaves the rings if direct reads are quicker with their time multiplied by this.
+# Tests change it to force either way.
+DIRECT_HANDICAP = 1.0
 
 _ADVANCED = 1
 
@@ -25,7 +28,9 @@ class ShmTransport(HostTransport):
 
     def __init__(self, memory: mmap.mmap, topology: Topology) -> None:
         self.rank, self.size = topology.local_rank, len(topology.local)
-        self.node = engine.Node(memory, self.rank, self.size, ring_bytes(), GROUP, topology.crowded)
+        self.node = engine.Node(
+            memory, self.rank, self.size, ring_bytes(), GROUP, topology.crowded, DIRECT_HANDICAP
+        )
         self._members = topology.local
         self._peers = [rank for local, rank in enumerate(topology.local) if local != self.rank]
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "engine/spin.h"
 
@@ -9,7 +10,8 @@ namespace mpicoll {
 namespace {
 
 constexpr std::size_t least_step = 4 << 10, usual_step = 32 << 10;
-constexpr std::size_t refill_block = 2 << 10, fetched_block = 1 << 10, fetch_distance = 1 << 10;
+constexpr std::size_t short_block = 512, fetched_block = 1 << 10, long_block = 2 << 10;
+constexpr std::size_t fetch_distance = 1 << 10;
 constexpr std::size_t bytes_per_run = 64 << 20, least_timed_delivery = 2 << 10;
 constexpr std::ptrdiff_t least_rows = 64;  // Keeps the tiles of a transposing copy whole.
 
@@ -19,6 +21,17 @@ std::size_t step_for(const Stream& stream, const RingEnd& ring) {
     const std::size_t step = std::clamp(round_up(stream.bytes() / 2, line), least_step,
                                         stream.strided() ? 4 * usual_step : usual_step);
     return std::min(step, ring.capacity() / 4);
+}
+
+// How many of the bytes wanted, from this position in a transfer, go through its ring.
+std::size_t by_ring(const RingEnd& ring, std::size_t at, std::size_t wanted) {
+    const DirectSwap* swap = ring.direct;
+    return swap && !swap->finished() ? std::min(wanted, swap->by_ring(at)) : wanted;
+}
+
+// How many bytes from this position go past it.
+std::size_t past_ring(const RingEnd& ring, std::size_t at) {
+    return ring.direct && !ring.direct->finished() ? ring.direct->directly(at) : 0;
 }
 
 }  // namespace
@@ -32,6 +45,8 @@ void Job::begin(std::size_t written) {
     stores_ = habits_.streams ? stores_for(written) : Stores::cached;
     sends_.clear();
     receives_.clear();
+    long_swaps_.clear();
+    begun_ = false;
     runs_.clear();
     boxes_.clear();
     combine_.bytes = combined_ = unfinished_ = 0;
@@ -91,7 +106,30 @@ Combine& Job::combine(const Reducer& reducer, std::size_t bytes) {
     return combine_;
 }
 
+// Folds keep to the ring, where they read each operand while it is still in the cache.
+void Job::begin_long_swaps() {
+    for (Transfer<Writer>& send : sends_) {
+        DirectSwap* direct = send.ring->direct;
+        if (!direct || send.left < DirectSwap::least_bytes) continue;
+        for (Transfer<Reader>& receive : receives_) {
+            if (receive.ring->direct != direct) continue;
+            // Transfers with other peers would fall into the timings, and make them unfair.
+            const bool suited = sends_.size() == 1 && receives_.size() == 1 &&
+                                !send.stream.strided() && !receive.stream.strided();
+            direct->begin(suited ? send.stream.take(0) : nullptr, send.left);
+            long_swaps_.push_back({direct, &send, &receive});
+            ++unfinished_;
+        }
+    }
+}
+
+bool Job::sending() const {
+    if (!long_swaps_.empty() && !long_swaps_[0].direct->finished()) return true;
+    return !sends_.empty() && sends_[0].left;
+}
+
 Job::State Job::run() {
+    if (!std::exchange(begun_, true)) begin_long_swaps();
     worked_ = 0;
     while (unfinished_ && worked_ < bytes_per_run) {
         if (!pass() && !spin(crowded_, [this] { return pass(); })) break;
@@ -108,14 +146,37 @@ bool Job::pass() {
         worked_ += bytes ? bytes + step(task) : 0;
     }
     for (auto& task : runs_) worked_ += step(task);
+    pace_ = 0;
     for (auto& task : boxes_) worked_ += step(task);
     worked_ += step(combine_);
     for (std::size_t i = 0; i < receives_.size(); ++i) worked_ += step(receives_[i], i);
+    for (const auto& task : long_swaps_) worked_ += step(task);
     return worked_ != before;
 }
 
+template <class End>
+void Job::start_over(Transfer<End>& task) {
+    unfinished_ += task.left == 0;
+    task.left = task.stream.bytes();
+    task.stream.rewind();
+}
+
+std::size_t Job::step(const LongSwap& task) {
+    const DirectSwap::Change change = task.direct->advance(task.receive->done());
+    if (change == DirectSwap::Change::starts_over)
+        start_over(*task.send), start_over(*task.receive);
+    unfinished_ -= change == DirectSwap::Change::finished;
+    return change != DirectSwap::Change::none;
+}
+
 std::size_t Job::step(Transfer<Writer>& task) {
-    const std::size_t bytes = task.left ? task.ring->room(std::min(task.left, task.step)) : 0;
+    if (const std::size_t skipped = past_ring(*task.ring, task.done())) {
+        task.stream.take(skipped);
+        unfinished_ -= (task.left -= skipped) == 0;
+        return 1;
+    }
+    std::size_t bytes = by_ring(*task.ring, task.done(), std::min(task.left, task.step));
+    if (bytes) bytes = task.ring->room(bytes);
     if (!bytes) return 0;
     char* into = task.ring->cursor();
     StoreChoice& choice = task.ring->stores;
@@ -132,8 +193,8 @@ std::size_t Job::step(Transfer<Writer>& task) {
 bool Job::add_refill(std::size_t index, const Reader& ring, std::size_t bytes) {
     if (index >= sends_.size() || !(fetching_ || habits_.refills_in_cache)) return false;
     Transfer<Writer>& send = sends_[index];
-    if (send.ring->cursor() != ring.cursor() || send.left < bytes || send.stream.strided())
-        return false;
+    if (send.ring->cursor() != ring.cursor() || send.stream.strided()) return false;
+    if (by_ring(ring, send.done(), send.left) < bytes) return false;
     refills_.push_back({&send, ring.cursor(), send.stream.take(bytes)});
     return true;
 }
@@ -151,11 +212,14 @@ void Job::consume(char* out, const char* in, std::size_t bytes, Consume block) {
             if (at < bytes) prefetch_to_write(refill.ring + at);  // The peer may hold the rest.
         }
     };
+    // A copy through the cache pays for each block by writing its ends twice.
+    const bool copying = stores_ == Stores::cached && !combine_.bytes;
+    const std::size_t length = fetching_ ? fetched_block : copying ? long_block : short_block;
     // Blocks end with the lines of `out`, unless that could cut an element.
     const std::size_t head = -reinterpret_cast<std::uintptr_t>(out) % line;
     std::size_t end = head % sizeof(double) ? 0 : head;
     for (std::size_t at = 0; at < bytes; at = end) {
-        end = std::min(end + (fetching_ ? fetched_block : refill_block), bytes);
+        end = std::min(end + length, bytes);
         for (std::size_t each = at; fetching_ && each < end; each += line)
             fetch(each + fetch_distance);
         block(at, end - at);
@@ -180,7 +244,14 @@ void Job::pass_refills(std::size_t bytes) {
 }
 
 std::size_t Job::step(Transfer<Reader>& task, std::size_t index) {
-    const std::size_t bytes = task.left ? task.ring->ready(std::min(task.left, task.step)) : 0;
+    if (past_ring(*task.ring, task.done())) {
+        pace_ = task.ring->direct->read(task.stream.take(0), task.done());
+        task.stream.take(pace_);
+        unfinished_ -= (task.left -= pace_) == 0;
+        return pace_;
+    }
+    std::size_t bytes = by_ring(*task.ring, task.done(), std::min(task.left, task.step));
+    if (bytes) bytes = task.ring->ready(bytes);
     if (!bytes) return 0;
     const char* from = task.ring->cursor();
     if (!task.stream.strided() && (add_refill(index, *task.ring, bytes) || fetching_))
@@ -193,7 +264,7 @@ std::size_t Job::step(Transfer<Reader>& task, std::size_t index) {
 }
 
 std::size_t Job::step(RunCopy& task) {
-    const std::size_t bytes = std::min(task.left, usual_step);
+    const std::size_t bytes = std::min(task.left, std::max(pace_, usual_step));
     if (!bytes) return 0;
     if (fetching_) copy_in_blocks(task.dst, task.src, bytes);
     else copy_run(task.dst, task.src, bytes, stores_);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "copy/copy.h"
+#include "engine/direct.h"
 #include "engine/fold.h"
 #include "engine/habits.h"
 #include "engine/ring.h"
@@ -61,7 +62,7 @@ class Job {
 
     bool finished() const { return unfinished_ == 0; }
     // Whether the first send, and the first receive, are unfinished.
-    bool sending() const { return !sends_.empty() && sends_[0].left; }
+    bool sending() const;
     bool receiving() const { return !receives_.empty() && receives_[0].left; }
     // Works until the job is finished, or has waited or worked for long enough that the caller
     // should look at signals and deadlines.
@@ -73,6 +74,14 @@ class Job {
         End* ring;
         Stream stream;
         std::size_t left, step;
+
+        std::size_t done() const { return stream.bytes() - left; }
+    };
+    // A swap that may leave its ring.
+    struct LongSwap {
+        DirectSwap* direct;
+        Transfer<Writer>* send;
+        Transfer<Reader>* receive;
     };
     struct RunCopy {
         char* dst;
@@ -93,7 +102,11 @@ class Job {
         const char* from;
     };
 
+    void begin_long_swaps();
+    template <class End>
+    void start_over(Transfer<End>& task);
     bool pass();
+    std::size_t step(const LongSwap& task);
     std::size_t step(Transfer<Writer>& task);
     std::size_t step(Transfer<Reader>& task, std::size_t index);
     std::size_t step(RunCopy& task);
@@ -110,9 +123,11 @@ class Job {
     const Habits habits_;
     std::vector<StoreChoice> deliveries_;  // By place in a Combine's `outs`.
     Stores stores_ = Stores::cached;
-    bool fetching_ = false;
+    bool fetching_ = false, begun_ = false;
+    std::size_t pace_ = 0;  // The latest direct read, which local copies keep up with.
     std::vector<Transfer<Writer>> sends_;
     std::vector<Transfer<Reader>> receives_;
+    std::vector<LongSwap> long_swaps_;
     std::vector<RunCopy> runs_;
     std::vector<BoxCopy> boxes_;
     Combine combine_;

@@ -19,6 +19,7 @@ struct Control {
 struct Link {
     Counter written, read, cast_read, swap_written, swap_read, mail_written, mail_read, offer,
         arena_mapped;
+    DirectNote direct;
 };
 
 std::size_t within_budget(std::size_t bytes, int count, std::size_t budget) {
@@ -48,7 +49,7 @@ std::size_t Node::Shape::segment_bytes() const {
     return size * region_bytes() + size * (size - 1) / 2 * swap_ring();
 }
 
-Node::Node(char* memory, int rank, Shape shape, bool crowded)
+Node::Node(char* memory, int rank, Shape shape, bool crowded, float direct_handicap)
     : rank(rank), size(shape.size), crowded(crowded), peers_(shape.size) {
     const std::size_t pair = shape.pair_ring();
     const auto region = [&](int owner) { return memory + owner * shape.region_bytes(); };
@@ -92,6 +93,8 @@ Node::Node(char* memory, int rank, Shape shape, bool crowded)
         peer.to[1].follow(&mine->swap_read, half);
         peer.from[1] =
             Reader(shared, swap, &mine->swap_read, &theirs->swap_written, p == low ? 0 : half);
+        peer.direct.link(&mine->direct, &theirs->direct, direct_handicap);
+        peer.to[1].direct = peer.from[1].direct = &peer.direct;
         peer.cast = Reader(cast_ring(p), shape.ring, &mine->cast_read, &control(p)->cast_written);
         cast_.follow(&theirs->cast_read, shape.ring);
         peer.mapped_by_me = &mine->arena_mapped;

@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "engine/arena.h"
+#include "engine/direct.h"
 #include "engine/ring.h"
 
 namespace mpicoll {
@@ -63,7 +64,7 @@ class Node {
     };
 
     // The memory starts out zero, and is `segment_bytes` long.
-    Node(char* memory, int rank, Shape shape, bool crowded);
+    Node(char* memory, int rank, Shape shape, bool crowded, float direct_handicap);
 
     const int rank, size;
     const bool crowded;
@@ -111,6 +112,7 @@ class Node {
         char* trays[2];
         Writer to[2], mail_to;
         Reader from[2], cast, mail_from;
+        DirectSwap direct;
         PeerArena arena;
         Counter *offer_to, *offer_from, *mapped_by_me;
         const Counter* mapped_by_peer;

@@ -31,6 +31,8 @@ struct alignas(2 * line) Counter {
 };
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
+class DirectSwap;
+
 class RingEnd {
   public:
     RingEnd() = default;
@@ -45,6 +47,8 @@ class RingEnd {
         passed_ += round_up(bytes, line);
         own_->value.store(passed_, std::memory_order_release);
     }
+
+    DirectSwap* direct = nullptr;  // The way round a swap ring.
 
   protected:
     std::size_t position(std::size_t offset) const {

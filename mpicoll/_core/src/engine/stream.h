@@ -35,6 +35,8 @@ class Stream {
 
     // Gives the next bytes of contiguous memory, and moves on.
     char* take(std::size_t bytes) { return data_ + std::exchange(at_, at_ + bytes); }
+    // Goes back to the start of contiguous memory.
+    void rewind() { at_ = 0; }
     // Both move on by `bytes`.
     void read(char* into, std::size_t bytes, Stores stores = Stores::cached) {
         transfer(into, bytes, false, stores);

@@ -15,14 +15,15 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
         auto* object = reinterpret_cast<NodeObject*>(self.get());
         Node::Shape shape{};
         int rank, crowded;
-        parse(args, "w*iinip", &object->memory, &rank, &shape.size, &shape.ring, &shape.group,
-              &crowded);
+        float handicap;
+        parse(args, "w*iinipf", &object->memory, &rank, &shape.size, &shape.ring, &shape.group,
+              &crowded, &handicap);
         const bool sound = rank >= 0 && rank < shape.size && shape.group > 0 &&
                            shape.ring >= 4 * line && !(shape.ring & (shape.ring - 1));
         if (!sound || static_cast<std::size_t>(object->memory.len) < shape.segment_bytes())
             raise(PyExc_ValueError, "the segment does not suit this node");
         object->state = new NodeObject::State{
-            {static_cast<char*>(object->memory.buf), rank, shape, crowded != 0},
+            {static_cast<char*>(object->memory.buf), rank, shape, crowded != 0, handicap},
             Job(shape.size, crowded),
             {}};
         return self.release();
@@ -156,6 +157,14 @@ PyObject* advance(PyObject* self, PyObject*) {
     return PyLong_FromLong(static_cast<long>(state));
 }
 
+PyObject* read_directly(PyObject* self, PyObject*) {
+    Node& node = state_of(self).node;
+    std::uint64_t bytes = 0;
+    for (int p = 0; p < node.size; ++p)
+        if (p != node.rank) bytes += node.from(p, true).direct->bytes_read;
+    return PyLong_FromUnsignedLongLong(bytes);
+}
+
 PyObject* post(PyObject* self, PyObject* args) { return post_bytes(state_of(self).node, args); }
 
 PyObject* collect(PyObject* self, PyObject*) { return collect_mail(state_of(self).node); }
@@ -172,6 +181,7 @@ PyMethodDef methods[] = {
     {"reduce_scatter", entry<reduce_scatter>, METH_VARARGS, nullptr},
     {"scan", entry<scan>, METH_VARARGS, nullptr},
     {"advance", entry<advance>, METH_NOARGS, nullptr},
+    {"read_directly", entry<read_directly>, METH_NOARGS, nullptr},
     {},
 };
 

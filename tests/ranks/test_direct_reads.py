@@ -1,0 +1,163 @@
+"""Long swaps between two ranks, which may leave the ring and have the kernel read the peer."""
+
+import ctypes
+import math
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from samples import Placed, assert_same, samples
+
+import mpicoll
+from mpicoll._collectives.waits import Wait
+
+MIB = 2**20
+LONG = 8 * MIB + 13
+TRIAL = 768 * 2**10
+HANDICAPS = {"direct": 0.0, "ring": math.inf, "timed": 1.0}
+
+pytestmark = pytest.mark.skipif(MPI.COMM_WORLD.size not in (2, 3), reason="needs 2 or 3 ranks")
+in_pairs = pytest.mark.skipif(MPI.COMM_WORLD.size != 2, reason="needs 2 ranks")
+
+
+@pytest.fixture
+def open_with(open_comm):
+    def open_with(way):
+        with mock.patch("mpicoll._transport.shm.DIRECT_HANDICAP", HANDICAPS[way]):
+            return open_comm("shm")
+
+    return open_with
+
+
+@pytest.fixture
+def allowed(gathered):
+    """Skips the test where the system does not let one rank read another's memory."""
+    here = np.zeros(1)
+    pid, address = gathered((os.getpid(), here.ctypes.data))[MPI.COMM_WORLD.rank - 1]
+    local, remote = ((ctypes.c_size_t * 2)(start, 8) for start in (here.ctypes.data, address))
+    one, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    got = ctypes.CDLL(None).process_vm_readv(pid, local, one, remote, one, flags)
+    if set(gathered(got)) != {8}:
+        pytest.skip("process_vm_readv is refused")
+
+
+def read_directly(comm):
+    return comm._gate.host.node.read_directly()
+
+
+def allgather(comm, seed):
+    xs = samples(comm, LONG, "uint8", seed)
+    return "allgather", xs[comm.rank], np.concatenate(xs)
+
+
+def alltoall(comm, seed):
+    xs = samples(comm, (comm.size, LONG), "uint8", seed)
+    return "alltoall", xs[comm.rank], np.stack([x[comm.rank] for x in xs])
+
+
+@in_pairs
+@pytest.mark.parametrize("case", [allgather, alltoall])
+@pytest.mark.parametrize("way", HANDICAPS)
+def test_either_way_on_every_path(allowed, open_with, device, way, case):
+    comm = open_with(way)
+    paths = [
+        lambda name, x, out: getattr(comm, name)(x, out=out),
+        lambda name, x, out: getattr(type(comm), name)(comm, x, out=out),
+        lambda name, x, out: getattr(comm.start, name)(x, out=out).wait(),
+    ]
+    whole = LONG - 2 * MIB - TRIAL
+    for seed, path in enumerate(paths):
+        name, x, expected = case(comm, seed)
+        out, before = Placed(np.zeros_like(expected), "unaligned", device), read_directly(comm)
+        assert_same(path(name, x, out.array), expected)
+        out.assert_surroundings_untouched()
+        amounts = {"direct": [whole], "ring": [TRIAL], "timed": [whole, TRIAL]}[way]
+        assert read_directly(comm) - before in amounts
+        # The ring is still in step.
+        short = samples(comm, 70_001, "uint8", seed)
+        assert_same(comm.allgather(short[comm.rank]), np.concatenate(short))
+
+
+@in_pairs
+@pytest.mark.parametrize("side", ["x", "out"])
+def test_one_strided_array_keeps_both_ranks_on_the_ring(open_with, device, side):
+    comm = open_with("direct")
+    _, x, expected = allgather(comm, 0)
+    arrays = {"x": x, "out": np.zeros_like(expected)}
+    if comm.rank == 1:
+        arrays[side] = Placed(arrays[side], "reversed", device).array
+    assert_same(comm.allgather(**arrays), expected)
+    assert read_directly(comm) == 0
+
+
+@pytest.mark.parametrize("way", HANDICAPS)
+def test_results_that_overwrite_their_input(open_with, way):
+    comm = open_with(way)
+    _, x, expected = alltoall(comm, 0)
+    assert_same(comm.alltoall(x, out=x), expected)
+
+    _, x, expected = allgather(comm, 1)
+    out = np.zeros_like(expected)
+    own = out.reshape(comm.size, LONG)[comm.rank]
+    own[:] = x
+    assert_same(comm.allgather(own, out=out), expected)
+
+    xs = samples(comm, LONG // 8, "int64")
+    x = xs[comm.rank].copy()
+    assert_same(comm.allreduce(x, out=x), sum(xs))
+
+
+@pytest.mark.parametrize("way", HANDICAPS)
+def test_messages(open_with, way):
+    comm = open_with(way)
+    peer = 1 - comm.rank if comm.rank < 2 else None
+    for seed in range(4):
+        xs = samples(comm, LONG + seed * 4099, "uint8", seed)
+        x, apart = xs[comm.rank].copy(), np.ones_like(xs[0])
+        comm.barrier()
+        if peer is not None:
+            assert_same(comm.sendrecv(x, peer, peer, out=x if seed == 3 else apart), xs[peer])
+
+
+@pytest.mark.skipif(MPI.COMM_WORLD.size != 3, reason="needs 3 ranks")
+def test_a_rank_with_several_peers_keeps_them_all_on_the_ring(open_with):
+    comm = open_with("direct")
+    # Rank 0 swaps a row with each of the others, which have no further peer.
+    layout = mpicoll.Layout.from_boxes((3, LONG), [np.s_[1:2, :], np.s_[:1, :], np.s_[2:, :]])
+    whole = samples(comm, (3, LONG), "uint8")[0]
+    padded = np.pad(whole, [(1, 1), (0, 0)])
+    row = layout.slices(comm.rank)[0].start
+    x = np.pad(whole[row : row + 1], [(1, 1), (0, 0)])
+    comm.exchange_halo(x, layout, width=(1, 0))
+    assert_same(x, padded[row : row + 3])
+    assert read_directly(comm) == 0
+
+
+@in_pairs
+def test_an_input_overwritten_while_it_is_read(allowed, open_with, meet):
+    # Off the lane the engine comes to the wait loop after 64 MiB of work, and there rank 1 stalls.
+    comm, x, out = open_with("direct"), np.ones(6 * MIB), np.ones(12 * MIB)
+    pause, stalls = Wait.pause, [meet]
+
+    def stalling(wait, waiting):
+        if stalls and read_directly(comm) > TRIAL:
+            assert read_directly(comm) < x.nbytes - 8 * MIB
+            stalls.pop()()
+        pause(wait, waiting)
+
+    meet()
+    if comm.rank == 0:
+        comm.timeout = 2
+        with pytest.raises(mpicoll.CommTimeout):
+            type(comm).allgather(comm, x, out=out)
+        x[:] = np.nan
+        meet()
+    else:
+        with (
+            mock.patch.object(Wait, "pause", stalling),
+            pytest.raises((mpicoll.PeerError, mpicoll.CommTimeout)),
+        ):
+            type(comm).allgather(comm, x, out=out)
+    meet()
