@@ -22,7 +22,7 @@ WORKOUT = """
     for x in (shared, first + comm.rank):
         assert np.array_equal(comm.allreduce(x), 2 * first + 1)
         assert np.array_equal(comm.broadcast(x, root=1), first + 1)
-        assert np.array_equal(comm.allgather(x)[len(first) :], first + 1)
+        assert np.array_equal(comm.allgather(x), np.concatenate([first, first + 1]))
         assert np.array_equal(comm.sendrecv(x, 1 - comm.rank, 1 - comm.rank), first + 1 - comm.rank)
     assert np.array_equal(comm.share(first), first)
     comm.print("right")

@@ -144,8 +144,9 @@ def test_an_input_overwritten_while_it_is_read(allowed, open_with, meet):
     def stalling(wait, waiting):
         if stalls and read_directly(comm) > TRIAL:
             assert read_directly(comm) < x.nbytes - 8 * MIB
-            stalls.pop()()
-        pause(wait, waiting)
+            stalls.pop()()  # It goes straight on, having heard nothing from the wait loop.
+        else:
+            pause(wait, waiting)
 
     meet()
     if comm.rank == 0:
