@@ -214,7 +214,8 @@ void Job::consume(char* out, const char* in, std::size_t bytes, Consume block) {
     };
     // A copy through the cache pays for each block by writing its ends twice.
     const bool copying = stores_ == Stores::cached && !combine_.bytes;
-    const std::size_t length = fetching_ ? fetched_block : copying ? long_block : short_block;
+    const std::size_t usual = habits_.short_blocks && !copying ? short_block : long_block;
+    const std::size_t length = fetching_ ? fetched_block : usual;
     // Blocks end with the lines of `out`, unless that could cut an element.
     const std::size_t head = -reinterpret_cast<std::uintptr_t>(out) % line;
     std::size_t end = head % sizeof(double) ? 0 : head;

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "copy/copy.h"
+#include "engine/habits.h"
 #include "engine/spin.h"
 
 namespace mpicoll {
@@ -18,9 +19,9 @@ class StoreChoice {
     // Shorter writes always use the cache, and are not timed.
     explicit StoreChoice(std::size_t least_timed = 8 << 10) : least_timed_(least_timed) {}
 
-    // For lines that another core holds, a plain loop beats memcpy's string instruction.
     void copy(char* dst, const char* src, std::size_t bytes) {
         write(bytes, [&](Stores stores) {
+            if (stores == Stores::cached && !loops_) return copy_run(dst, src, bytes, stores);
             copy_piece(dst, src, bytes, stores);
             order_stores(stores);
         });
@@ -46,6 +47,7 @@ class StoreChoice {
     static constexpr float reader_penalty = 1.5, fastest_rise = 1.25;
 
     std::size_t least_timed_;
+    bool loops_ = loops_over_peers_lines();
     float cost_[2] = {};  // Time per byte, cached and streaming. 0 until it has been tried.
     unsigned steps_ = 0;
 };
