@@ -114,6 +114,18 @@ def test_a_large_allreduce_needs_little_more_memory(job):
     job(2, source, timeout=200)
 
 
+def test_a_python_without_memfd_create(job):
+    """conda-forge builds Python against a glibc that lacks the call."""
+    before = """
+    import os
+    vars(os).pop("memfd_create", None)
+    """
+    after = """
+    assert comm._transport_name == "shm" and "memfd:mpicoll" in open("/proc/self/maps").read()
+    """
+    assert job(2, before + WORKOUT + after).stdout == "right\n"
+
+
 def test_a_small_dev_shm(tmp_path):
     private = ["unshare", "--mount", "sh", "-c"]
     mount = "mount -t tmpfs -o size=64m shm /dev/shm"

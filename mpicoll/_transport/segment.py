@@ -10,6 +10,7 @@ import os
 import tempfile
 from typing import NamedTuple
 
+from mpicoll._core import _process
 from mpicoll._transport import notes
 from mpicoll._transport.base import HostTransport
 from mpicoll._transport.steps import Steps
@@ -38,7 +39,7 @@ def create(nbytes: int, named: bool, cleanup: contextlib.ExitStack) -> Ticket:
 
 
 def private_file(nbytes: int) -> int:
-    fd = os.memfd_create("mpicoll")
+    fd = _process.memory_file()
     try:
         os.fchmod(fd, 0o600)
         os.ftruncate(fd, nbytes)

@@ -2,6 +2,10 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <linux/memfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <exception>
 
 #include "process/exit_hook.h"
@@ -65,7 +69,14 @@ PyObject* set_exit_hook(PyObject*, PyObject* hook) {
     Py_RETURN_NONE;
 }
 
+// The system call itself: neither an old glibc nor a Python that was built against one wraps it.
+PyObject* memory_file(PyObject*, PyObject*) {
+    const long fd = syscall(SYS_memfd_create, "mpicoll", MFD_CLOEXEC);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
 PyMethodDef methods[] = {
+    {"memory_file", memory_file, METH_NOARGS, "The descriptor of a new memfd."},
     {"arm", arm, METH_VARARGS, "Ends the process with a message unless disarmed in time."},
     {"disarm", disarm, METH_O, "Cancels what arm() returned."},
     {"watch_lifeline", watch_lifeline, METH_VARARGS, "Ends the process when a socket says so."},
