@@ -23,17 +23,4 @@ if(MPICOLL_SANITIZE)
   add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g)
   add_link_options(-fsanitize=address)
 endif()
-include_directories(mpicoll/_core/src)
-
-# Builds the given sources as mpicoll._core.<name>.
-function(mpicoll_extension name)
-  Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
-  target_link_libraries(${name} PRIVATE Python::NumPy)
-  install(TARGETS ${name} DESTINATION mpicoll/_core)
-endfunction()
-
-file(GLOB extensions CONFIGURE_DEPENDS mpicoll/_core/src/*/CMakeLists.txt)
-foreach(extension ${extensions})
-  get_filename_component(folder ${extension} DIRECTORY)
-  add_subdirectory(${folder})
-endforeach()
+add_subdirectory(csrc)

@@ -15,7 +15,7 @@ RANKS ?= 2
 VENV ?= .venv-$(MPI)
 
 BIN := $(VENV)/bin
-NATIVE := pyproject.toml CMakeLists.txt $(shell find mpicoll/_core/src)
+NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc)
 GPU_PROBE := import cupy, hypothesis, ml_dtypes, mpi4py, pytest_mpi, pytest_timeout, \
     scikit_build_core; print('ready')
 

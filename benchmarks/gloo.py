@@ -12,9 +12,9 @@ import os
 import platform
 from collections.abc import Iterator
 
-from mpicoll._bench import Bench, Case, Contender, KiB, Skip
-from mpicoll._bench.suites import collectives
-from mpicoll._bench.workload import Round, Workload
+from mpicoll._tools.bench import Bench, Case, Contender, KiB, Skip
+from mpicoll._tools.bench.suites import collectives
+from mpicoll._tools.bench.workload import Round, Workload
 
 CALLS = {
     "allreduce": "dist.all_reduce(x)",

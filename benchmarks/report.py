@@ -13,8 +13,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from mpicoll._bench import units
-from mpicoll._bench.results import Figure, Results, Row, contender_names, grouped
+from mpicoll._tools.bench import units
+from mpicoll._tools.bench.results import Figure, Results, Row, contender_names, grouped
 
 #: A suite's rows, by the name of the MPI.
 ByMpi = dict[str, list[Row]]
@@ -183,7 +183,7 @@ def main() -> None:
         print("No plots: they need matplotlib.", file=sys.stderr)
         return
 
-    from mpicoll._bench import plot
+    from mpicoll._tools.bench import plot
 
     title = "{ranks} rank(s), {cpu}".format_map(runs[0].machine)
     for suite, by_mpi in merge(runs).items():

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from soak_calls import Call, Draw
 
 import mpicoll
-from mpicoll._bench import MiB, memory, units
+from mpicoll._tools.bench import MiB, memory, units
 
 GROUPS = 4  # the world, and up to three communicators split from it or from each other
 MOST_PENDING = 6

@@ -4,11 +4,11 @@ import importlib as _importlib
 import typing as _typing
 
 from mpicoll import strided
-from mpicoll._comm import Communicator
-from mpicoll._handles import Handle, wait_all, wait_any
-from mpicoll._init import init
+from mpicoll._api.communicator import Communicator
+from mpicoll._api.start_up import init
+from mpicoll._base.wildcard import ANY
 from mpicoll._layout import Layout
-from mpicoll._wildcard import ANY
+from mpicoll._runtime.handles import Handle, wait_all, wait_any
 from mpicoll.errors import (
     CheckpointError,
     CommTimeout,

@@ -1,5 +1,5 @@
 import sys
 
-from mpicoll._cli import main
+from mpicoll._tools.cli import main
 
 sys.exit(main())

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._gpu import clique, library
 from mpicoll._gpu.clique import Call
 from mpicoll._gpu.library import BYTE, LARGEST_BROADCAST

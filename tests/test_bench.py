@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import jobs
 import pytest
 
-from mpicoll._bench import suites, units
-from mpicoll._bench.results import Figure, Results, Row
-from mpicoll._bench.workload import Workload
+from mpicoll._tools.bench import suites, units
+from mpicoll._tools.bench.results import Figure, Results, Row
+from mpicoll._tools.bench.workload import Workload
 
 BENCHMARKS = jobs.ROOT / "benchmarks"
 BRIEFLY = ["--turns", "1", "--seconds", "0"]
@@ -18,7 +18,7 @@ BRIEFLY = ["--turns", "1", "--seconds", "0"]
 TOY = """
     import contextlib, time
     import numpy as np
-    from mpicoll._bench import EXTRA_MEMORY, Case, Contender, Meter, MiB, Skip
+    from mpicoll._tools.bench import EXTRA_MEMORY, Case, Contender, Meter, MiB, Skip
 
     def cases(bench):
         def contender(name, call, verify=lambda _: True, **options):

@@ -10,7 +10,7 @@ import zarr
 from checkpoints import VERSION_1, VERSION_1_VALUES, assert_same, blocks, entries, flip, numbered
 
 from mpicoll import io
-from mpicoll._cli import main
+from mpicoll._tools.cli import main
 from mpicoll.io._checkpoint import export
 
 

@@ -262,7 +262,7 @@ def test_a_series_on_s3(job, s3):
         import pytest
         import mpicoll
         from mpicoll import io
-        from mpicoll._cli import main
+        from mpicoll._tools.cli import main
 
         comm = mpicoll.init()
         fs = fsspec.filesystem("s3", use_listings_cache=False)

@@ -85,6 +85,6 @@ def test_commands_exist(page):
             assert re.search(rf"^{target}:", makefile, re.MULTILINE)
         for name, rest in re.findall(r"(?<!\S)mpicoll ([a-z]+)([^\n|&;>]*)", text):
             parser = argparse.ArgumentParser(name, allow_abbrev=False)
-            importlib.import_module(f"mpicoll._cli.{name}").configure(parser)
+            importlib.import_module(f"mpicoll._tools.cli.{name}").configure(parser)
             if "--help" not in rest:
                 parser.parse_args(shlex.split(rest))

@@ -6,8 +6,8 @@ import gpus
 import jobs
 import pytest
 
-from mpicoll._doctor import checks
-from mpicoll._doctor.facts import Facts
+from mpicoll._tools.doctor import checks
+from mpicoll._tools.doctor.facts import Facts
 
 DOCTOR = ["-m", "mpicoll", "doctor"]
 NO_GPU = {"cupy": None, "nccl": None, "devices": [], "problems": ["no CuPy"]}
@@ -38,7 +38,7 @@ def test_under_a_launcher():
 
 def test_a_wrong_result_is_a_problem(job):
     source = """
-        import sys, mpicoll, mpicoll._cli
+        import sys, mpicoll, mpicoll._tools.cli
 
         class Faulty:
             def __init__(self, init=mpicoll.init, **options):
@@ -51,7 +51,7 @@ def test_a_wrong_result_is_a_problem(job):
                 return self.comm.alltoall(x) + self.rank
 
         mpicoll.init = Faulty
-        sys.exit(mpicoll._cli.main(["doctor", "--json"]))
+        sys.exit(mpicoll._tools.cli.main(["doctor", "--json"]))
     """
     done = job(2, source, check=False)
     assert done.returncode == 1

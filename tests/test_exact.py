@@ -13,7 +13,7 @@ import rational
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpicoll import _exact
+from mpicoll._base import limbs as _exact
 from mpicoll._core import exact
 
 KERNELS = exact.kernel_names()

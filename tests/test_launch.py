@@ -104,7 +104,7 @@ def test_iface_leaves_the_users_choices_alone(monkeypatch):
 def test_freeing_memory_leaks_none_in_mpi(job):
     source = """
         import mmap, mpicoll
-        from mpicoll._bench.memory import resident
+        from mpicoll._tools.bench.memory import resident
 
         comm = mpicoll.init()
         before = resident("RssAnon")

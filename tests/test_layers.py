@@ -9,21 +9,18 @@ PACKAGE = jobs.ROOT / "mpicoll"
 
 # From the bottom up. A part may import only from earlier lines.
 LAYERS = [
-    "errors _core _cores _pieces _places _ranks _wildcard",
-    "_arrays",
-    "_exact _launch _layout _pacing _trace",
-    "_handles strided",
+    "errors _core",
+    "_base",
+    "_launch _layout",
+    "_runtime strided",
     "_transport",
     "_control _gpu",
     "_collectives nccl",
-    "_join _methods",
-    "_comm",
-    "_init io",
+    "_api",
+    "io",
     "params",
     "__init__",
-    "_bench",
-    "_doctor",
-    "_cli",
+    "_tools",
     "__main__",
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
@@ -70,7 +67,7 @@ def test_every_part_has_a_layer():
 
 def test_imports_point_down():
     found = list(imports())
-    assert ("_comm", "_collectives") in {(importer, imported) for _, importer, imported in found}
+    assert ("_api", "_collectives") in {(importer, imported) for _, importer, imported in found}
     upward = [
         f"{where} imports {imported}"
         for where, importer, imported in found

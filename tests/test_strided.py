@@ -15,7 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import LAYOUTS, NUMBERS, OTHERS, assert_same, sample
 
-from mpicoll import _cores, strided
+from mpicoll import strided
+from mpicoll._base import cpus
 from mpicoll._core import _copy
 from mpicoll.strided import _cpu
 
@@ -209,7 +210,7 @@ def test_bad_arguments_raise_before_anything_is_written(call, kind, words):
 
 @pytest.mark.parametrize("cores", [1, 3])
 def test_large_copies(monkeypatch, cores):
-    monkeypatch.setattr(_cores, "own_cores", lambda: cores)
+    monkeypatch.setattr(cpus, "own_cores", lambda: cores)
     x = sample((1201, 2731), "float32")
     assert _cpu.threads_for(x.nbytes) == cores and x.nbytes >= _copy.STREAM_FROM
     dst = np.empty(x.shape[::-1], x.dtype)
@@ -258,15 +259,15 @@ def test_a_rank_keeps_to_its_own_cores(
 ):
     monkeypatch.setattr(os, "environ", variables)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(node if pid else allowed)))
-    monkeypatch.setattr(_cores, "_quota", lambda: quota)
-    monkeypatch.setattr(_cores, "_local_size", 1)
-    _cores.share_node(local_size)
-    _cores.share_node(1)
-    assert _cores.own_cores() == expected
+    monkeypatch.setattr(cpus, "_quota", lambda: quota)
+    monkeypatch.setattr(cpus, "_local_size", 1)
+    cpus.share_node(local_size)
+    cpus.share_node(1)
+    assert cpus.own_cores() == expected
 
 
 def test_the_variable_limits_threads(monkeypatch):
-    monkeypatch.setattr(_cores, "own_cores", lambda: 8)
+    monkeypatch.setattr(cpus, "own_cores", lambda: 8)
     monkeypatch.setenv("MPICOLL_COPY_THREADS", "2")
     assert _cpu.threads_for(2**30) == 2
     for bad in ("0", "-1", "two"):

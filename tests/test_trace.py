@@ -5,8 +5,9 @@ import tracemalloc
 import pytest
 
 from mpicoll import LaunchError
-from mpicoll._cli import main
-from mpicoll._trace import Recorder, recorder, writing
+from mpicoll._runtime import tracing
+from mpicoll._runtime.tracing import Recorder, recorder
+from mpicoll._tools.cli import main
 
 LINE_A, LINE_B = ("allreduce", "solver.py", 10), ("barrier", "solver.py", 20)
 
@@ -127,9 +128,9 @@ def test_a_folder_that_cannot_be_made(tmp_path, monkeypatch):
 
 
 def test_threads_lose_no_record_and_memory_is_bounded(tmp_path, report, monkeypatch):
-    monkeypatch.setattr(writing, "_BATCH", 64)
-    monkeypatch.setattr(writing, "_MOST_SITES", 64)
-    monkeypatch.setattr(writing, "_PERIOD", 600)
+    monkeypatch.setattr(tracing, "_BATCH", 64)
+    monkeypatch.setattr(tracing, "_MOST_SITES", 64)
+    monkeypatch.setattr(tracing, "_PERIOD", 600)
     trace = Recorder(tmp_path, 0, 1)
 
     def work(group):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays import Array, same_elements
+from mpicoll._base.arrays import Array, same_elements
 from mpicoll._collectives.call import Call, digest_of
 from mpicoll._collectives.disputes import Terms
 from mpicoll._collectives.values import Form, Value, apart

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from mpicoll import _places
+from mpicoll._base import locations
 from mpicoll._collectives import disputes
 from mpicoll._collectives.disputes import Statement, Terms
 from mpicoll._collectives.routes import Routes
@@ -66,7 +66,7 @@ class Call:
     # The number of a collective. Messages have none.
     number: int | None = None
     # A queued call may be resumed by another thread, so it notes its place when it is made.
-    place: _places.Place | None = None
+    place: locations.Place | None = None
     opened = False
     met = 0.0
     nbytes = 0
@@ -153,7 +153,7 @@ class Call:
             self.name,
             tuple((name, _canonical(value)) for name, value in self.terms),
             disputes.show(self.name, self.arguments),
-            str(self.place or _places.caller()),
+            str(self.place or locations.caller()),
             None if error is None else disputes.summary(error),
             self.raised,
             self.context.guards,

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll import _ranks
-from mpicoll._arrays import as_array, on_device
+from mpicoll._base import rank_sets
+from mpicoll._base.arrays import as_array, on_device
 from mpicoll._launch.settings import UNSET
 from mpicoll.errors import Error, MismatchError, PeerError
 
@@ -58,13 +58,13 @@ def verdict(
         rows = [(r, (statements[r].shown, statements[r].place)) for r in culprits]
         error = PeerError(
             f"{statements[rank].call} (collective {number}) was refused on "
-            f"{_ranks.spell(culprits)}\n{_ranks.table(rows)}\n{statements[culprits[0]].refusal}"
+            f"{rank_sets.spell(culprits)}\n{rank_sets.table(rows)}\n{statements[culprits[0]].refusal}"
         )
     else:
         term = term or _first_difference(statements)
         general = term.partition(" of ")[0]
         remedy = _REMEDIES.get(general, f"{{call}} needs the same {general} on all ranks.")
-        table = _ranks.table((r, (s.shown, s.place)) for r, s in enumerate(statements))
+        table = rank_sets.table((r, (s.shown, s.place)) for r, s in enumerate(statements))
         error = MismatchError(
             f"ranks disagree in collective {number}: {term}\n{table}\n"
             + _odd_keys(statements) * (term == "keys")
@@ -77,7 +77,9 @@ def verdict(
 def raised_in_guard(failures: Mapping[int, str]) -> PeerError:
     first = min(failures)
     others = f"; on rank {first}" if len(failures) > 1 else ""
-    error = PeerError(f"{_ranks.spell(failures)} raised inside guard(){others}: {failures[first]}")
+    error = PeerError(
+        f"{rank_sets.spell(failures)} raised inside guard(){others}: {failures[first]}"
+    )
     error._echo = True
     return error
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from mpicoll import strided
-from mpicoll._arrays import Array, as_array, on_device, same_elements
+from mpicoll._base.arrays import Array, as_array, on_device, same_elements
+from mpicoll._base.pieces import checked_axis, checked_sizes
 from mpicoll._collectives import blocks, moves
 from mpicoll._collectives.call import Call
 from mpicoll._collectives.disputes import Terms
 from mpicoll._collectives.values import Bundle, Form, Value, apart
-from mpicoll._pieces import checked_axis, checked_sizes
 from mpicoll._transport import segment
 from mpicoll._transport.base import Subset
 from mpicoll._transport.steps import Steps

@@ -12,8 +12,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll import _places
-from mpicoll._arrays import cupy
+from mpicoll._base import locations
+from mpicoll._base.arrays import cupy
 from mpicoll._collectives import disputes, queue
 from mpicoll._collectives.call import PAIRWISE, Call, Settled
 from mpicoll._collectives.mailbox import Mailbox
@@ -23,7 +23,7 @@ from mpicoll._control.channel import Cause, Channel, Group, threaded
 from mpicoll._core import engine
 from mpicoll._gpu.placing import placed
 from mpicoll._launch.settings import Settings
-from mpicoll._trace import recorder
+from mpicoll._runtime.tracing import recorder
 from mpicoll._transport import arena, choice, notes
 from mpicoll._transport.base import HostTransport, Transport
 from mpicoll._transport.lane import LaneOver, in_collective
@@ -231,7 +231,7 @@ class Gate:
             raise
         self._settled += call.number is not None
         if self._recorder and entered:
-            file, line, _ = call.place or _places.caller()
+            file, line, _ = call.place or locations.caller()
             number, left = -1 if call.number is None else call.number, time.monotonic()
             self._recorder.record(
                 self.group.key, number, call.name, file, line, call.nbytes,
@@ -272,7 +272,7 @@ class Gate:
         self._drive(call, over.steps(awaiting))
 
     def _enqueue(self, call: Call, operation: Operation) -> TaskHandle:
-        call.place = _places.caller()
+        call.place = locations.caller()
         task = queue.Task(call, self._steps(call, operation))
         try:
             task.step()  # Reads the arguments now, while they are as the caller meant them.

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays import Array, same_elements
+from mpicoll._base.arrays import Array, same_elements
+from mpicoll._base.pieces import checked_axis, checked_sizes, cut
 from mpicoll._collectives import moves, scalars
 from mpicoll._collectives.call import Call
 from mpicoll._collectives.disputes import Terms
 from mpicoll._collectives.values import Bundle, Form, Value, apart
-from mpicoll._pieces import checked_axis, checked_sizes, cut
 from mpicoll._transport.steps import Steps
 
 # What a rank tells of each value: its form, that of its `out`, and its masks if it is a scalar.

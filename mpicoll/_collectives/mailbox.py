@@ -3,11 +3,11 @@
 import marshal
 from typing import Any, NamedTuple
 
+from mpicoll._base.wildcard import ANY, Wildcard
 from mpicoll._collectives.values import Form
 from mpicoll._transport.post import MpiPost, NodePost
 from mpicoll._transport.steps import Steps, Waiting
 from mpicoll._transport.wire import Wire
-from mpicoll._wildcard import ANY, Wildcard
 
 
 class Envelope(NamedTuple):

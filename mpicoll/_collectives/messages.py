@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll import _arrays
-from mpicoll._arrays import Array, on_device
+from mpicoll._base import arrays as _arrays
+from mpicoll._base.arrays import Array, on_device
+from mpicoll._base.wildcard import ANY, Wildcard
 from mpicoll._collectives import objects
 from mpicoll._collectives.call import Call, Settled, pairwise
 from mpicoll._collectives.values import Form, Value, apart, convert
-from mpicoll._handles import seconds
+from mpicoll._runtime.handles import seconds
 from mpicoll._transport.steps import Steps, together
-from mpicoll._wildcard import ANY, Wildcard
 
 _ENCLOSED = 3 << 10  # Bytes that travel in the envelope, which every MPI then sends eagerly.
 

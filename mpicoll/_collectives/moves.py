@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._collectives.call import Call
 from mpicoll._collectives.values import Form
 from mpicoll._transport.base import Parts, Transport

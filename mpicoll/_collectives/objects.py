@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mpicoll._base.pieces import cut
 from mpicoll._collectives import from_root, joins
 from mpicoll._collectives.call import Call, Settled
-from mpicoll._pieces import cut
 from mpicoll._transport.steps import Steps
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mpicoll._collectives.call import QUEUED, Call, Settled
 from mpicoll._control.channel import threaded
-from mpicoll._pacing import pause
+from mpicoll._runtime.pacing import pause
 from mpicoll._transport.steps import Steps, Waiting
 
 _BACKGROUND_NAP = 5e-4  # Seconds, while no data moves or the caller is doing the work itself.

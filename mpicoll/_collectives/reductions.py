@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import _arrays
-from mpicoll._arrays import Array, on_device, segments
+from mpicoll._base import arrays as _arrays
+from mpicoll._base.arrays import Array, on_device, segments
+from mpicoll._base.pieces import checked_axis, checked_sizes, cut
 from mpicoll._collectives import scalars
 from mpicoll._collectives.call import Call, digest_of
 from mpicoll._collectives.disputes import Terms
 from mpicoll._collectives.ops import Op, Recipe, checked_op, identity, recipe
 from mpicoll._collectives.values import Bundle, DType, Form, Value, apart, as_kind, convert
 from mpicoll._core import engine
-from mpicoll._pieces import checked_axis, checked_sizes, cut
 from mpicoll._transport import in_order
 from mpicoll._transport.base import Transport
 from mpicoll._transport.steps import Steps

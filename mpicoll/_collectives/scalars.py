@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays import on_device
+from mpicoll._base.arrays import on_device
 from mpicoll._collectives.call import Call
 from mpicoll._collectives.ops import Op, recipe
 from mpicoll._collectives.values import ARRAY, PYTHON_SCALAR, DType, Value

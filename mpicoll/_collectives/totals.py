@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import _exact
-from mpicoll._arrays import as_array, on_device, segments
+from mpicoll._base import limbs as _exact
+from mpicoll._base.arrays import as_array, on_device, segments
 from mpicoll._collectives import scalars
 from mpicoll._collectives.call import Call
 from mpicoll._collectives.ops import recipe

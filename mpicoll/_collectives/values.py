@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll import _arrays, strided
-from mpicoll._arrays import PYTHON_SCALARS, Array, as_array, as_output, native, on_device
+from mpicoll import strided
+from mpicoll._base import arrays as _arrays
+from mpicoll._base.arrays import PYTHON_SCALARS, Array, as_array, as_output, native, on_device
 
 DType = np.dtype[Any]
 

@@ -9,8 +9,8 @@ from mpicoll._collectives.call import QUEUED, Call
 from mpicoll._collectives.queue import Queue, Task, advance_all
 from mpicoll._control.channel import Group, waiting_in
 from mpicoll._control.stalls import Watch
-from mpicoll._handles import Handle, seconds
-from mpicoll._pacing import pause
+from mpicoll._runtime.handles import Handle, seconds
+from mpicoll._runtime.pacing import pause
 from mpicoll._transport.steps import Waiting
 from mpicoll.errors import Error
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from mpicoll import _pacing, _places
+from mpicoll._base import locations
+from mpicoll._runtime import pacing
 
 _SERVICE_PERIOD = 0.1  # Seconds between looks at the channels. Each one disturbs a busy core.
 _DEPARTURES_KEPT = 1024
@@ -130,7 +131,7 @@ class Channel:
         """Handles what has arrived, which also lets MPI progress. True if nothing is being sent."""
         with self.lock:
             while (message := self.comm.improbe()) is not None:
-                with _pacing.prompt():
+                with pacing.prompt():
                     sender, kind, *arguments = message.recv()
                     self.silent.discard(sender)
                     getattr(self, f"_on_{kind}")(sender, *arguments)
@@ -187,7 +188,7 @@ class Channel:
             if roll is not None and asker < group.rolls.get(roll, (group.size,))[0]:
                 group.rolls[roll] = asker, time.monotonic()
             thread = group.thread
-            answer = Answer(group.counts()[0], waiting_in.get(thread), _places.of_thread(thread))
+            answer = Answer(group.counts()[0], waiting_in.get(thread), locations.of_thread(thread))
         self.send([sender], "here", question, answer)
 
     def _on_here(self, sender: int, question: int, answer: Answer) -> None:

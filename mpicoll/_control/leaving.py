@@ -10,7 +10,7 @@ from collections.abc import Callable
 from mpi4py import MPI
 
 from mpicoll._control.channel import channels, stop_service
-from mpicoll._pacing import pause
+from mpicoll._runtime.pacing import pause
 
 # Seconds, after which processes that have failed to answer once are asked for the last time.
 _PATIENCE = 30.0

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from mpicoll import _ranks
+from mpicoll._base import rank_sets
 from mpicoll._control.channel import Answer, Cause, Group, threaded
 from mpicoll._transport.steps import Waiting
 from mpicoll.errors import CommTimeout, PeerError
@@ -150,14 +150,14 @@ class Watch:
         missing = sorted(set(ranks) - {group.rank, *present})
         if number is None:
             missing = missing or [group.rank]
-            absence = f"{_ranks.spell(missing)} did not make the matching call"
+            absence = f"{rank_sets.spell(missing)} did not make the matching call"
         elif missing:
-            absence = f"{_ranks.spell(missing)} did not arrive"
+            absence = f"{rank_sets.spell(missing)} did not arrive"
         else:
             missing = sorted(set(waiting.peers))
-            absence = f"all ranks arrived, but the exchange with {_ranks.spell(missing)} stalled"
+            absence = f"all ranks arrived, but the exchange with {rank_sets.spell(missing)} stalled"
         order = [*missing, *sorted(set(ranks) - set(missing))]
-        table = _ranks.table((r, _row(answers.get(r), r in present)) for r in order)
+        table = rank_sets.table((r, _row(answers.get(r), r in present)) for r in order)
         if len(answers) < len(ranks):
             table += "\n" + (
                 "A rank cannot answer if it is dead, cut off, or in C code that holds the GIL."

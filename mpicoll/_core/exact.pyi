@@ -1,4 +1,4 @@
-"""Sums without rounding. ``mpicoll._exact`` checks the arguments and explains the results."""
+"""Sums without rounding. ``mpicoll._base.limbs`` checks the arguments and explains the results."""
 
 from typing import Any
 

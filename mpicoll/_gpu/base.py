@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
-from mpicoll._arrays import Array, cupy
+from mpicoll._base.arrays import Array, cupy
 from mpicoll._gpu import parcels, streams
 from mpicoll._gpu.parcels import Stage
 from mpicoll._transport.base import Parts, Transport

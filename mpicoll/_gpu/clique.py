@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from mpicoll._arrays import Array, as_array, cupy, on_device
+from mpicoll._base.arrays import Array, as_array, cupy, on_device
 from mpicoll._gpu import devices, encodings, library, streams
 from mpicoll.errors import NcclError
 

@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from mpicoll import _ranks
-from mpicoll._arrays import cupy
+from mpicoll._base import rank_sets
+from mpicoll._base.arrays import cupy
 from mpicoll._gpu import devices, library
 from mpicoll._gpu.base import Alone
 from mpicoll._gpu.ipc import Ipc
@@ -123,8 +123,8 @@ def _on_all(everyone: Everyone, step: Callable[[], object]) -> Steps[list[Any]]:
 
 def _verdict(everyone: Everyone, problem: str | None, value: object = None) -> Steps[list[Any]]:
     problems, values = zip(*(yield from everyone((problem, value))), strict=True)
-    if failed := _ranks.group((rank, text) for rank, text in enumerate(problems) if text):
-        raise _Unfit("\n".join(f"On {_ranks.spell(r)}: {text}" for text, r in failed.items()))
+    if failed := rank_sets.group((rank, text) for rank, text in enumerate(problems) if text):
+        raise _Unfit("\n".join(f"On {rank_sets.spell(r)}: {text}" for text, r in failed.items()))
     return list(values)
 
 
@@ -134,9 +134,11 @@ def _text(error: Exception) -> str:
 
 def _sharing(seats: Sequence[tuple[object, devices.Identity]]) -> str:
     """Names the first ranks that share a GPU, if any do."""
-    for (_, gpu), ranks in _ranks.group(enumerate(seats)).items():
+    for (_, gpu), ranks in rank_sets.group(enumerate(seats)).items():
         if len(ranks) > 1:
-            return f"{gpu} is shared by {_ranks.spell(ranks)}; comm.select_device() spreads ranks."
+            return (
+                f"{gpu} is shared by {rank_sets.spell(ranks)}; comm.select_device() spreads ranks."
+            )
     return ""
 
 

@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mpicoll import _ranks
-from mpicoll._arrays import cupy
+from mpicoll._base import rank_sets
+from mpicoll._base.arrays import cupy
 from mpicoll._gpu import library
 from mpicoll.errors import LaunchError
 
@@ -56,8 +56,8 @@ def view() -> list[Identity] | str:
 
 def select(views: Sequence[list[Identity] | str], nodes: Sequence[int], rank: int) -> int:
     """Makes this rank's GPU the current device, given every rank's ``view`` and node."""
-    if blind := _ranks.group((r, why) for r, why in enumerate(views) if isinstance(why, str)):
-        lines = (f"On {_ranks.spell(ranks)}: {why}" for why, ranks in blind.items())
+    if blind := rank_sets.group((r, why) for r, why in enumerate(views) if isinstance(why, str)):
+        lines = (f"On {rank_sets.spell(ranks)}: {why}" for why, ranks in blind.items())
         raise LaunchError("\n".join(["select_device: every rank needs a GPU.", *lines]))
     local = {
         r: gpus

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._arrays import Array, cupy
+from mpicoll._base.arrays import Array, cupy
 from mpicoll._gpu import library
 
 _OPS = ("sum", "prod", "min", "max", "mean")

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from mpicoll._arrays import Array, cupy
+from mpicoll._base.arrays import Array, cupy
 from mpicoll._gpu import library, parcels, streams
 from mpicoll._gpu.base import DeviceTransport
 from mpicoll._gpu.library import BYTE

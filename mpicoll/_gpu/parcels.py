@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mpicoll._arrays import Array, cupy
+from mpicoll._base.arrays import Array, cupy
 from mpicoll._transport.base import Parts, batches
 
 ALIGNMENT = 16  # Of each view in a parcel, so that the widest loads serve.

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mpicoll._arrays import cupy
+from mpicoll._base.arrays import cupy
 from mpicoll._gpu import streams
 from mpicoll._transport.steps import Steps
 

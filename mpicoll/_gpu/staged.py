@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._arrays import Array, cupy
+from mpicoll._base.arrays import Array, cupy
 from mpicoll._gpu import streams
 from mpicoll._gpu.base import DeviceTransport
 from mpicoll._gpu.parcels import Parcel, Stage

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mpicoll._arrays import cupy
+from mpicoll._base.arrays import cupy
 from mpicoll._transport.steps import Steps, Waiting
 
 _NOT_READY = 600  # cudaErrorNotReady

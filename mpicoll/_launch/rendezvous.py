@@ -23,11 +23,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mpicoll._base.rank_sets import spell
 from mpicoll._core import _process
 from mpicoll._launch import hooks, launchers, pmi_server
 from mpicoll._launch.library import is_open_mpi, library_name
 from mpicoll._launch.settings import Settings, split_address
-from mpicoll._ranks import spell
 from mpicoll.errors import LaunchError
 
 # Seconds.

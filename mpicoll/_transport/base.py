@@ -19,7 +19,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mpicoll._arrays import Array, segments
+from mpicoll._base.arrays import Array, segments
 from mpicoll._transport.fold import Fold
 from mpicoll._transport.steps import Steps
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays import Array, on_device
+from mpicoll._base.arrays import Array, on_device
 from mpicoll._core import engine
 
 UFUNCS: dict[str, np.ufunc] = {

@@ -5,8 +5,8 @@ They serve a caller's own ufunc, of which nothing is known: regrouping it might 
 
 import numpy as np
 
-from mpicoll._arrays import Array
-from mpicoll._pieces import cut, even_sizes
+from mpicoll._base.arrays import Array
+from mpicoll._base.pieces import cut, even_sizes
 from mpicoll._transport.base import Transport
 from mpicoll._transport.fold import Fold
 from mpicoll._transport.steps import Steps

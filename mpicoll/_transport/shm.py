@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._core import engine
 from mpicoll._transport.base import HostTransport, Merge, Parts
 from mpicoll._transport.fold import Fold

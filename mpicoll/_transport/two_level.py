@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._transport.base import HostTransport, Merge, Parts, batches
 from mpicoll._transport.fold import Fold
 from mpicoll._transport.mpi import MpiTransport

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._core import engine
 from mpicoll._transport.base import batches
 from mpicoll._transport.recalls import Recalls

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from mpicoll import _pieces, _ranks
+from mpicoll._base import pieces, rank_sets
 from mpicoll.io import _fs, _together
 from mpicoll.io._readers import Piece, Reader, Share, Variable, open_reader, source
 
 if TYPE_CHECKING:
-    from mpicoll._comm import Communicator
+    from mpicoll._api.communicator import Communicator
 
 _T = TypeVar("_T")
 _Batch: TypeAlias = dict[str, NDArray[Any]]
@@ -191,7 +191,7 @@ def _agree_on_end(comm: Communicator | None, chunk: _Chunk) -> tuple[int, bool]:
         )
         raise _together.mismatch(
             comm,
-            f"ranks disagree in {_CALL}: the length of the files\n{_ranks.table(rows)}\n"
+            f"ranks disagree in {_CALL}: the length of the files\n{rank_sets.table(rows)}\n"
             "Every rank must see the same files, and they must not change while they are read.",
         )
     return sound, False
@@ -214,7 +214,7 @@ def _cut(samples: _Batch, rounds: int, batch_size: int) -> Iterator[_Batch]:
 def _spread(comm: Communicator, tail: _Batch, samples: int, share: Share) -> _Batch:
     """Evens out a last round of this many samples, which only the first ranks have read."""
     first = min(share.rank * share.batch_size, samples)
-    bounds = np.cumsum([0, *_pieces.even_sizes(samples, share.ranks)])
+    bounds = np.cumsum([0, *pieces.even_sizes(samples, share.ranks)])
     sizes = np.diff(bounds.clip(first, first + share.among(samples))).tolist()
     spread = {name: comm.alltoall(tail[name], sizes=sizes) for name in sorted(tail)}
     return {name: spread[name].astype(x.dtype, copy=False) for name, x in tail.items()}

@@ -7,11 +7,11 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from mpicoll import _ranks
+from mpicoll._base import rank_sets
 from mpicoll.io import _fs, _together
 
 if TYPE_CHECKING:
-    from mpicoll._comm import Communicator
+    from mpicoll._api.communicator import Communicator
 
 _File = TypeVar("_File", bound=_fs.Path)
 _CALL = "shard_files"
@@ -79,7 +79,7 @@ def _order_of_rank_0(comm: Communicator, names: list[str]) -> list[str]:
         rows = ((r, (report or f"{len(ordered)} files",)) for r, report in enumerate(reports))
         raise _together.mismatch(
             comm,
-            f"ranks disagree in {_CALL}: files\n{_ranks.table(rows)}\n"
+            f"ranks disagree in {_CALL}: files\n{rank_sets.table(rows)}\n"
             "Every rank must list the same files, in any order. "
             "If only rank 0 can list them, send its list with broadcast_object.",
         )

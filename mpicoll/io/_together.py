@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from mpicoll import _places, _ranks
+from mpicoll._base import locations, rank_sets
 from mpicoll.errors import Error, MismatchError, PeerError
 
 if TYPE_CHECKING:
-    from mpicoll._comm import Communicator
+    from mpicoll._api.communicator import Communicator
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
@@ -135,7 +135,7 @@ def agree(
 
 
 def opening(call: str, settings: Mapping[str, Hashable], extra: Any = None) -> Opening:
-    return Opening(call, str(_places.caller()), settings, extra)
+    return Opening(call, str(locations.caller()), settings, extra)
 
 
 def compare(openings: Sequence[Opening], remedy: str) -> None:
@@ -154,7 +154,7 @@ def disagreement(
 ) -> MismatchError:
     """The error that shows each rank's value and source line."""
     cells = zip(map(str, values), (getattr(each, "line", "") for each in openings), strict=True)
-    table = _ranks.table(enumerate(cells))
+    table = rank_sets.table(enumerate(cells))
     return MismatchError(f"ranks disagree in {openings[0].call}: {what}\n{table}\n{remedy}")
 
 
@@ -196,10 +196,10 @@ def _summarise(call: str, outcomes: list[Any]) -> _Failure | None:
         return None
     first: _Failure = outcomes[failed[0]]
     alike = [r for r in failed if outcomes[r] == first]
-    where = f" failed on {_ranks.spell(alike)}" if len(outcomes) > 1 else ""
+    where = f" failed on {rank_sets.spell(alike)}" if len(outcomes) > 1 else ""
     message = f"{call}{where}: {first.text}"
     if others := set(failed) - set(alike):
-        message += f"\nIt also failed on {_ranks.spell(others)}: {outcomes[min(others)].text}"
+        message += f"\nIt also failed on {rank_sets.spell(others)}: {outcomes[min(others)].text}"
     return first._replace(text=message, rank=failed[0])
 
 

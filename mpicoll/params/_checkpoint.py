@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from mpicoll import io
-from mpicoll._arrays import Array, native
+from mpicoll._base.arrays import Array, native
 from mpicoll._layout import Layout
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _fs, _together

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 
-from mpicoll import _ranks
-from mpicoll._handles import Handle, seconds
+from mpicoll._base import rank_sets
+from mpicoll._runtime.handles import Handle, seconds
 from mpicoll._transport.recalls import Recalls
 from mpicoll.errors import CommTimeout, Error
 from mpicoll.params import _tuning, _waiting, _wire
@@ -263,7 +263,7 @@ class Client:
             self._fail(_waiting.located(self._comm, notice))
         elif gone := self._departures.among([link.host for link in self._busy], now):
             operation = self._links[gone[0]].posted[0].operation
-            what = f"{operation} needs {_ranks.spell(gone)}, which"
+            what = f"{operation} needs {rank_sets.spell(gone)}, which"
             self._fail(self._departures.error(what, gone))
 
     def _check_deadlines(self, now: float) -> None:
@@ -289,10 +289,10 @@ class Client:
         absent = sorted({worker for answer in holding for worker in answer.absent})
         what = f"{operation} on rank {rank} waited {operation.limit:g} s for"
         if absent and not silent:
-            what += f" {_ranks.spell(absent)} to join the other workers"
+            what += f" {rank_sets.spell(absent)} to join the other workers"
             remedy = "Every worker must make the same barriers and saves, or close the store."
             return CommTimeout(f"{what}\n{remedy}", absent)
-        what += f" a reply from {_ranks.spell(silent or owing)}"
+        what += f" a reply from {rank_sets.spell(silent or owing)}"
         remedy = "A server must be in store.serve(). If a host is only slow, raise the timeout."
         return CommTimeout(f"{what}\n{remedy}", silent or owing)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpicoll import strided
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._core import rows as kernels
 from mpicoll.params._tuning import INLINE_BYTES, LEAST_PIECE_COST
 from mpicoll.params._wire import Pool

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._core import rows as kernels
 from mpicoll.params import _wire
 from mpicoll.params._shard import Shard, Sum

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from mpi4py import MPI
 
-from mpicoll import _ranks
-from mpicoll._arrays import Array
+from mpicoll._base import rank_sets
+from mpicoll._base.arrays import Array
 from mpicoll._transport.recalls import Recalls
 from mpicoll.errors import CommTimeout, Error, MismatchError, PeerError
 from mpicoll.params import _tuning, _waiting, _wire
@@ -227,7 +227,7 @@ class Host:
         ]
         if len({call for _, call in calls}) > 1:
             text = (
-                f"workers disagree in a call to the store\n{_ranks.table(calls)}\n"
+                f"workers disagree in a call to the store\n{rank_sets.table(calls)}\n"
                 "Every worker must make the same barriers and saves, in the same order."
             )
             return Fault(MismatchError, text, (), first)
@@ -253,7 +253,7 @@ class Host:
         if notice := self._mpi.improbe(tag=_wire.HOST_NOTICE):
             self._end_with(notice.recv().error(self._comm.rank))
         elif gone := self._departures.among(self._queues.keys() - self._leaving, now):
-            raise self._departures.error(_ranks.spell(gone), gone)
+            raise self._departures.error(rank_sets.spell(gone), gone)
 
     def _check_silence(self, call: str, limit: float) -> None:
         """Fails, unless the workers have only been busy with other hosts."""
@@ -268,7 +268,7 @@ class Host:
             missing = missing or [worker for worker in self._queues if worker not in self._parked]
             what = f"store.{call}() on rank {self._comm.rank} waited {limit:g} s for"
             remedy = "Every worker must close the store. If one is only slow, raise the timeout."
-            self._fail(CommTimeout(f"{what} {_ranks.spell(missing)}\n{remedy}", missing))
+            self._fail(CommTimeout(f"{what} {rank_sets.spell(missing)}\n{remedy}", missing))
 
     def _fail(self, error: BaseException) -> None:
         if self.finished:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._arrays import segments
-from mpicoll._pieces import even_sizes
+from mpicoll._base.arrays import segments
+from mpicoll._base.pieces import even_sizes
 from mpicoll.params import _tuning, _wire
 from mpicoll.params._variable import Variable
 

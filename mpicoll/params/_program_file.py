@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._layout import checked_shape
 from mpicoll.params._rules import OPTIMISERS, Optimiser
 from mpicoll.params._variable import Variable

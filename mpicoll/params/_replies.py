@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mpi4py import MPI
 from mpi4py.MPI import BYTE
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll.params import _tuning, _waiting, _wire
 from mpicoll.params._shard import Shard
 from mpicoll.params._wire import REPLY

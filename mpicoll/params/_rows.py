@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._core import rows as kernels
 from mpicoll.params._variable import sum_dtype
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from mpi4py import MPI
 
-from mpicoll import _pacing
 from mpicoll._launch import hooks
+from mpicoll._runtime import pacing
 from mpicoll._transport.wire import free
 from mpicoll.errors import Error, PeerError
 from mpicoll.params import _checkpoint, _tuning, _waiting
@@ -113,7 +113,7 @@ class Session:
         """Keeps transfers and this rank's host going while the user's threads do other things."""
         host = self.host
         pace = _waiting.Pace(_tuning.BACKGROUND_SPIN_SECONDS, bare_polls=1)
-        with _pacing.prompt() if host else contextlib.nullcontext():
+        with pacing.prompt() if host else contextlib.nullcontext():
             while not (self._stopping or (self._closed and host and host.finished)):
                 moved = client.step()
                 moved |= host is not None and host.step()

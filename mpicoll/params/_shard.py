@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll._core import rows as kernels
 from mpicoll.params import _rows, _tuning
 from mpicoll.params._placement import Block

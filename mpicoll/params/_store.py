@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from mpicoll._handles import Handle, seconds
 from mpicoll._launch.library import load_mpi
+from mpicoll._runtime.handles import Handle, seconds
 from mpicoll.errors import Error, PeerError
 from mpicoll.io import _fs, _together
 from mpicoll.params import _checkpoint, _transfers, _wire

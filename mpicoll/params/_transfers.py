@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mpicoll._arrays import PYTHON_SCALARS, Array, as_array, as_output, cupy, native, on_device
+from mpicoll._base.arrays import PYTHON_SCALARS, Array, as_array, as_output, cupy, native, on_device
 from mpicoll._core import rows as kernels
 from mpicoll.params import _rows, _tuning, _wire
 from mpicoll.params._exchanges import Download, Exchange, RowDownload, Upload, copy

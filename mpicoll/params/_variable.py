@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
-from mpicoll._arrays import Array, as_array, on_device
+from mpicoll._base.arrays import Array, as_array, on_device
+from mpicoll._base.pieces import checked_axis
 from mpicoll._layout import checked_shape
-from mpicoll._pieces import checked_axis
 from mpicoll.params._rules import SGD, Adagrad, Optimiser, Update
 
 _KINDS = "biufc"

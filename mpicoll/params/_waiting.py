@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from mpicoll import _ranks
+from mpicoll._base import rank_sets
 from mpicoll.errors import CommTimeout, PeerError
 from mpicoll.params import _tuning, _wire
 
@@ -121,5 +121,5 @@ def located(comm: Communicator, error: Exception) -> Exception:
 
 def _places(comm: Communicator, ranks: Iterable[int]) -> str:
     places = comm._whereabouts([rank for rank in ranks if rank != comm.rank])
-    table = _ranks.table((rank, (place,)) for rank, place in sorted(places.items()))
+    table = rank_sets.table((rank, (place,)) for rank, place in sorted(places.items()))
     return table and f"{table}\n"

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpicoll._arrays import Array
+from mpicoll._base.arrays import Array
 from mpicoll.errors import CommTimeout, Error
 from mpicoll.params import _tuning
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpicoll._arrays import Array, as_array, as_output, empty, on_device
+from mpicoll._base.arrays import Array, as_array, as_output, empty, on_device
+from mpicoll._base.pieces import checked_axis, checked_sizes, cut
 from mpicoll._layout import Box, check_tiling, checked_shape, slices_within, table_of
-from mpicoll._pieces import checked_axis, checked_sizes, cut
 from mpicoll.strided import _cpu, _gpu
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll import _cores
-from mpicoll._arrays import has_holes, same_elements
+from mpicoll._base import cpus
+from mpicoll._base.arrays import has_holes, same_elements
 from mpicoll._core import _copy
 
 # How hard NumPy may try to prove that two arrays within the same bounds share no byte.
@@ -58,4 +58,4 @@ def threads_for(nbytes: int) -> int:
     limit = os.environ.get("MPICOLL_COPY_THREADS", "").strip() or str(useful)
     if not limit.isdecimal() or not int(limit):
         raise ValueError(f"MPICOLL_COPY_THREADS is {limit!r}, but must be a positive integer")
-    return min(useful, int(limit), _cores.own_cores())
+    return min(useful, int(limit), cpus.own_cores())

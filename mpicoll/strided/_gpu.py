@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays import Array, cupy
+from mpicoll._base.arrays import Array, cupy
 from mpicoll.strided import _recipes
 from mpicoll.strided._recipes import Batch, Geometry
 

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from mpicoll._handles import Handle, seconds
+from mpicoll._runtime.handles import Handle, seconds
 
 _running: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _lock = threading.Lock()

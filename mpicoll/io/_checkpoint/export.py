@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mpicoll._arrays import Array, native, segments
+from mpicoll._base.arrays import Array, native, segments
 from mpicoll._layout import Box
 from mpicoll.errors import CheckpointError
 from mpicoll.io._checkpoint import dtypes, manifest, memory, scalars, writer

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mpicoll._arrays import Array, as_output, native
+from mpicoll._base.arrays import Array, as_output, native
+from mpicoll._base.pieces import checked_axis
 from mpicoll._layout import Box, Layout
-from mpicoll._pieces import checked_axis
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _fs, _together
 from mpicoll.io._checkpoint import dtypes, folder, manifest
@@ -21,7 +21,7 @@ from mpicoll.io._checkpoint.storage import Storage, locate
 from mpicoll.io._checkpoint.values import check_layout
 
 if TYPE_CHECKING:
-    from mpicoll._comm import Communicator
+    from mpicoll._api.communicator import Communicator
 
 _T = TypeVar("_T")
 _REMEDY = "Pass the same on every rank. To read something on one rank alone, pass comm=None."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mpicoll import strided
-from mpicoll._arrays import Array, cupy, on_device, segments
+from mpicoll._base.arrays import Array, cupy, on_device, segments
 from mpicoll.io._checkpoint.dtypes import DType
 
 # An array that is strided, on a GPU or in another byte order is written through a buffer this big.

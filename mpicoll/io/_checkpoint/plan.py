@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpicoll._arrays import native
+from mpicoll._base.arrays import native
 from mpicoll._layout import Layout, Table, table_of
 from mpicoll.io import _together
 from mpicoll.io._checkpoint import dtypes, manifest

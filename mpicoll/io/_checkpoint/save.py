@@ -7,8 +7,8 @@ import posixpath
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from mpicoll._handles import Handle
 from mpicoll._layout import Table
+from mpicoll._runtime.handles import Handle
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _fs, _together
 from mpicoll.io._checkpoint import background, dtypes, folder, manifest, memory, plan, writer
@@ -16,7 +16,7 @@ from mpicoll.io._checkpoint.storage import locate
 from mpicoll.io._checkpoint.values import Values
 
 if TYPE_CHECKING:
-    from mpicoll._comm import Communicator
+    from mpicoll._api.communicator import Communicator
 
 _CALL = "save"
 _REMEDY = (

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from crc32c import crc32c
 
-from mpicoll._arrays import Array, as_array, native
+from mpicoll._base.arrays import Array, as_array, native
+from mpicoll._base.pieces import checked_axis
 from mpicoll._layout import Layout
-from mpicoll._pieces import checked_axis
 from mpicoll.io._checkpoint import dtypes, memory, scalars
 from mpicoll.io._together import Shown
 

@@ -1,0 +1,54 @@
+"""``mpicoll.init``. Nothing that needs an MPI library is imported before it is called."""
+
+from typing import Any
+
+from mpicoll._api.communicator import Communicator
+from mpicoll._launch import hooks
+from mpicoll._launch.settings import UNSET, Settings, resolve
+from mpicoll._launch.start import start_mpi
+
+
+def init(
+    mpi_comm: Any = None,
+    *,
+    timeout: float | None = UNSET,
+    init_timeout: float | None = UNSET,
+    check: bool = UNSET,
+    abort_on_error: bool | None = None,
+    transport: str = UNSET,
+    gpu_transport: str = UNSET,
+    iface: str | None = None,
+    address: str | None = None,
+    rank: int | None = None,
+    size: int | None = None,
+) -> Communicator:
+    """A communicator over a private duplicate of ``mpi_comm``, by default the world.
+
+    It is collective and repeatable, and starts MPI unless the program has. A keyword that is left
+    out comes from the variable ``MPICOLL_<NAME>``, or else has the default given here.
+
+    timeout: the seconds that a call may wait (1800). None waits for ever.
+    init_timeout: the seconds that start-up may take, MPI's own included (300).
+    check: whether to compare the ranks' arguments in every collective (True).
+    abort_on_error: whether an uncaught exception or a non-zero exit on one rank ends the job. By
+        default it does if mpicoll started MPI.
+    transport: "auto", "shm" or "mpi", for host arrays ("auto").
+    gpu_transport: "auto", "nccl", "ipc" or "host", for device arrays ("auto").
+    iface: the network interface for MPI and NCCL.
+    address, rank, size: join processes that no launcher started, at rank 0's "host:port".
+    """
+    given = {name: value for name, value in locals().items() if name != "mpi_comm"}
+    refusal = None
+    try:
+        settings = resolve(**given)
+    except (TypeError, ValueError) as error:
+        if (address, rank, size) != (None, None, None):
+            raise
+        settings, refusal = Settings(), error
+    started = start_mpi(settings, world=mpi_comm is None)
+    if started if settings.abort_on_error is None else settings.abort_on_error:
+        hooks.install()
+
+    from mpicoll._api.join import join
+
+    return Communicator(join(mpi_comm, settings, refusal))

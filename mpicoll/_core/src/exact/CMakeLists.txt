@@ -1,1 +1,0 @@
-mpicoll_extension(exact accumulator.cpp blocks.cpp kernels.cpp module.cpp)

@@ -1,1 +1,0 @@
-mpicoll_extension(rows module.cpp rows.cpp)

@@ -1,1 +1,0 @@
-mpicoll_extension(text module.cpp number.cpp parser.cpp)

@@ -1,0 +1,1 @@
+"""What a running communicator needs around the native executor."""

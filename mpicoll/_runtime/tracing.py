@@ -1,0 +1,121 @@
+"""Writes this process's trace."""
+
+import atexit
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+from mpicoll._runtime import trace_format
+from mpicoll.errors import LaunchError
+
+_BATCH = 8192  # the most records held in memory
+_MOST_SITES = 16384  # generated code could otherwise add sites for ever
+_PERIOD = 0.25  # seconds between writes; a killed rank loses at most this much
+
+_recorder: "Recorder | None" = None
+_creating = threading.Lock()
+
+
+def recorder(world_rank: int, world_size: int) -> "Recorder | None":
+    """The process's one recorder, or ``None`` unless ``MPICOLL_TRACE`` is set."""
+    global _recorder
+    folder = os.environ.get("MPICOLL_TRACE")
+    if not folder:
+        return None
+    with _creating:
+        if _recorder is None:
+            try:
+                _recorder = Recorder(Path(folder).expanduser(), world_rank, world_size)
+            except OSError as error:
+                raise LaunchError(
+                    f"init: rank {world_rank} cannot write a trace in {folder!r}: "
+                    f"{error.strerror}. Set MPICOLL_TRACE to a folder that all ranks can write."
+                ) from None
+    return _recorder
+
+
+class Recorder:
+    """Appends records to one rank's file, in batches. Any thread may call it."""
+
+    def __init__(self, folder: Path, rank: int, size: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / trace_format.file_name(rank)
+        self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        self._pid = os.getpid()
+        self._lock = threading.RLock()  # a signal handler may make a call inside `record`
+        self._sites: dict[tuple[str, str, int], int] = {}
+        self._new_sites: list[tuple[str, str, int]] = []
+        self._records: list[bytes] = []
+        self._broken = False
+        header = {
+            "format": trace_format.NAME,
+            "version": trace_format.VERSION,
+            "rank": rank,
+            "size": size,
+            "host": socket.gethostname(),
+            "started": time.time(),
+            "clock": time.monotonic(),
+        }
+        self._write(json.dumps(header).encode() + b"\n")
+        threading.Thread(target=self._keep_flushing, name="mpicoll-trace", daemon=True).start()
+        atexit.register(self.flush)
+
+    def record(
+        self,
+        group: int,
+        number: int,
+        call: str,
+        file: str,
+        line: int,
+        nbytes: int,
+        entered: float,
+        met: float,
+        left: float,
+    ) -> None:
+        """Notes one finished call. ``trace_format.RECORD`` explains the fields."""
+        with self._lock:
+            site = self._sites.get((call, file, line))
+            if site is None:
+                site = self._add_site(call, file, line)
+            self._records.append(
+                trace_format.pack_record(group % 2**64, number, nbytes, entered, met, left, site)
+            )
+            if len(self._records) >= _BATCH:
+                self.flush()
+
+    def flush(self) -> None:
+        """Writes what is held. A full disk costs the rest of the trace, not the job."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            records, self._records = self._records, []
+            sites, self._new_sites = self._new_sites, []
+            if self._broken or not (records or sites):
+                return
+            data = b"".join(records)
+            opening = {"sites": sites, "count": len(records), "crc32": trace_format.checksum(data)}
+            try:
+                self._write(json.dumps(opening).encode() + b"\n" + data)
+            except OSError as error:
+                self._broken = True
+                sys.stderr.write(f"mpicoll: the trace {self._path} ends here: {error.strerror}\n")
+
+    def _add_site(self, call: str, file: str, line: int) -> int:
+        site = (call, file, line) if len(self._sites) < _MOST_SITES else (call, "<other>", 0)
+        if site not in self._sites:
+            self._sites[site] = len(self._sites)
+            self._new_sites.append(site)
+        return self._sites[site]
+
+    def _write(self, data: bytes) -> None:
+        while data:
+            data = data[os.write(self._fd, data) :]
+
+    def _keep_flushing(self) -> None:
+        while True:
+            time.sleep(_PERIOD)
+            self.flush()

@@ -1,0 +1,1 @@
+"""The ``mpicoll`` command, and what its subcommands run."""

@@ -1,0 +1,175 @@
+"""Saving and loading checkpoints, beside each rank's own np.save and np.load.
+
+Sizes are of the whole array. Saves include fsync, and loads come from the page cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpicoll import Layout, io
+from mpicoll._tools.bench import EXTRA_MEMORY, Bench, Case, Contender, MiB
+
+_TORCH = "torch.distributed.checkpoint"
+_LOADS = [("load", 2, 0), ("load on axis 1 of 2", 2, 1), ("load on axis 1 of 3", 3, 1)]
+
+
+def cases(bench: Bench) -> Iterator[Case]:
+    for nbytes in bench.sizes(1024 * MiB, quick=[MiB]):
+        save = partial(_save, bench, nbytes)
+        yield Case("save", nbytes, save)
+        yield Case("save, extra memory", nbytes, save, meter=EXTRA_MEMORY)
+        for name, ndim, axis in _LOADS:
+            load = partial(_load, bench, nbytes, ndim, axis)
+            yield Case(name, nbytes, partial(load, for_memory=False))
+            measured = partial(load, for_memory=True)
+            yield Case(f"{name}, extra memory", nbytes, measured, meter=EXTRA_MEMORY)
+
+
+class _Field:
+    """A float64 array that is split on its first axis, and in which no two elements are alike."""
+
+    def __init__(self, bench: Bench, nbytes: int, ndim: int) -> None:
+        # torch cuts an axis as NumPy does only where the cut is even.
+        side = max(round((nbytes / 8) ** (1 / ndim) / bench.size), 1) * bench.size
+        self.shape = (side,) * ndim
+        self.bench = bench
+        self.x = self.block(0)
+        self.folder = bench.folder / "checkpoint"
+        self.file = self.folder / f"{bench.rank}.npy"
+        self.folder.mkdir(exist_ok=True)
+
+    def layout(self, axis: int) -> Layout:
+        grid = [self.bench.size if at == axis else 1 for at in range(len(self.shape))]
+        return Layout(self.shape, grid)
+
+    def block(self, axis: int) -> Any:
+        indices = np.ogrid[self.layout(axis).slices(self.bench.rank)]
+        return sum(
+            cells * float(math.prod(self.shape[at + 1 :])) for at, cells in enumerate(indices)
+        )
+
+    def save(self) -> None:
+        io.save(self.bench.comm, self.folder / "mpicoll", {"u": io.Block(self.x, self.layout(0))})
+
+    def load(self, axis: int, out: Any = None) -> Any:
+        layouts = {"u": self.layout(axis)}
+        return io.load(self.bench.comm, self.folder / "mpicoll", layouts, out={"u": out})["u"]
+
+    def numpy_save(self) -> None:
+        with open(self.file, "wb") as file:
+            np.save(file, self.x)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def clear(self) -> None:
+        """Untimed, so that no contender pays for freeing an earlier file."""
+        self.bench.mpi.Barrier()
+        if self.bench.rank == 0:
+            shutil.rmtree(self.folder)
+            self.folder.mkdir()
+            os.sync()
+        self.bench.mpi.Barrier()
+
+
+class _Torch:
+    def __init__(self, field: _Field) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        self._field = field
+        self._mesh = init_device_mesh("cpu", (field.bench.size,))
+
+    def _call(self, name: str, x: Any, axis: int) -> Any:
+        import torch
+        from torch.distributed import checkpoint
+        from torch.distributed.tensor import DTensor, Shard
+
+        tensor = DTensor.from_local(torch.from_numpy(x), self._mesh, [Shard(axis)])
+        getattr(checkpoint, name)({"u": tensor}, checkpoint_id=self._field.folder / "torch")
+        return x
+
+    def save(self) -> None:
+        self._call("save", self._field.x, 0)
+
+    def load(self, axis: int, out: Any = None) -> Any:
+        shape = self._field.layout(axis).local_shape(self._field.bench.rank)
+        return self._call("load", np.empty(shape) if out is None else out, axis)
+
+
+@contextlib.contextmanager
+def _torch(field: _Field) -> Iterator[_Torch | None]:
+    """None in a quick run, which should not wait for the import, or where torch is missing."""
+    bench = field.bench
+    if bench.quick or not all(bench.mpi.allgather(bool(importlib.util.find_spec("torch")))):
+        yield None
+        return
+    import torch.distributed as dist
+
+    if bench.comm.node_count == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    store = bench.mpi.bcast(f"file://{bench.folder}/torch-{os.urandom(8).hex()}")
+    dist.init_process_group("gloo", init_method=store, rank=bench.rank, world_size=bench.size)
+    try:
+        yield _Torch(field)
+    finally:
+        dist.destroy_process_group()
+
+
+def _save(bench: Bench, nbytes: int) -> Iterator[list[Contender]]:
+    field = _Field(bench, nbytes, 2)
+    bench.comm.barrier()  # Connects, which no contender should pay for.
+
+    def prepare(span: int) -> None:
+        field.x[..., 0] = span
+        field.clear()
+
+    def contender(name: str, save: Callable[[], None], load: Callable[[], Any]) -> Contender:
+        return Contender(name, save, lambda _: np.array_equal(load(), field.x), prepare)
+
+    with _torch(field) as torch:
+        yield [
+            contender("mpicoll", field.save, partial(field.load, 0)),
+            contender("np.save and fsync", field.numpy_save, partial(np.load, field.file)),
+            *([contender(_TORCH, torch.save, partial(torch.load, 0))] if torch else []),
+        ]
+    field.clear()
+
+
+def _load(
+    bench: Bench, nbytes: int, ndim: int, axis: int, for_memory: bool
+) -> Iterator[list[Contender]]:
+    field = _Field(bench, nbytes, ndim)
+    expected = field.block(axis)
+    # Timed loads allocate their result, as np.load does. Extra memory is what comes on top of it.
+    out = np.ones_like(expected) if for_memory else None
+
+    def contender(name: str, load: Callable[[int, Any], Any]) -> Contender:
+        def prepare(span: int) -> None:
+            if out is not None:
+                out.fill(-1)
+
+        return Contender(name, partial(load, axis, out), partial(np.array_equal, expected), prepare)
+
+    field.save()
+    contenders = [contender("mpicoll", field.load)]
+    if not for_memory:
+        field.numpy_save()
+        own = partial(np.array_equal, field.x)
+        contenders.append(
+            Contender("np.load", partial(np.load, field.file), own, yardstick=axis > 0)
+        )
+    with _torch(field) as torch:
+        if torch:
+            torch.save()
+            contenders.append(contender(_TORCH, torch.load))
+        yield contenders
+    field.clear()

@@ -1,0 +1,1 @@
+"""Reads the traces that a job has written, and summarises them."""
