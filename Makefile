@@ -2,6 +2,7 @@
 #
 #   make demo       cluster the handwritten digits, and print a short benchmark
 #   make test       run the tests; ARGS goes to pytest: make test ARGS="-k kmeans"
+#                   ARGS=--all adds the slow ones, and more numbers of ranks
 #   make test-gpu   run the tests that need a GPU
 #   make lint       check style and types
 #   make clean      remove the environments and the build
@@ -12,12 +13,14 @@ MPI ?= mpich
 # cuda12 or cuda13
 CUDA ?= cuda13
 RANKS ?= 2
+# The tests spend much of their time waiting.
+WORKERS ?= 3
 VENV ?= .venv-$(MPI)
 
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc)
 GPU_PROBE := import cupy, hypothesis, ml_dtypes, mpi4py, pytest_mpi, pytest_timeout, \
-    scikit_build_core; print('ready')
+    nanobind, scikit_build_core; print('ready')
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
@@ -33,7 +36,7 @@ demo: $(VENV)/.with-examples
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python -m mpicoll bench --quick
 
 test: $(VENV)/.with-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 # A GPU machine is often offline, so a Python that already has all it needs is used as it is.
 test-gpu: export MPICOLL_TEST_GPU := 1
@@ -59,7 +62,7 @@ $(VENV)/.tools:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mpicoll needs Python 3.11 \
 	or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet scikit-build-core numpy cmake ninja
+	$(BIN)/python -m pip install --quiet scikit-build-core nanobind numpy cmake ninja
 	@touch $@
 
 # Installs mpicoll with one extra. The install is editable, so the checkout's Python files and the

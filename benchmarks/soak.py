@@ -75,6 +75,9 @@ class Soak:
         world = self.world
         with world.split(world.node_rank) as node:
             node.start.allreduce(node.shared_empty(MiB, "u1")).wait()
+        pending = world.start.recv(world.rank)  # The thread that advances started calls.
+        world.send(0, world.rank)
+        pending.wait()
         for shift in range(1, world.size):  # MPI's connections
             dest, source = (world.rank + shift) % world.size, (world.rank - shift) % world.size
             world.sendrecv(bytes(MiB), dest, source)

@@ -9,7 +9,23 @@ function(mpicoll_extension name)
 endfunction()
 
 add_subdirectory(copy)
-add_subdirectory(engine)
+
+nanobind_add_module(engine NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_DOMAIN mpicoll
+  base/memory.cpp
+  copy/array.cpp copy/casts.cpp copy/cursor.cpp copy/format.cpp
+  reduce/kernels.cpp reduce/reducer.cpp
+  shm/board.cpp shm/heap.cpp shm/pool.cpp shm/stream.cpp
+  mpi/stream.cpp
+  sched/agreement.cpp sched/endpoint.cpp sched/engine.cpp sched/matching.cpp sched/operands.cpp
+  sched/request.cpp sched/round.cpp sched/transfers.cpp
+  bindings/engine/arguments.cpp bindings/engine/dtypes.cpp bindings/engine/extremes.cpp
+  bindings/engine/gil.cpp bindings/engine/handles.cpp bindings/engine/methods.cpp
+  bindings/engine/module.cpp bindings/engine/plan.cpp bindings/engine/results.cpp
+  bindings/engine/runtime.cpp bindings/engine/trace.cpp bindings/engine/waiting.cpp)
+# A short call passes through a dozen files.
+set_target_properties(engine PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${MPICOLL_LTO})
+target_link_libraries(engine PRIVATE copy_kernels Python::NumPy Threads::Threads)
+install(TARGETS engine DESTINATION mpicoll/_core)
 
 mpicoll_extension(_copy bindings/copy.cpp copy/join.cpp copy/threads.cpp)
 target_link_libraries(_copy PRIVATE copy_kernels)

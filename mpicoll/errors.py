@@ -61,3 +61,12 @@ class NcclError(Error):
     """NCCL reported a failure."""
 
     __module__ = "mpicoll"
+
+
+def _summary(error: BaseException) -> str:
+    """An error's type and message, to tell other ranks of it."""
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its message cannot be shown)"
+    return f"{type(error).__name__}: {text:.2000}".removesuffix(": ")

@@ -76,6 +76,23 @@ def _out_for(expected, mine, x, style, device):
     return Placed(np.zeros(expected.shape, expected.dtype), layout, device)
 
 
+@contextlib.contextmanager
+def planned_before(comm):
+    """The calls in the block find their plans in the cache."""
+    plans = comm._state.plans
+    before = plans.misses
+    yield
+    assert plans.misses == before
+
+
+def twice(comm, name, *arguments, **options):
+    """Makes a call and then again, when it must need no planning, and gives the second result."""
+    with noted(f"{name} {options.keys()}"):
+        getattr(comm, name)(*arguments, **options)
+        with planned_before(comm):
+            return getattr(comm, name)(*arguments, **options)
+
+
 def assert_in_step(comm):
     """The communicator still works, and no earlier call has left anything behind."""
     assert comm.allgather(np.array([comm.rank])).tolist() == list(range(comm.size))

@@ -1,5 +1,9 @@
+import argparse
+import types
+
 import jobs
 import pytest
+import rank_items
 from hypothesis import HealthCheck, settings
 
 # The same examples on every run, however busy the machine is.
@@ -17,31 +21,64 @@ pytest.register_assert_rewrite("calls", "samples")
 
 def pytest_addoption(parser):
     group = parser.getgroup("mpicoll")
+    group.addoption("--all", action="store_true", help="the slow tests and all job sizes too")
+    group.addoption("--ranks", help="run tests/ranks on jobs of these sizes, by default 2,3")
     group.addoption("--transports", help="in tests/ranks, use only these: mpi,shm,block,...")
-    group.addoption(
-        "--keep-going",
-        action="store_true",
-        help="in tests/ranks, go on after a failure, which can leave ranks out of step",
-    )
+    group.addoption("--serve", help=argparse.SUPPRESS)
+    group.addoption("--list-for", help=argparse.SUPPRESS)
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "transports(*names): run only on these transports")
+    for line in (
+        "transports(*names): run only on these transports",
+        "any_size: run on jobs of more than 4 ranks too",
+        "slow: run only with --all",
+    ):
+        config.addinivalue_line("markers", line)
+    if config.getoption("--with-mpi"):
+        if listing := config.getoption("--list-for"):
+            from mpi4py import MPI
+
+            MPI.COMM_WORLD = types.SimpleNamespace(rank=0, size=int(listing.partition(":")[0]))
+        config.pluginmanager.import_plugin("in_step")
 
 
 def pytest_ignore_collect(collection_path, config):
-    """tests/ranks starts MPI, so only the jobs of test_ranks.py collect it."""
-    if collection_path.name == "ranks" and not config.getoption("--with-mpi"):
+    """Only the jobs of test_gpu.py collect these."""
+    if collection_path.parts[-2:] == ("ranks", "gpu") and not config.getoption("--with-mpi"):
         return True
     return None
 
 
+def pytest_pycollect_makemodule(module_path, parent):
+    """The modules in tests/ranks start MPI, so only jobs import them."""
+    if module_path.parent.name == "ranks" and not parent.config.getoption("--with-mpi"):
+        return rank_items.RankFile.from_parent(parent, path=module_path)
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    if getattr(nextitem, "size", None) != getattr(item, "size", None):
+        rank_items.Job.end()
+    return (yield)
+
+
+def pytest_unconfigure():
+    rank_items.Job.end(kill=True)
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """pytest-mpi would take a parameter named "mpi" for its mark, and skip the test."""
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        # pytest-mpi would take a parameter named "mpi" for its mark, and skip the test.
         if "mpi" in item.keywords and not item.get_closest_marker("mpi"):
             item.keywords = {word: item.keywords[word] for word in item.keywords if word != "mpi"}
+    items.sort(key=lambda item: getattr(item, "size", 0))  # So that each job starts once.
+    if not (config.getoption("--all") or config.getoption("--with-mpi")):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture

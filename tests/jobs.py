@@ -50,6 +50,26 @@ def run(command, *, timeout=60, env=None, cwd=None, check=True):
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
+def start(command, cwd, log):
+    """Starts a command that `finish` must end."""
+    return subprocess.Popen(
+        [str(word) for word in command],
+        env={**os.environ, **ENV},
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,
+    )
+
+
+def finish(process, timeout):
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return process.wait(timeout)
+    _stop(process)
+    return process.returncode
+
+
 def _stop(process):
     # SIGTERM first: a launcher passes it on to ranks outside its process group.
     for signum in (signal.SIGTERM, signal.SIGKILL):

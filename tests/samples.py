@@ -129,3 +129,19 @@ def assert_same(actual, expected, *, roundings=0, scale=0):
         np.testing.assert_allclose(actual.astype(wide), expected.astype(wide), rtol, atol)
     else:
         np.testing.assert_array_equal(actual, expected)
+
+
+class Host:
+    """Where the tests' arrays live. Another `device` fixture reruns them somewhere else."""
+
+    def holds(self, dtype):
+        """Whether arrays of this dtype, in this byte order, can live here."""
+        return True
+
+    def put(self, x):
+        """A NumPy array's values here, with the same shape and strides."""
+        return x
+
+    def get(self, x):
+        """The NumPy form of an array, which must live here."""
+        return x

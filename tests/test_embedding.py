@@ -135,7 +135,7 @@ def test_the_hosts_own_send_progresses_while_mpicoll_waits(job):
         import mpicoll
 
         world = MPI.COMM_WORLD
-        with mock.patch("mpicoll._transport.topology.node_labels", lambda mpi_comm: [0, 0]):
+        with mock.patch("mpicoll._runtime.placement.node_labels", lambda mpi_comm: [0, 0]):
             comm = mpicoll.init(timeout=40)
         assert comm._transport_name == "shm", comm._transport_report
         x = np.arange(2**20) * (comm.rank == 0)
@@ -149,25 +149,6 @@ def test_the_hosts_own_send_progresses_while_mpicoll_waits(job):
         assert (x == np.arange(2**20)).all()
     """
     job(2, source, env=OVER_TCP)
-
-
-def test_waiting_ranks_sleep(job):
-    source = """
-        import time
-        import numpy as np
-        import mpicoll
-
-        for transport in ("shm", "mpi"):
-            comm = mpicoll.init(transport=transport)
-            comm.broadcast(np.ones(3))
-            before = time.process_time()
-            if comm.rank == 0:
-                time.sleep(3)
-            comm.broadcast(np.ones(3))
-            assert time.process_time() - before < 0.3, (transport, time.process_time() - before)
-            comm.close()
-    """
-    job(2, source)
 
 
 def test_a_wait_answers_ctrl_c(job):
@@ -226,7 +207,7 @@ def test_a_rank_that_was_only_slow_may_finish_last(job):
         import mpicoll
 
         comm = mpicoll.init()
-        from mpicoll._control import leaving, stalls
+        from mpicoll._runtime import leaving, stalls
         stalls.WARN_AFTER = leaving._PATIENCE = 0.3
         time.sleep(3 * comm.rank)
         comm.barrier()

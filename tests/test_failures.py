@@ -190,7 +190,7 @@ STALL = """
         while True: pass
 
     comm = mpicoll.init()
-    from mpicoll._control import stalls
+    from mpicoll._runtime import stalls
     stalls.WARN_AFTER = 1
     comm.barrier()
     comm.timeout = 4
@@ -244,3 +244,49 @@ def test_the_watchdog_ends_a_call_that_holds_the_gil():
     done = jobs.run([sys.executable, "-c", textwrap.dedent(source)], check=False)
     assert (done.returncode, done.stdout) == (1, "buffered\n")
     assert "a slow step did not finish within 0.2 s" in done.stderr
+
+
+def test_a_failure_passes_round_a_ring_with_its_cause(job):
+    source = """
+        import numpy as np
+        import mpicoll
+
+        world = mpicoll.init()
+        right, left = (world.rank + 1) % 6, (world.rank - 1) % 6
+        try:
+            with world.split(0) as comm:
+                for step in range(100):
+                    if (comm.rank, step) == (0, 3):
+                        raise RuntimeError("the cause")
+                    comm.sendrecv(np.ones(9), right, left)
+        except mpicoll.PeerError as error:
+            assert "rank 0 closed the communicator after RuntimeError: the cause" in str(error)
+            outcome = "told"
+        except RuntimeError:
+            outcome = "raised"
+        assert world.allgather_object(outcome) == ["raised"] + ["told"] * 5
+    """
+    # No rank may need the time that it allows for messages of which it cannot be sure.
+    patient = "from mpicoll._runtime import stalls; stalls._IN_FLIGHT = 1e9"
+    job(6, source.replace("world = mpicoll.init()", f"world = mpicoll.init(); {patient}"))
+
+
+def test_a_receiver_that_cannot_allocate_leaves_the_communicator_usable(job):
+    source = """
+        import resource
+        import numpy as np
+        import pytest
+        import mpicoll
+
+        comm = mpicoll.init()
+        x = np.broadcast_to(np.uint8(1), 2**30)
+        if comm.rank:
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, -1))
+        kind = MemoryError if comm.rank else mpicoll.PeerError
+        for call in comm.broadcast, comm.allgather, comm.allreduce:
+            with pytest.raises(kind, match="1,073,741,824 bytes|2,147,483,648 bytes"), comm.guard():
+                call(x)
+            assert comm.allreduce(1) == 2
+    """
+    job(2, source)

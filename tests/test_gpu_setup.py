@@ -136,7 +136,7 @@ def test_nccl_missing_on_one_rank_of_two_nodes(two):
         from unittest import mock
 
         faults.update(["no-nccl"] * rank)
-        with mock.patch("mpicoll._transport.topology.node_labels", lambda comm: [0, 1]):
+        with mock.patch("mpicoll._runtime.placement.node_labels", lambda comm: [0, 1]):
             total(mpicoll.init())
     """)
     assert "On rank 1: NCCL is not available" in stderr and "ranks are on 2 nodes" in stderr
@@ -212,7 +212,7 @@ def test_the_progress_thread_wakes_no_other_gpu(two):
         world.select_device()
         total(world)
         handles = [world.start.allreduce(cupy.ones(1 << 18)), world.start.allreduce(np.ones(9))]
-        while not all(handle.task.finished for handle in handles):
+        while not all("done" in repr(handle) for handle in handles):
             time.sleep(0.01)
         assert cupy._machine.woken == {rank}
     """)

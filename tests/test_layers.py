@@ -1,6 +1,7 @@
 """Lower layers never import higher ones."""
 
 import ast
+import graphlib
 from importlib.util import resolve_name
 
 import jobs
@@ -12,10 +13,10 @@ LAYERS = [
     "errors _core",
     "_base",
     "_launch _layout",
-    "_runtime strided",
-    "_transport",
-    "_control _gpu",
-    "_collectives nccl",
+    "strided",
+    "_plan",
+    "_gpu",
+    "_runtime nccl",
     "_api",
     "io",
     "params",
@@ -67,10 +68,24 @@ def test_every_part_has_a_layer():
 
 def test_imports_point_down():
     found = list(imports())
-    assert ("_api", "_collectives") in {(importer, imported) for _, importer, imported in found}
+    assert ("_api", "_plan") in {(importer, imported) for _, importer, imported in found}
     upward = [
         f"{where} imports {imported}"
         for where, importer, imported in found
         if LEVEL[imported] >= LEVEL[importer]
     ]
     assert not upward
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {
+        ".".join(p.relative_to(jobs.ROOT).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")
+    }
+    needs = {name: set() for name in paths if not name.endswith("__init__")}
+    for name in needs:
+        for node in run_time_nodes(ast.parse(paths[name].read_text())):
+            if isinstance(node, ast.ImportFrom):
+                named = {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+                needs[name] |= named & needs.keys()
+    assert "mpicoll._plan.plan" in needs["mpicoll._runtime.state"]
+    graphlib.TopologicalSorter(needs).prepare()

@@ -39,6 +39,7 @@ def needs_memory(gib):
         pytest.skip(f"needs {gib} GiB of free memory")
 
 
+@pytest.mark.slow
 def test_messages_past_2_gib(job):
     needs_memory(7)
     source = """
@@ -136,28 +137,25 @@ def test_a_small_dev_shm(tmp_path):
     assert (done.stdout, done.stderr) == ("right\n", "")
 
 
-@pytest.mark.parametrize("ranks", [[0, 1], [1]], ids=["both ranks", "one rank"])
-@pytest.mark.parametrize("late", [False, True], ids=["from the start", "after the probe"])
-def test_process_vm_readv_refused(job, ranks, late):
-    """A late refusal spares the probe, which is known by reading more than one stretch."""
+@pytest.mark.parametrize(
+    ("ranks", "late", "transport"),
+    [(ranks, late, "auto") for ranks in ("both", "one") for late in (False, True)]
+    + [("both", False, "mpi")],
+)
+def test_process_vm_readv_refused(job, ranks, late, transport):
+    """A late refusal comes when direct reads have already worked."""
     calls = {"x86_64": (310, 311), "aarch64": (270, 271)}.get(platform.machine())
     if calls is None:
         pytest.skip("the system calls' numbers are known for x86-64 and AArch64 only")
     sandbox = f"""
-    import ctypes, struct
-    from mpi4py import MPI
-    import mpicoll._transport.shm
-
-    mpicoll._transport.shm.DIRECT_HANDICAP = 0
+    import ctypes, os, struct
 
     LOAD, JUMP_IF_EQUAL, RETURN, ALLOW, FAIL = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
-    NO_NEW_PRIVS, SET_SECCOMP, FILTER, FIFTH_ARGUMENT = 38, 22, 2, 48
+    NO_NEW_PRIVS, SET_SECCOMP, FILTER = 38, 22, 2
     steps = [
         (LOAD, 0, 0, 0),
         (JUMP_IF_EQUAL, 1, 0, {calls[0]}),
-        (JUMP_IF_EQUAL, 0, 3, {calls[1]}),
-        (LOAD, 0, 0, FIFTH_ARGUMENT),
-        (JUMP_IF_EQUAL, 0, {int(late)}, 1),
+        (JUMP_IF_EQUAL, 0, 1, {calls[1]}),
         (RETURN, 0, 0, FAIL | {errno.EPERM}),
         (RETURN, 0, 0, ALLOW),
     ]
@@ -165,19 +163,15 @@ def test_process_vm_readv_refused(job, ranks, late):
     libc = ctypes.CDLL(None)
     assert libc.prctl(NO_NEW_PRIVS, 1, 0, 0, 0) == 0
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
-    if MPI.COMM_WORLD.rank in {ranks}:
+    if {ranks == "both"} or "1" in map(os.environ.get, ["PMI_RANK", "PMIX_RANK"]):
         assert libc.prctl(SET_SECCOMP, FILTER, program, 0, 0) == 0
         assert libc.process_vm_readv(0, 0, 0, 0, 1, 0) == -1
     """
-    # The MPI libraries must do without those calls too.
-    env = {
-        "MPIR_CVAR_CH4_CMA_ENABLE": "0",
-        "UCX_TLS": "^cma",
-        "OMPI_MCA_smsc": "^cma",
-        "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
-    }
-    done = job(2, sandbox + WORKOUT, env=env, timeout=120)
-    assert (done.stdout, done.stderr) == ("right\n", "")
+    eager = "init(); comm._state.endpoint.native.tuning.direct_handicap = 0"
+    workout = WORKOUT.replace("init()", eager)
+    env = {"MPICOLL_TRANSPORT": transport}
+    done = job(2, workout * late + sandbox + workout, env=env, timeout=120)
+    assert (done.stdout, done.stderr) == ("right\n" * (1 + late), "")
 
 
 def test_shared_memory_has_no_name_to_leave_behind_after_sigkill(job, tmp_path):

@@ -259,7 +259,7 @@ def test_a_rank_keeps_to_its_own_cores(
 ):
     monkeypatch.setattr(os, "environ", variables)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(node if pid else allowed)))
-    monkeypatch.setattr(cpus, "_quota", lambda: quota)
+    monkeypatch.setattr(cpus, "quota", lambda: quota and cpus.Quota(quota, 1))
     monkeypatch.setattr(cpus, "_local_size", 1)
     cpus.share_node(local_size)
     cpus.share_node(1)

@@ -90,10 +90,10 @@ bool add_arrays(Sum& sum, const Kernels& kernels, PyArrayObject** arrays, bool c
 
 PyObject* accumulate(PyObject*, PyObject* args) {
     PyArrayObject* arrays[2] = {};
-    PyObject* y;
-    int conjugate;
+    PyObject* y = Py_None;
+    int conjugate = 0;
     unsigned int choice = 0;
-    if (!PyArg_ParseTuple(args, "O!Op|I", &PyArray_Type, &arrays[0], &y, &conjugate, &choice)) {
+    if (!PyArg_ParseTuple(args, "O!|OpI", &PyArray_Type, &arrays[0], &y, &conjugate, &choice)) {
         return nullptr;
     }
     if (y != Py_None) {

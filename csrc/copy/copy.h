@@ -24,7 +24,9 @@ struct CopyBox {
 // AMD's cores if `dst` lies a few bytes further into its page than `src`, as NumPy's arrays do.
 void copy_long_bytes(char* dst, const char* src, std::size_t bytes);
 inline void copy_bytes(char* dst, const char* src, std::size_t bytes) {
-    if (bytes < 2048) std::memcpy(dst, src, bytes);
+    if (bytes >= 8 && bytes <= 16)
+        std::memcpy(dst, src, 8), std::memcpy(dst + bytes - 8, src + bytes - 8, 8);
+    else if (bytes < 2048) std::memcpy(dst, src, bytes);
     else copy_long_bytes(dst, src, bytes);
 }
 

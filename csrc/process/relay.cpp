@@ -4,7 +4,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "process/background.h"
+#include "base/thread.h"
 
 namespace mpicoll {
 namespace {

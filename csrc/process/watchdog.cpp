@@ -7,7 +7,7 @@
 #include <chrono>
 #include <utility>
 
-#include "process/background.h"
+#include "base/thread.h"
 
 namespace mpicoll {
 namespace {

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -11,103 +12,87 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from mpicoll._api.methods import ArrayMethods
+from mpicoll._api.methods import ArrayMethods, Methods, OwnCalls
 from mpicoll._base import locations
 from mpicoll._base.wildcard import ANY, Wildcard
-from mpicoll._collectives import agreements, disputes, from_root, messages, objects, totals
-from mpicoll._collectives.messages import Message
 from mpicoll._core import engine
-from mpicoll._launch.settings import UNSET, checked_timeout
+from mpicoll._launch.settings import checked_timeout, seconds
 from mpicoll._launch.signals import SignalWatch
 from mpicoll._layout import checked_shape
-from mpicoll._transport import arena
-from mpicoll.errors import Error
+from mpicoll._plan.messages import Message
+from mpicoll._plan.objects import line_of
+from mpicoll.errors import Error, _summary
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-    from mpicoll._collectives.gate import Gate
+    from mpicoll._runtime.state import CommState
 
-_ROUTED = ("redistribute", "exchange_halo")
-_EXACT = ("exact_sum", "exact_dot", "exact_vdot")
+_PROBE_SLICE = 0.05  # Seconds, after which a timed probe answers other ranks' questions.
 
 
 class Starter(ArrayMethods):
     """``comm.start``: the same calls, which return a ``Handle`` at once."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._submit = gate.start
 
-
-class Communicator(ArrayMethods):
+class Communicator(Methods):
     """A group of ranks and their calls. It comes from ``mpicoll.init`` or from ``split``."""
 
     __module__ = "mpicoll"
 
-    def __init__(self, gate: Gate) -> None:
-        self._gate, self._submit = gate, gate.run
-        self._start = Starter(gate)
-        self._transport_name, self._transport_report = gate.host.name, gate.report
-        # A shortcut hides its method, and calls it for whatever the lane cannot serve.
-        if gate.lane is not None and gate.routes is not None:
-            for name in gate.lane_calls:
-                method = getattr(self, name)
-                shortcut = engine.Shortcut(gate.lane, name, method)
-                setattr(self, name, functools.update_wrapper(shortcut, method))
-            for name in _ROUTED:
-                setattr(self, name, getattr(gate.routes, name)(getattr(self, name)))
-            for name in _EXACT:
-                setattr(self, name, totals.exact_on_lane(gate.lane, getattr(self, name)))
+    start: Starter
+    """``comm.start.allreduce(x)``, and so for each array call, gives a ``Handle`` at once."""
+
+    def __init__(self, state: CommState) -> None:
+        super().__init__(state, state.context)
+        self._state: CommState = state
+        self._own: OwnCalls = state.calls()
+        self.start = Starter(state, state.context, starts=True)
 
     @property
     def rank(self) -> int:
         """This process's number, from 0 to ``size - 1``."""
-        return self._gate.rank
+        return self._state.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._gate.size
+        return self._state.size
 
     @property
     def local_rank(self) -> int:
         """This rank's number among those on its node."""
-        return self._gate.topology.local_rank
+        return self._state.nodes.local_rank
 
     @property
     def local_size(self) -> int:
         """The number of ranks on this node."""
-        return len(self._gate.topology.local)
+        return len(self._state.nodes.local)
 
     @property
     def node_rank(self) -> int:
         """This node's number. Nodes are in the order of their lowest ranks."""
-        return self._gate.topology.node
+        return self._state.nodes.node
 
     @property
     def node_count(self) -> int:
         """The number of nodes."""
-        return len(self._gate.topology.nodes)
+        return len(self._state.nodes.nodes)
 
     @property
     def timeout(self) -> float | None:
         """The seconds that a call may wait, or None for no limit. It can be set."""
-        return self._gate.timeout
+        return self._state.timeout
 
     @timeout.setter
-    def timeout(self, seconds: float | None) -> None:
-        self._gate.timeout = checked_timeout(seconds, "Communicator")
+    def timeout(self, limit: float | None) -> None:
+        self._state.timeout = checked_timeout(limit, "Communicator")
 
     @property
     def mpi(self) -> MPI.Intracomm:
         """An mpi4py communicator of the same ranks, which carries no traffic of mpicoll's."""
-        self._gate.check_open("mpi")
-        return self._gate.public
-
-    @property
-    def start(self) -> Starter:
-        """``comm.start.allreduce(x)``, and so for each array call, gives a ``Handle`` at once."""
-        return self._start
+        self._state.check_open("mpi")
+        return self._state.public
 
     def probe(
         self,
@@ -120,47 +105,19 @@ class Communicator(ArrayMethods):
 
         Without a ``timeout``, the communicator's own applies, and raises ``CommTimeout``.
         """
-        found: Message | None = self._submit(
-            messages.probe, source=source, tag=tag, timeout=timeout
-        )
+        if timeout is None:
+            return self._own.probe(source, tag)
+        # With an end of its own, the wait is not in vain even if the peer has left.
+        deadline = time.monotonic() + seconds(timeout, "probe")
+        look = self._state.calls(starts=True, quiet=True).probe(source, tag)
+        try:
+            while not look.done() and (left := deadline - time.monotonic()) > 0:
+                if engine.wait_any([look], min(left, _PROBE_SLICE), False) < 0:
+                    self._state.group.channel.serve()
+        finally:
+            engine.cancel(look, False)
+        found: Message | None = look.wait()
         return found
-
-    def broadcast_object(self, obj: Any = None, *, root: int = 0) -> Any:
-        """A copy of the root's object, by pickle."""
-        return self._submit(objects.broadcast_object, _obj=obj, root=root)
-
-    def allgather_object(self, obj: Any) -> list[Any]:
-        """The ranks' objects, in rank order."""
-        gathered: list[Any] = self._submit(objects.allgather_object, _obj=obj)
-        return gathered
-
-    def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
-        """The ranks' objects on ``root``, and None elsewhere."""
-        gathered: list[Any] | None = self._submit(objects.gather_object, _obj=obj, root=root)
-        return gathered
-
-    def scatter_object(self, objs: Iterable[Any] | None = None, *, root: int = 0) -> Any:
-        """The root's ``objs[rank]``."""
-        return self._submit(objects.scatter_object, _objs=objs, root=root)
-
-    def send_object(self, obj: Any, dest: int | None, *, tag: int = 0) -> None:
-        """Like ``send``, for any object that can be pickled."""
-        self._submit(messages.send_object, _obj=obj, dest=dest, tag=tag)
-
-    def recv_object(
-        self,
-        source: int | Wildcard | None,
-        *,
-        tag: int | Wildcard = 0,
-        timeout: float | None = UNSET,
-    ) -> Any:
-        """Like ``recv``, for what ``send_object`` sent."""
-        return self._submit(messages.recv_object, source=source, tag=tag, timeout=timeout)
-
-    def share(self, x: Any = None, *, root: int = 0) -> npt.NDArray[Any]:
-        """The root's array, read-only, in host memory that each node holds once."""
-        shared: npt.NDArray[Any] = self._submit(from_root.share, x=x, root=root)
-        return shared
 
     def shared_empty(
         self, shape: int | Iterable[int], dtype: npt.DTypeLike = float
@@ -172,16 +129,16 @@ class Communicator(ArrayMethods):
         shape, dtype = checked_shape(shape, "shared_empty: shape"), np.dtype(dtype)
         if dtype.hasobject:
             raise TypeError(f"shared_empty: dtype {dtype} holds objects, which cannot be shared")
-        return arena.empty(shape, dtype) if self._gate.reads_arenas else np.empty(shape, dtype)
+        return self._state.shared_empty(shape, dtype)
 
     def print(self, *values: Any, rank: int | None = 0, sep: str = " ") -> None:
         """Prints a whole line on one rank. ``rank=None`` is collective, and prints all in order."""
         if rank is None:
-            self._submit(objects.print, _values=values, _sep=sep)
+            _write("".join(self._own.print(values, sep) or ()))
         elif rank not in range(self.size):
             raise ValueError(f"print: rank is {rank!r}, but must be None or 0 to {self.size - 1}")
         elif rank == self.rank:
-            objects.write(objects.line_of(values, sep))
+            _write(line_of(values, sep))
 
     def select_device(self) -> int:
         """Makes a GPU of this node current, a different one on each rank if there are enough.
@@ -191,7 +148,7 @@ class Communicator(ArrayMethods):
         from mpicoll._gpu import devices
 
         views = self.allgather_object(devices.view())
-        return devices.select(views, self._gate.topology.node_of, self.rank)
+        return devices.select(views, self._state.nodes.node_of, self.rank)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -199,20 +156,20 @@ class Communicator(ArrayMethods):
 
         Collective. The communicator stays usable if the others were only in its collectives.
         """
-        gate = self._gate
-        gate.check_open("guard")
-        gate.guards += 1
+        state = self._state
+        state.check_open("guard")
+        state.guards += 1
         try:
             yield
         except Exception as error:
             with contextlib.suppress(Error):  # This rank's own error says more than any it causes.
-                while gate.run(agreements.guard, _error=error):
+                while self._own.guard(state.guards, True, error):
                     pass
             raise
         else:
-            gate.run(agreements.guard, _error=None)
+            self._own.guard(state.guards, False, None)
         finally:
-            gate.guards -= 1
+            state.guards -= 1
 
     def watch_signal(self, signum: int) -> SignalWatch:
         """Catches a signal. The collective ``requested()`` turns true on all ranks at one call."""
@@ -220,13 +177,12 @@ class Communicator(ArrayMethods):
 
     def split(self, color: int | str | None, key: int = 0) -> Communicator | None:
         """A communicator of the ranks with this color, in order of ``key``. None gives None."""
-        number, ranks = self._gate.run(agreements.split, color=color, key=key)
-        child = self._gate.child(number, ranks)
+        child = self._state.split(color, key)
         return None if child is None else Communicator(child)
 
     def close(self) -> None:
         """Finishes started calls and frees the communicator. It never finalises MPI."""
-        self._close(f"closed the communicator at {locations.caller()}")
+        self._state.close(f"closed the communicator at {locations.caller()}")
 
     def __enter__(self) -> Self:
         return self
@@ -240,29 +196,39 @@ class Communicator(ArrayMethods):
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self._close(f"closed the communicator after {disputes.summary(error)}", reported=True)
+            self._state.close(f"closed the communicator after {_summary(error)}", reported=True)
 
     def __repr__(self) -> str:
-        state = "closed" if self._gate.closed else f"transport {self._transport_name}"
+        state = "closed" if self._state.closed else f"transport {self._transport_name}"
         return f"<mpicoll.Communicator: rank {self.rank} of {self.size}, {state}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a Communicator belongs to its process, and cannot be pickled or copied")
 
-    def _close(self, how: str, reported: bool = False) -> None:
-        self._gate.close(how, reported)
-        for name in (*self._gate.lane_calls, *_ROUTED, *_EXACT):
-            vars(self).pop(name, None)
+    @property
+    def _transport_report(self) -> str:
+        return self._state.site.transport
+
+    @property
+    def _transport_name(self) -> str:
+        return self._transport_report.partition(",")[0]
 
     def _whereabouts(self, ranks: Iterable[int]) -> dict[int, str]:
         """Where each rank's code is now. It waits a short time for the answers."""
         ranks = list(ranks)
-        answers = self._gate.group.ask(ranks)
+        answers = self._state.group.ask(ranks)
         return {rank: str(answers.get(rank, "gave no answer")) for rank in ranks}
 
     def _departed(self, ranks: Iterable[int]) -> list[int]:
         """Those known to have left. The news takes a moment, so a long wait asks repeatedly."""
-        group, ranks = self._gate.group, list(ranks)
+        group, ranks = self._state.group, list(ranks)
         group.watch(ranks)
         group.channel.serve()
         return [rank for rank in ranks if rank in group.departures]
+
+
+def _write(text: str) -> None:
+    """In one piece, so that another rank's output cannot cut into it."""
+    if text:
+        sys.stdout.write(text)
+        sys.stdout.flush()

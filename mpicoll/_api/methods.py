@@ -1,38 +1,40 @@
-"""The calls that exist twice: on a communicator, and on its ``start``, where they give a handle."""
+"""The calls. Each is a signature, its documentation, and the planner that gives it its meaning."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
+from mpicoll._api.planned import planned
 from mpicoll._base.wildcard import Wildcard
-from mpicoll._collectives import agreements, blocks, from_root, joins, messages, reductions, totals
+from mpicoll._core import engine
 from mpicoll._launch.settings import UNSET
 from mpicoll._layout import Layout
+from mpicoll._plan import agreements, blocks, gathers, messages, objects, reductions, rooted, totals
 
 _Op = str | np.ufunc
 
 
-class ArrayMethods:
-    """Below, ``xs`` stands for the ranks' inputs in rank order."""
+class ArrayMethods(engine.Caller):
+    """The calls that can be started. ``xs`` stands for the ranks' inputs in rank order."""
 
-    _submit: Callable[..., Any]
-
+    @planned(reductions.allreduce)
     def allreduce(self, x: Any, op: _Op = "sum", *, out: Any = None) -> Any:
         """``xs`` reduced element by element. ``x`` may be a dict of arrays.
 
         ``op`` is "sum", "prod", "min", "max", "mean", "and", "or", "xor" or a binary NumPy ufunc.
         """
-        return self._submit(reductions.allreduce, x=x, op=op, out=out)
 
+    @planned(reductions.reduce)
     def reduce(self, x: Any, op: _Op = "sum", *, root: int = 0, out: Any = None) -> Any:
         """What ``allreduce`` gives, on ``root``, and None elsewhere."""
-        return self._submit(reductions.reduce, x=x, op=op, root=root, out=out)
 
+    @planned(reductions.scan)
     def scan(self, x: Any, op: _Op = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
         """``xs[:rank + 1]`` reduced, or ``xs[:rank]`` if exclusive, which needs an identity."""
-        return self._submit(reductions.scan, x=x, op=op, exclusive=exclusive, out=out)
 
+    @planned(reductions.reduce_scatter)
     def reduce_scatter(
         self,
         x: Any,
@@ -43,12 +45,12 @@ class ArrayMethods:
         out: Any = None,
     ) -> Any:
         """This rank's piece of the reduction, cut as ``np.array_split`` does or into ``sizes``."""
-        return self._submit(reductions.reduce_scatter, x=x, op=op, axis=axis, sizes=sizes, out=out)
 
+    @planned(rooted.broadcast)
     def broadcast(self, x: Any = None, *, root: int = 0, out: Any = None) -> Any:
         """The root's array, or dict of arrays. The other ranks need pass nothing."""
-        return self._submit(from_root.broadcast, x=x, root=root, out=out)
 
+    @planned(gathers.allgather)
     def allgather(
         self, x: Any, *, axis: int = 0, out: Any = None, return_sizes: bool = False
     ) -> Any:
@@ -56,16 +58,14 @@ class ArrayMethods:
 
         Scalars give shape ``(size,)``. ``return_sizes`` gives ``(result, lengths by source)``.
         """
-        return self._submit(joins.allgather, x=x, axis=axis, out=out, return_sizes=return_sizes)
 
+    @planned(gathers.gather)
     def gather(
         self, x: Any, *, axis: int = 0, root: int = 0, out: Any = None, return_sizes: bool = False
     ) -> Any:
         """What ``allgather`` gives, on ``root``. Elsewhere None takes the place of the result."""
-        return self._submit(
-            joins.gather, x=x, axis=axis, root=root, out=out, return_sizes=return_sizes
-        )
 
+    @planned(rooted.scatter)
     def scatter(
         self,
         x: Any = None,
@@ -76,8 +76,8 @@ class ArrayMethods:
         out: Any = None,
     ) -> Any:
         """This rank's piece of the root's array, cut as by ``np.array_split`` or ``sizes``."""
-        return self._submit(from_root.scatter, x=x, axis=axis, root=root, sizes=sizes, out=out)
 
+    @planned(gathers.alltoall)
     def alltoall(
         self,
         x: Any,
@@ -93,47 +93,39 @@ class ArrayMethods:
         ``sizes[j]`` is the length sent to rank ``j``. If ``x`` is a dict, ``sizes`` may be one too.
         ``return_sizes`` gives ``(result, lengths by source)``.
         """
-        return self._submit(
-            joins.alltoall,
-            x=x,
-            split_axis=split_axis,
-            concat_axis=concat_axis,
-            sizes=sizes,
-            out=out,
-            return_sizes=return_sizes,
-        )
 
+    @planned(totals.argmax)
     def argmax(self, x: Any) -> Any:
         """``(value, rank, local flat index)`` of the largest element on any rank.
 
         NaN wins, and then the lowest rank. Ranks with empty arrays are skipped.
         """
-        return self._submit(totals.argmax, x=x)
 
+    @planned(totals.argmin)
     def argmin(self, x: Any) -> Any:
         """Like ``argmax``, for the smallest element."""
-        return self._submit(totals.argmin, x=x)
 
+    @planned(totals.exact_sum)
     def exact_sum(self, x: Any) -> Any:
         """The sum of all elements on all ranks, rounded once: the same on any number of ranks."""
-        return self._submit(totals.exact_sum, x=x)
 
+    @planned(totals.exact_dot)
     def exact_dot(self, x: Any, y: Any) -> Any:
         """The sum of ``x * y`` over all ranks, with exact products, rounded once."""
-        return self._submit(totals.exact_dot, x=x, y=y)
 
+    @planned(totals.exact_vdot)
     def exact_vdot(self, x: Any, y: Any) -> Any:
         """Like ``exact_dot``, with ``x`` conjugated."""
-        return self._submit(totals.exact_vdot, x=x, y=y)
 
+    @planned(agreements.barrier)
     def barrier(self, *, timeout: float | None = UNSET) -> Any:
         """Returns once all ranks have called it. ``timeout`` replaces the communicator's."""
-        return self._submit(agreements.barrier, timeout=timeout)
 
+    @planned(messages.send)
     def send(self, x: Any, dest: int | None, *, tag: int = 0) -> Any:
         """Sends an array with its shape and dtype. It may wait for its ``recv``, at any size."""
-        return self._submit(messages.send, x=x, dest=dest, tag=tag)
 
+    @planned(messages.recv)
     def recv(
         self,
         source: int | Wildcard | None,
@@ -146,8 +138,8 @@ class ArrayMethods:
 
         An ``out`` that does not fit consumes the message, and raises on this rank alone.
         """
-        return self._submit(messages.recv, source=source, tag=tag, out=out, timeout=timeout)
 
+    @planned(messages.sendrecv)
     def sendrecv(
         self,
         x: Any,
@@ -158,20 +150,20 @@ class ArrayMethods:
         out: Any = None,
     ) -> Any:
         """Sends and receives at once, so it cannot deadlock. A peer of None skips its half."""
-        return self._submit(messages.sendrecv, x=x, dest=dest, source=source, tag=tag, out=out)
 
+    @planned(rooted.distribute)
     def distribute(self, x: Any, layout: Layout, *, root: int = 0, out: Any = None) -> Any:
         """This rank's block of the root's whole array. The other ranks may pass None."""
-        return self._submit(from_root.distribute, x=x, layout=layout, root=root, out=out)
 
+    @planned(blocks.assemble)
     def assemble(self, x: Any, layout: Layout, *, root: int | None = None, out: Any = None) -> Any:
         """The whole array from the ranks' blocks: on all, or on ``root`` and None elsewhere."""
-        return self._submit(blocks.assemble, x=x, layout=layout, root=root, out=out)
 
+    @planned(blocks.redistribute)
     def redistribute(self, x: Any, src: Layout, dst: Layout, *, out: Any = None) -> Any:
         """This rank's block in ``dst``, given its block in ``src``."""
-        return self._submit(blocks.redistribute, x=x, src=src, dst=dst, out=out)
 
+    @planned(blocks.exchange_halo)
     def exchange_halo(
         self,
         x: Any,
@@ -183,6 +175,75 @@ class ArrayMethods:
 
         Corners are filled too. Cells outside a boundary that is not periodic are left alone.
         """
-        return self._submit(
-            blocks.exchange_halo, x=x, layout=layout, width=width, periodic=periodic
-        )
+
+
+class Methods(ArrayMethods):
+    """Those, and the calls that only block."""
+
+    @planned(objects.broadcast_object)
+    def broadcast_object(self, obj: Any = None, *, root: int = 0) -> Any:
+        """A copy of the root's object, by pickle."""
+
+    @planned(objects.allgather_object)
+    def allgather_object(self, obj: Any) -> list[Any]:
+        """The ranks' objects, in rank order."""
+
+    @planned(objects.gather_object)
+    def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
+        """The ranks' objects on ``root``, and None elsewhere."""
+
+    @planned(objects.scatter_object)
+    def scatter_object(self, objs: Iterable[Any] | None = None, *, root: int = 0) -> Any:
+        """The root's ``objs[rank]``."""
+
+    @planned(messages.send_object)
+    def send_object(self, obj: Any, dest: int | None, *, tag: int = 0) -> None:
+        """Like ``send``, for any object that can be pickled."""
+
+    @planned(messages.recv_object)
+    def recv_object(
+        self,
+        source: int | Wildcard | None,
+        *,
+        tag: int | Wildcard = 0,
+        timeout: float | None = UNSET,
+    ) -> Any:
+        """Like ``recv``, for what ``send_object`` sent."""
+
+    @planned(rooted.share)
+    def share(self, x: Any = None, *, root: int = 0) -> npt.NDArray[Any]:
+        """The root's array, read-only, in host memory that each node holds once."""
+
+
+class OwnCalls(Methods):
+    """Those, and the calls from which mpicoll makes its others."""
+
+    @planned(messages.probe)
+    def probe(self, source: int | Wildcard | None, tag: int | Wildcard) -> messages.Message | None:
+        """The next message that suits, once it has come."""
+
+    @planned(messages.send_bytes)
+    def send_bytes(self, obj: bytes, dest: int, tag: int) -> Any:
+        """Like ``send_object``, for what needs no pickling."""
+
+    @planned(messages.recv_bytes)
+    def recv_bytes(self, source: int | Wildcard, tag: int) -> Any:
+        """The sender and the bytes."""
+
+    @planned(objects.print)
+    def print(self, values: Iterable[Any], sep: str) -> list[str] | None:
+        """The ranks' lines on rank 0."""
+
+    @planned(objects.allgather_pickles)
+    def allgather_pickles(self, obj: Any) -> list[bytes]:
+        """The ranks' objects, still pickled."""
+
+    @planned(agreements.split)
+    def split(self, color: Any, key: Any, board: tuple[int, int]) -> bytes:
+        """What ``agreements.group_of`` reads."""
+
+    @planned(agreements.guard)
+    def guard(self, depth: int, failed: bool, error: Exception | None) -> bool | None:
+        """Ends a guard. A rank that has failed early meets the collectives that the others still
+        make in the block, which makes each of them raise. It is then told to come again.
+        """

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mpicoll._api.communicator import Communicator
+from mpicoll._api.methods import OwnCalls
 from mpicoll._launch import hooks
 from mpicoll._launch.settings import UNSET, Settings, resolve
 from mpicoll._launch.start import start_mpi
@@ -49,6 +50,6 @@ def init(
     if started if settings.abort_on_error is None else settings.abort_on_error:
         hooks.install()
 
-    from mpicoll._api.join import join
+    from mpicoll._runtime.join import join
 
-    return Communicator(join(mpi_comm, settings, refusal))
+    return Communicator(join(mpi_comm, settings, refusal, OwnCalls))

@@ -1,5 +1,6 @@
 """Turns whatever a caller passes into a NumPy or CuPy array over the same memory."""
 
+import contextlib
 import itertools
 import math
 import sys
@@ -12,6 +13,7 @@ from mpicoll._core import engine
 
 # A numpy.ndarray or a cupy.ndarray. CuPy is optional, so its type cannot be named here.
 Array: TypeAlias = Any
+DType: TypeAlias = np.dtype[Any]
 
 PYTHON_SCALARS = (bool, int, float, complex)
 
@@ -135,6 +137,9 @@ def _address(array: Array) -> int:
 
 
 def _view(x: Any, what: str) -> Array:
+    if type(x) is memoryview:
+        with contextlib.suppress(Exception):  # It is explained below.
+            return np.asarray(x)
     if isinstance(x, np.ndarray):
         if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
             raise TypeError(

@@ -1,9 +1,11 @@
-"""How many cores this process can use without taking them from another rank."""
+"""The cores that this process may use: how many without taking another rank's, and where."""
 
+import contextlib
 import os
 import re
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 # What launchers say about the ranks on this node, for programs that never call init.
 _LOCAL_SIZE_VARIABLES = (
@@ -14,9 +16,17 @@ _LOCAL_SIZE_VARIABLES = (
     "LOCAL_WORLD_SIZE",
     "SLURM_STEP_TASKS_PER_NODE",
 )
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 _local_size = 1
+
+
+class Quota(NamedTuple):
+    """A limit on CPU time, as containers have."""
+
+    cores: float
+    cgroup: int  # The same for the processes that share it.
 
 
 def share_node(local_size: int) -> None:
@@ -37,7 +47,9 @@ def own_cores() -> int:
     except OSError:
         pool = len(allowed)
     ranks = max(_local_size, _launched_here())
-    return max(1, min(len(allowed), min(pool, _quota() or pool) // ranks))
+    if limit := quota():
+        pool = min(pool, int(limit.cores))
+    return max(1, min(len(allowed), pool // ranks))
 
 
 def _launched_here() -> int:
@@ -50,10 +62,28 @@ def _launched_here() -> int:
 
 
 @cache
-def _quota() -> int | None:
-    """A container's limit on CPU time, in whole cores."""
-    try:
-        limit, period = map(int, _CPU_QUOTA.read_text().split())
-    except (OSError, ValueError):
-        return None
-    return max(1, limit // period)
+def quota() -> Quota | None:
+    """The tightest one of this process's cgroups and their ancestors."""
+    found = []
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                found += [_quota_of(_CGROUPS / controllers / each) for each in (own, *own.parents)]
+    return min(filter(None, found), default=None)
+
+
+def numa_domain() -> int:
+    """The one that holds all the cores that this process may run on, or else -1."""
+    links = (link for cpu in os.sched_getaffinity(0) for link in _CPUS.glob(f"cpu{cpu}/node*"))
+    names = {link.name for link in links}
+    return int(names.pop().removeprefix("node")) if len(names) == 1 else -1
+
+
+def _quota_of(cgroup: Path) -> Quota | None:
+    for names in ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"):  # Versions 2 and 1.
+        with contextlib.suppress(OSError, ValueError):
+            limit, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+            return Quota(limit / period, cgroup.stat().st_ino) if limit > 0 else None
+    return None

@@ -20,14 +20,10 @@ def accumulate(
     The vector has one length for all inputs. The element-wise sum of up to 2**31 such vectors
     stands for the exact sum of all their terms. ``call`` is the name that errors give.
     """
-    _check(call, "x", x)
+    check(call, "x", x)
     if y is not None:
-        _check(call, "y", y)
-        if x.shape != y.shape:
-            raise ValueError(
-                f"{call} pairs elements by index, so x and y need one shape on each rank, "
-                f"not {x.shape} and {y.shape}."
-            )
+        check(call, "y", y)
+        check_shapes(call, x, y)
     return exact.accumulate(x, y, conjugate)
 
 
@@ -36,7 +32,15 @@ def rounded(limbs: NDArray[np.int64]) -> float | complex:
     return exact.rounded(limbs)
 
 
-def _check(call: str, name: str, array: NDArray[Any]) -> None:
+def check_shapes(call: str, x: NDArray[Any], y: NDArray[Any] | None = None) -> None:
+    if y is not None and x.shape != y.shape:
+        raise ValueError(
+            f"{call} pairs elements by index, so x and y need one shape on each rank, "
+            f"not {x.shape} and {y.shape}."
+        )
+
+
+def check(call: str, name: str, array: NDArray[Any]) -> None:
     if type(array) is not np.ndarray:
         if not isinstance(array, np.ndarray):
             raise TypeError(f"{call} needs an array as {name}, not {type(array).__name__}.")

@@ -7,7 +7,7 @@ import sysconfig
 from types import FrameType
 from typing import NamedTuple
 
-_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
 
 
@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
 def caller() -> Place:
     """The line that called into mpicoll."""
-    return _place(_outside(sys._getframe(1), _OURS))
+    return _place(_outside(sys._getframe(1), OURS))
 
 
 def of_thread(thread: int) -> str:
@@ -30,9 +30,9 @@ def of_thread(thread: int) -> str:
     frame = sys._current_frames().get(thread)
     if frame is None:
         return "its thread has ended"
-    inner = _outside(frame, _OURS)
-    own = _outside(inner, _OURS + _LIBRARIES)
-    if own is inner or own.f_code.co_filename.startswith(_OURS + _LIBRARIES):
+    inner = _outside(frame, OURS)
+    own = _outside(inner, OURS + _LIBRARIES)
+    if own is inner or own.f_code.co_filename.startswith(OURS + _LIBRARIES):
         return str(_place(inner))
     return f"{_place(own)}, inside {_place(inner)}"
 

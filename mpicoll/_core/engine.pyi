@@ -1,137 +1,219 @@
-from collections.abc import Callable, Mapping, Sequence
-from mmap import mmap
-from typing import Any, TypeAlias
+"""The executor. The sources in ``csrc/bindings/engine`` describe each part."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
-# Its tag, shape, dtype and kind of value, and its data or the MPI tag on which that follows.
-LaneLetter: TypeAlias = tuple[int, tuple[int, ...], np.dtype[Any], int, bytes | int]
+_Spans = Sequence[tuple[int, int, int]]
+_Board = tuple[int, int]
+_Place = tuple[str, int, str]
 
-def kernel(op: str, dtype: np.dtype[Any], /) -> int | None:
-    """The vectorised kernel for a named op on a native dtype, if there is one."""
+# dtypes.cpp and extremes.cpp
 
-def fold(kernel: int, out: Any, sources: Sequence[Any], /) -> None:
-    """Folds contiguous arrays from left to right. ``out`` may be one of them."""
+class Cast: ...
+class Format: ...
+class Reducer: ...
 
-def fold_bytes(kernel: int, bodies: Sequence[bytes], /) -> bytes: ...
-def pack(parts: Sequence[Any], buffer: Any, /) -> None:
-    """Fills a contiguous array with the bytes of the parts, each in C order."""
+def cast(source: str, target: str, table: bytes, /) -> Cast: ...
+def format(
+    digest: int,
+    stored: int,
+    wire: int,
+    swapped: _Spans,
+    fields: _Spans,
+    widen: Cast | None,
+    narrow: Cast | None,
+    /,
+) -> Format: ...
+def reducer(
+    kernel: int, ufunc: np.ufunc, dtype: np.dtype[Any], native: bool, apply: Callable[..., Any], /
+) -> Reducer: ...
+def candidate(largest: bool, x: NDArray[Any], /) -> bytes: ...
+def winner(
+    largest: bool,
+    dtype: np.dtype[Any],
+    as_python: bool,
+    nothing: Callable[[], NoReturn],
+    candidates: memoryview,
+    /,
+) -> tuple[Any, int, int]: ...
+def address(x: NDArray[Any], /) -> int: ...
 
-def unpack(parts: Sequence[Any], buffer: Any, /) -> None: ...
-def segment_bytes(size: int, ring: int, /) -> int:
-    """The shared memory that a ``Node`` of this many ranks needs."""
+# plan.cpp
 
-def set_arena(fd: int, address: int, nbytes: int, /) -> None:
-    """Lets peers map the first bytes of this file, which this process has mapped at ``address``."""
+class Form:
+    def __init__(
+        self,
+        keys: tuple[Hashable, ...] | None,
+        order: Sequence[int],
+        dtypes: Sequence[np.dtype[Any]],
+        kinds: Sequence[int],
+    ) -> None: ...
 
-def address(array: Any, /) -> int: ...
-def are_plain(x: Any, out: Any, /) -> bool:
-    """Whether both are contiguous, native, numeric and alike, and ``out`` is writable or None.
+class Plan:
+    source: Any
+    def __init__(self, *fields: Any) -> None: ...
 
-    They may be the same memory, but may not overlap otherwise.
+class PlanCache:
+    misses: int
+    replans: bool
+    def clear(self) -> None: ...
+
+# runtime.cpp
+
+class SharedFile:
+    def __init__(self, fd: int, /) -> None: ...
+    def mapped_bytes(self) -> int: ...
+
+class Mpi:
+    def __init__(
+        self,
+        functions: Sequence[int],
+        comm: int,
+        byte: int,
+        any_source: int,
+        last_tag: int,
+        source_offset: int,
+        /,
+    ) -> None: ...
+
+class Topology: ...
+
+class Tuning:
+    ring: int
+    direct_handicap: float
+
+class Endpoint:
+    tuning: Tuning
+    networked: bool
+
+class Runtime:
+    def stop(self) -> None: ...
+    def drain(self, endpoint: Endpoint, /) -> bool: ...
+    def expect_group(self, endpoint: Endpoint, /) -> _Board: ...
+    def stop_expecting(self, endpoint: Endpoint, unused: int, /) -> None: ...
+    def declare_heap(self, endpoint: Endpoint, fd: int, start: int, nbytes: int, /) -> None: ...
+    def packets(self, endpoint: Endpoint, rank: int, /) -> tuple[int, int]: ...
+    def unreceived(self, endpoint: Endpoint, /) -> tuple[int, list[tuple[int, int, int]]]: ...
+
+class Context:
+    timeout: float
+    closed: bool
+    busy: bool
+    thread: int
+    def __init__(
+        self,
+        runtime: Runtime,
+        endpoint: Endpoint,
+        topology: Topology,
+        id: int,
+        plans: PlanCache,
+        site: int,
+        trace: Trace | None,
+    ) -> None: ...
+    def open(self, board: _Board, /) -> None: ...
+    def close(self) -> None: ...
+    def counts(self) -> tuple[int, int]: ...
+    def note_progress(self) -> None: ...
+    def started(self) -> list[tuple[Request, str, _Place]]: ...
+
+class Call:
+    """It is valid only during the hook that it was passed to."""
+
+    method: Method
+    arguments: dict[str, Any]
+    source: Any
+    kept: Any
+    refusal: Exception | None
+    timeout: float
+    waiting_since: float
+    watcher: Any
+    place: _Place
+    started: bool
+    nested: bool
+    number: int
+    flags: int
+    callback: int
+    match: tuple[int, int]
+    unprovided: int
+    form: bytes
+    def take_fault(self) -> tuple[int, Any]: ...
+    def shapes(self, operand: int, /) -> list[list[int]]: ...
+    def lengths(self, cut: int, /) -> tuple[int, list[list[int]]]: ...
+    def holdup(self) -> tuple[str, int, list[int], bool, int]: ...
+
+def runtime(
+    threaded: bool, adapt: Callable[[Any], Any], decode: Callable[[bytes], Form], /
+) -> Runtime: ...
+def endpoint(
+    rank: int, seats: Sequence[int], file: SharedFile | None, mpi: Mpi | None, oversubscribed: bool
+) -> Endpoint: ...
+def topology(
+    rank: int,
+    members: Sequence[int],
+    local: Sequence[int],
+    steps: Sequence[tuple[int, bool, int]],
+    /,
+) -> Topology: ...
+def tray_bytes(ranks: int, /) -> int: ...
+def bytes_read_directly() -> int: ...
+def use_huge_pages(use: bool, /) -> None: ...
+
+# methods.cpp
+
+class Caller:
+    """``starts``: its calls give handles. ``nested``: they belong to a callback.
+
+    ``quiet``: they are mpicoll's own, and so for any thread, not traced, and without a deadline.
     """
 
-def give_way() -> None:
-    """``sched_yield`` without the GIL."""
+    def __init__(
+        self,
+        state: Any,
+        context: Context,
+        starts: bool = False,
+        nested: bool = False,
+        quiet: bool = False,
+    ) -> None: ...
 
-def read_letter(message: bytes, /) -> LaneLetter:
-    """Of an MPI message that the lane has sent."""
+class Method:
+    planner: Callable[..., None]
+    def __call__(self, caller: Caller, /, *arguments: Any, **options: Any) -> Any: ...
 
-class Node:
-    def __new__(
-        cls,
-        memory: mmap,
-        rank: int,
-        size: int,
-        ring: int,
-        group: int,
-        crowded: bool,
-        direct_handicap: float,
-        /,
-    ) -> Node: ...
-    def post(self, dest: int, tag: int, data: bytes, /) -> bool:
-        """Sends a letter of at most 4 KiB, unless the ring is too full."""
+def method(
+    declared: Callable[..., Any],
+    name: str,
+    positional: int,
+    names: list[str],
+    defaults: dict[str, Any],
+    roles: Sequence[int],
+    collective: bool,
+    exact_shapes: bool,
+    /,
+) -> Method: ...
 
-    def collect(self) -> list[tuple[int, int, bytes | LaneLetter]]:
-        """Each new letter's source, tag and content."""
+# handles.cpp
 
-    def arrive(self, digest: int, body: bytes, /) -> None: ...
-    def arrived(self, spin: bool, /) -> bool: ...
-    def absent(self) -> list[int]:
-        """The ranks that this one is polling in vain."""
+class Request:
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> Any: ...
 
-    def bodies(self) -> list[Any] | None:
-        """None if digests differ. A body too long for its slot is replaced by its length."""
+def wait_all(handles: Iterable[Any], /) -> list[Any] | None: ...
+def wait_any(handles: Sequence[Any], limit: float, priority: bool, /) -> int: ...
+def cancel(handle: Request, by_force: bool, /) -> bool: ...
 
-    # These four plan a job. The caller keeps the arrays alive until `advance` has finished it.
-    def move(self, sends: Mapping[int, Any], recvs: Mapping[int, Any], cast: bool, /) -> None:
-        """With ``cast``, this rank's sends to itself go to all, and receives come from casts."""
+# trace.cpp and gil.cpp
 
-    def reduce(self, kernel: int, x: Any, out: Any, root: int, /) -> None:
-        """A root of -1 means all ranks."""
+class Trace:
+    def __init__(
+        self, site: Callable[[str, str, int], int], full: Callable[[], None], most: int, /
+    ) -> None: ...
+    def add(self, group: int, number: int, nbytes: int, *times_and_site: float) -> None: ...
+    def take(self) -> bytes: ...
 
-    def reduce_scatter(self, kernel: int, pieces: Sequence[Any], out: Any, /) -> None: ...
-    def scan(self, kernel: int, x: Any, out: Any, exclusive: bool, /) -> None: ...
-    def advance(self) -> int:
-        """0 if the job is finished, 1 if it has advanced, and 2 if it is stuck."""
-
-    def read_directly(self) -> int:
-        """How many bytes the kernel has read for this rank from its peers' memory."""
-
-class Lane:
-    """``wait(awaiting)`` sees out a wait that lasts; ``fail(error)`` hears of a broken call.
-
-    Messages stay off the lane unless the lists ``started`` and ``unclaimed`` are empty.
-    """
-
-    def __new__(
-        cls,
-        node: Node,
-        wait: Callable[[int], None],
-        fail: Callable[[BaseException], None],
-        started: list[Any],
-        unclaimed: list[Any],
-        /,
-    ) -> Lane: ...
-    @property
-    def completed(self) -> int: ...
-    @property
-    def serving(self) -> str | None:
-        """The name of the call that is on the lane."""
-
-    def connect(self, *network: Any) -> None:
-        """Lets calls reach other nodes. See ``_transport/lane.py``."""
-
-    def poll(self, spin: bool, /) -> bool:
-        """Whether what the lane awaits of other nodes has happened."""
-
-    def correspondents(self) -> list[int]:
-        """The ranks with which a message is still on its way."""
-
-    def hold(self) -> bool:
-        """Keeps new calls off the lane until ``release``, and tells whether one is on it."""
-
-    def release(self) -> None: ...
-
-class Route:
-    """An exchange between views of ``x`` and of ``out``. It keeps none of them alive."""
-
-    def __new__(
-        cls,
-        lane: Lane,
-        digest: int,
-        x: Any,
-        out: Any,
-        sends: Mapping[int, Any],
-        recvs: Mapping[int, Any],
-        /,
-    ) -> Route: ...
-
-class Shortcut:
-    """Tries the lane, then ``method``; without one it then gives None.
-
-    redistribute and exchange_halo take (route, x, out), and the exact sums take their limbs.
-    """
-
-    def __new__(cls, lane: Lane, name: str, method: Callable[..., Any] | None, /) -> Shortcut: ...
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+def pass_over(prefixes: tuple[str, ...], /) -> None: ...
+def take_priority() -> None: ...
+def drop_priority() -> None: ...
+def give_way() -> None: ...

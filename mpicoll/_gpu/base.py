@@ -3,12 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
-from mpicoll._base.arrays import Array, cupy
+from mpicoll._base.arrays import Array, cupy, same_elements
 from mpicoll._gpu import parcels, streams
 from mpicoll._gpu.parcels import Stage
-from mpicoll._transport.base import Parts, Transport
-from mpicoll._transport.fold import Fold
-from mpicoll._transport.steps import Steps
+from mpicoll._gpu.transport import Host, Parts, Transport
+from mpicoll._plan.ops import Reduction
 from mpicoll.strided._gpu import copy_bytes, copy_disjoint
 
 
@@ -17,24 +16,24 @@ class DeviceTransport(Transport):
 
     parcel_bytes: int
 
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, host: Host) -> None:
+        self.host, self.rank, self.size = host, host.rank, host.size
         self.device: int = cupy().cuda.runtime.getDevice()
 
     @abstractmethod
-    def move(self, stages: Iterator[Stage]) -> Steps[None]:
+    def move(self, stages: Iterator[Stage]) -> None:
         """Carries out the stages. Copies into the arriving views may be left on the stream."""
 
-    def exchange(self, sends: Parts, recvs: Parts, parcel_bytes: int = 0) -> Steps[None]:
+    def exchange(self, sends: Parts, recvs: Parts, parcel_bytes: int = 0) -> None:
         copy_own(sends, recvs, self.rank)
         most = parcel_bytes or self.parcel_bytes
-        yield from self.move(parcels.stages(sends, recvs, self.rank, most))
-        yield from self.settled((sends, recvs))
+        self.move(parcels.stages(sends, recvs, self.rank, most))
+        self.settled((sends, recvs))
         streams.release()
 
-    def settled(self, buffers: object) -> Steps[None]:
+    def settled(self, buffers: object) -> None:
         """Waits for the work queued so far on the current stream."""
-        return streams.until(streams.mark(), buffers, [self.rank])
+        streams.until(self.host, streams.mark(), buffers, [self.rank])
 
 
 class Alone(Transport):
@@ -46,19 +45,18 @@ class Alone(Transport):
     def __init__(self) -> None:
         self.device: int = cupy().cuda.runtime.getDevice()
 
-    def exchange(self, sends: Parts, recvs: Parts) -> Steps[None]:
+    def exchange(self, sends: Parts, recvs: Parts) -> None:
         copy_own(sends, recvs, 0)
-        yield from ()
 
-    def reduce(self, fold: Fold, x: Array, out: Array | None, root: int | None) -> Steps[None]:
+    def reduce(self, how: Reduction, x: Array, out: Array | None, root: int | None) -> None:
         if out is not None and out.data.ptr != x.data.ptr:
             copy_bytes(out.data.ptr, x.data.ptr, x.nbytes)
-        yield from ()
 
-    def reduce_scatter(self, fold: Fold, pieces: Sequence[Array], out: Array) -> Steps[None]:
-        return self.reduce(fold, pieces[0], out, None)
+    def reduce_scatter(self, how: Reduction, pieces: Sequence[Array], out: Array) -> None:
+        self.reduce(how, pieces[0], out, None)
 
 
 def copy_own(sends: Parts, recvs: Parts, rank: int) -> None:
     if rank in sends:
-        copy_disjoint(list(zip(recvs[rank], sends[rank], strict=True)))
+        pairs = zip(recvs[rank], sends[rank], strict=True)
+        copy_disjoint([pair for pair in pairs if not same_elements(*pair)])

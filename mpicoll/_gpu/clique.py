@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from mpicoll._base.arrays import Array, as_array, cupy, on_device
+from mpicoll._base.devices import using
 from mpicoll._gpu import devices, encodings, library, streams
 from mpicoll.errors import NcclError
 
@@ -92,7 +93,7 @@ def _launch(ranks: Sequence[Rank]) -> None:
         _abort([rank.comm for rank in ranks])
         raise
     for rank in ranks:
-        with streams.using(rank.x.data.device_id, rank.stream):
+        with using(rank.x.data.device_id, rank.stream):
             if rank.finish:
                 rank.finish()
             streams.outlive((rank.x, rank.out), rank.stream)
@@ -176,7 +177,7 @@ class Call:
         count = self.count // self.size if name == "reduceScatter" else self.count
         with self.launching(given_streams, given_comms) as ranks:
             for rank in ranks:
-                with streams.using(rank.x.data.device_id, rank.stream):
+                with using(rank.x.data.device_id, rank.stream):
                     x, out, rank.finish = encoding.wrap(rank.x, rank.out)
                 rank.scratch += (x, out)
                 how, result = encoding.reduction, 0 if out is None else out.data.ptr

@@ -7,7 +7,7 @@ fall back or raise together.
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from mpicoll._base import rank_sets
 from mpicoll._base.arrays import cupy
@@ -16,11 +16,8 @@ from mpicoll._gpu.base import Alone
 from mpicoll._gpu.ipc import Ipc
 from mpicoll._gpu.nccl import Nccl
 from mpicoll._gpu.staged import Staged
-from mpicoll._transport.base import HostTransport, Transport
-from mpicoll._transport.steps import Steps
+from mpicoll._gpu.transport import Host, Transport
 from mpicoll.errors import Error, LaunchError, NcclError
-
-Everyone: TypeAlias = Callable[[Any], Steps[list[Any]]]
 
 _log = logging.getLogger("mpicoll")
 _said: set[str] = set()
@@ -36,19 +33,17 @@ class _Place(NamedTuple):
     nccl_host: str | None  # NCCL takes ranks that differ in this for ranks on different nodes.
 
 
-def connect(
-    host: HostTransport, everyone: Everyone, choice: str, nodes: Sequence[int]
-) -> Steps[Transport]:
-    """The transport for the current device. ``nodes`` gives each rank's node."""
+def connect(host: Host, choice: str) -> Transport:
+    """The transport for the current device."""
     if host.size == 1:
         return Alone()
 
     def place() -> _Place:
         gpu = devices.identity(cupy().cuda.runtime.getDevice())
-        return _Place(nodes[host.rank], gpu, os.environ.get("NCCL_HOSTID"))
+        return _Place(host.turn.nodes.node, gpu, os.environ.get("NCCL_HOSTID"))
 
     try:
-        places: list[_Place] = yield from _on_all(everyone, place)
+        places: list[_Place] = _on_all(host, place)
     except _Unfit as why:
         raise LaunchError(f"the ranks cannot all use a GPU. {why}") from None
 
@@ -58,7 +53,7 @@ def connect(
         if name == "host":
             return Staged(host)
         try:
-            transport = yield from (_nccl if name == "nccl" else _ipc)(host, everyone, places)
+            transport = (_nccl if name == "nccl" else _ipc)(host, places)
         except _Unfit as why:
             reasons.append(f"{'NCCL' if name == 'nccl' else 'CUDA IPC'} cannot serve. {why}")
         else:
@@ -72,7 +67,7 @@ def connect(
     return Staged(host)
 
 
-def _nccl(host: Transport, everyone: Everyone, places: Sequence[_Place]) -> Steps[Transport]:
+def _nccl(host: Host, places: Sequence[_Place]) -> Transport:
     sharing = _sharing([((p.node, p.nccl_host), p.gpu) for p in places])
     transport = None
 
@@ -80,49 +75,49 @@ def _nccl(host: Transport, everyone: Everyone, places: Sequence[_Place]) -> Step
         nonlocal transport
         if sharing and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             raise NcclError(sharing)
-        nccl, transport = library.load(), Nccl(host.rank, host.size)
+        nccl, transport = library.load(), Nccl(host)
         with library.failures("making its unique id"):
             return None if host.rank else nccl.get_unique_id()
 
-    unique_id, *_ = yield from _on_all(everyone, prepare)
+    unique_id, *_ = _on_all(host, prepare)
     assert transport is not None
     try:
         problem = None
         try:
-            yield from transport.open(unique_id)
+            transport.open(unique_id)
         except Exception as error:
-            problem = _text(error)
-        yield from _verdict(everyone, problem)
+            problem = _text(error)  # If the wait itself has failed, so does the next step.
+        _verdict(host, problem)
     except BaseException:
         transport.close(failed=True)
         raise
     return transport
 
 
-def _ipc(host: Transport, everyone: Everyone, places: Sequence[_Place]) -> Steps[Transport]:
+def _ipc(host: Host, places: Sequence[_Place]) -> Transport:
     if (count := len({place.node for place in places})) > 1:
         raise _Unfit(f"The ranks are on {count} nodes.")
     transport = Ipc(host)
     try:
-        handles = yield from _on_all(everyone, transport.export)
-        yield from _on_all(everyone, lambda: transport.open(handles))
+        handles = _on_all(host, transport.export)
+        _on_all(host, lambda: transport.open(handles))
     except _Unfit:
         transport.close(failed=False)
         raise
     return transport
 
 
-def _on_all(everyone: Everyone, step: Callable[[], object]) -> Steps[list[Any]]:
+def _on_all(host: Host, step: Callable[[], object]) -> list[Any]:
     """Every rank's result of the step."""
     try:
         value, problem = step(), None
     except Exception as error:
         value, problem = None, _text(error)
-    return (yield from _verdict(everyone, problem, value))
+    return _verdict(host, problem, value)
 
 
-def _verdict(everyone: Everyone, problem: str | None, value: object = None) -> Steps[list[Any]]:
-    problems, values = zip(*(yield from everyone((problem, value))), strict=True)
+def _verdict(host: Host, problem: str | None, value: object = None) -> list[Any]:
+    problems, values = zip(*host.turn.everyone((problem, value)), strict=True)
     if failed := rank_sets.group((rank, text) for rank, text in enumerate(problems) if text):
         raise _Unfit("\n".join(f"On {rank_sets.spell(r)}: {text}" for text, r in failed.items()))
     return list(values)

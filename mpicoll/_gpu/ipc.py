@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 
 from mpicoll._base.arrays import Array, cupy
-from mpicoll._gpu import streams
+from mpicoll._base.devices import using
 from mpicoll._gpu.base import DeviceTransport
 from mpicoll._gpu.parcels import ALIGNMENT, Stage, aligned
-from mpicoll._transport.base import Transport
-from mpicoll._transport.fold import Fold
-from mpicoll._transport.steps import Steps
+from mpicoll._gpu.transport import Host, combine
+from mpicoll._plan.ops import Reduction
 from mpicoll.strided._gpu import copy_bytes, copy_disjoint
 
 OUTBOX_BYTES = 64 << 20
@@ -32,9 +31,8 @@ _idle: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
 class Ipc(DeviceTransport):
     name = "ipc"
 
-    def __init__(self, host: Transport) -> None:
-        super().__init__(host.rank, host.size)
-        self._host = host
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
         self._others = [peer for peer in range(self.size) if peer != self.rank]
         self.segment = OUTBOX_BYTES
         self.parcel_bytes = OUTBOX_BYTES // len(self._others) // ALIGNMENT * ALIGNMENT
@@ -58,7 +56,7 @@ class Ipc(DeviceTransport):
         if failed:
             return  # A kernel here or on a peer may still be using any of the outboxes.
         cuda = cupy().cuda
-        with streams.using(self.device, cuda.Stream.null):
+        with using(self.device, cuda.Stream.null):
             for peer, box in self._boxes.items():
                 if peer == self.rank:
                     _idle[self.device, self.segment].append(box.ptr)
@@ -67,35 +65,34 @@ class Ipc(DeviceTransport):
                         cuda.runtime.ipcCloseMemHandle(box.ptr)
         self._boxes.clear()
 
-    def move(self, stages: Iterator[Stage]) -> Steps[None]:
+    def move(self, stages: Iterator[Stage]) -> None:
         outbox = self._boxes[self.rank]
         for stage in stages:
             starts = itertools.accumulate((aligned(p.nbytes) for p in stage.leaving), initial=0)
             at = dict(zip(stage.leaving, starts, strict=False))
             if at:
                 copy_disjoint([pair for p in at for pair in p.packing(outbox + at[p])])
-                yield from self.settled(stage)
-            told = yield from self._tell({r: at[p] for r, p in stage.sends.items()}, stage.recvs)
+                self.settled(stage)
+            told = self._tell({r: at[p] for r, p in stage.sends.items()}, stage.recvs)
             if told:
                 sources = [(stage.recvs[r], self._boxes[r] + start) for r, start in told.items()]
                 copy_disjoint([pair for p, memory in sources for pair in p.unpacking(memory)])
-                yield from self.settled(stage)
-            yield from self._tell(dict.fromkeys(stage.recvs, 0), stage.sends)
+                self.settled(stage)
+            self._tell(dict.fromkeys(stage.recvs, 0), stage.sends)
 
-    def broadcast(self, parts: Sequence[Array], root: int) -> Steps[None]:
+    def broadcast(self, parts: Sequence[Array], root: int) -> None:
         if self.rank == root:
-            return self.exchange(dict.fromkeys(self._others, parts), {}, self.segment)
-        return self.exchange({}, {root: parts}, self.segment)
+            self.exchange(dict.fromkeys(self._others, parts), {}, self.segment)
+        else:
+            self.exchange({}, {root: parts}, self.segment)
 
-    def allgather(
-        self, mine: Sequence[Array] | None, into: Sequence[Sequence[Array]]
-    ) -> Steps[None]:
+    def allgather(self, mine: Sequence[Array] | None, into: Sequence[Sequence[Array]]) -> None:
         peers = self._others if mine is None else range(self.size)
         sends = dict.fromkeys(peers, into[self.rank] if mine is None else mine)
-        return self.exchange(sends, {peer: into[peer] for peer in peers}, self.segment)
+        self.exchange(sends, {peer: into[peer] for peer in peers}, self.segment)
 
-    def reduce(self, fold: Fold, x: Array, out: Array | None, root: int | None) -> Steps[None]:
-        """Each rank folds its slice of all the outboxes into its own; then slices are collected."""
+    def reduce(self, how: Reduction, x: Array, out: Array | None, root: int | None) -> None:
+        """Each rank reduces its slice of all the outboxes into its own, and then collects."""
         most = self.segment // x.itemsize
         for start in range(0, len(x), most):
             part = x[start : start + most]
@@ -103,28 +100,28 @@ class Ipc(DeviceTransport):
             width = aligned(-(-len(part) // self.size))
             slices = [slice(r * width, (r + 1) * width) for r in range(self.size)]
             copy_bytes(self._boxes[self.rank].ptr, part.data.ptr, part.nbytes)
-            yield from self._barrier(x)
+            self._barrier(x)
             sources = [box[slices[self.rank]] for box in boxes]
-            fold(sources[self.rank], sources)
-            yield from self._barrier(x)
+            combine(how, sources[self.rank], sources)
+            self._barrier(x)
             if out is not None:
                 total = out[start : start + most]
                 copy_disjoint([(total[s], box[s]) for s, box in zip(slices, boxes, strict=True)])
-            yield from self._barrier(out)
+            self._barrier(out)
 
     def _adopt(self, rank: int, address: int) -> None:
         cuda = cupy().cuda
         memory = cuda.UnownedMemory(address, self.segment, None, self.device)
         self._boxes[rank] = cuda.MemoryPointer(memory, 0)
 
-    def _tell(self, numbers: Mapping[int, int], sources: Iterable[int]) -> Steps[dict[int, int]]:
+    def _tell(self, numbers: Mapping[int, int], sources: Iterable[int]) -> dict[int, int]:
         """Sends a number to some peers, and gives the numbers that others send."""
         heard = {peer: [np.empty(1, np.int64)] for peer in sources}
         said = {peer: [np.array([number], np.int64)] for peer, number in numbers.items()}
-        yield from self._host.exchange(said, heard)
+        self.host.exchange(said, heard)
         return {peer: int(number[0]) for peer, (number,) in heard.items()}
 
-    def _barrier(self, buffers: object) -> Steps[None]:
+    def _barrier(self, buffers: object) -> None:
         """Waits until every rank's stream has done the work queued so far."""
-        yield from self.settled(buffers)
-        yield from self._tell(dict.fromkeys(self._others, 0), self._others)
+        self.settled(buffers)
+        self._tell(dict.fromkeys(self._others, 0), self._others)

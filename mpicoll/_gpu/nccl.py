@@ -16,8 +16,8 @@ from mpicoll._gpu import library, parcels, streams
 from mpicoll._gpu.base import DeviceTransport
 from mpicoll._gpu.library import BYTE
 from mpicoll._gpu.parcels import Parcel, Stage
-from mpicoll._transport.fold import Fold
-from mpicoll._transport.steps import Steps, Waiting
+from mpicoll._gpu.transport import Host
+from mpicoll._plan.ops import Reduction
 from mpicoll.strided._gpu import copy_disjoint
 
 _STAGE_BYTES = 512 << 20  # To all peers together; it bounds the scratch memory for strided parts.
@@ -31,8 +31,9 @@ class Nccl(DeviceTransport):
     name = "nccl"
     segment = 256 << 20
 
-    def __init__(self, rank: int, size: int) -> None:
-        super().__init__(rank, size)
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        rank, size = host.rank, host.size
         self.parcel_bytes = min(max(_STAGE_BYTES // size, _SMALLEST_PARCEL), _LARGEST_PARCEL)
         self._others = [peer for peer in range(size) if peer != rank]
         self._stream = cupy().cuda.Stream(non_blocking=True)
@@ -41,12 +42,12 @@ class Nccl(DeviceTransport):
         self._seen: set[Hashable] = set()
         self._helper = _Helper(self.device)
 
-    def open(self, unique_id: object) -> Steps[None]:
+    def open(self, unique_id: object) -> None:
         def join() -> None:
             with library.failures("joining the communicator"):
                 self._comm = library.load().NcclCommunicator(self.size, unique_id, self.rank)
 
-        return self._aside(join, self._others)
+        self._aside(join, self._others)
 
     def close(self, failed: bool) -> None:
         def free() -> None:
@@ -58,21 +59,19 @@ class Nccl(DeviceTransport):
         # for the node's other ranks, which may close much later. Both then end in the background.
         self._helper.finish(free, _CLOSING_SECONDS)
 
-    def move(self, stages: Iterator[Stage]) -> Steps[None]:
+    def move(self, stages: Iterator[Stage]) -> None:
         for stage in stages:
-            yield from self._move(stage)
+            self._move(stage)
 
-    def broadcast(self, parts: Sequence[Array], root: int) -> Steps[None]:
+    def broadcast(self, parts: Sequence[Array], root: int) -> None:
         for parcel in parcels.cut(parts, _LARGEST_PARCEL):
-            yield from self._broadcast(parcel, root)
+            self._broadcast(parcel, root)
 
-    def allgather(
-        self, mine: Sequence[Array] | None, into: Sequence[Sequence[Array]]
-    ) -> Steps[None]:
+    def allgather(self, mine: Sequence[Array] | None, into: Sequence[Sequence[Array]]) -> None:
         """Equal contributions take NCCL's ring, and the others an exchange."""
         cuts = [parcels.cut(parts, _LARGEST_ALLGATHER // self.size) for parts in into]
         if any(len(cut) != 1 or cut[0].nbytes != cuts[0][0].nbytes for cut in cuts):
-            yield from super().allgather(mine, into)
+            super().allgather(mine, into)
             return
         slots = [parcel for (parcel,) in cuts]
         nbytes, memory = slots[0].nbytes, slots[0].in_place()
@@ -89,22 +88,22 @@ class Nccl(DeviceTransport):
                 unpacking += slot.unpacking(memory + rank * nbytes)
         copy_disjoint(packing)
         arguments = sent.ptr, memory.ptr, nbytes, BYTE
-        yield from self._collective("allGather", nbytes, arguments, (sent, memory))
+        self._collective("allGather", nbytes, arguments, (sent, memory))
         copy_disjoint(unpacking)
 
-    def reduce(self, fold: Fold, x: Array, out: Array | None, root: int | None) -> Steps[None]:
-        how = library.reduction(fold.name, x.dtype)
-        if how is None:
-            yield from super().reduce(fold, x, out, root)
+    def reduce(self, how: Reduction, x: Array, out: Array | None, root: int | None) -> None:
+        own = library.reduction(how.name, x.dtype)
+        if own is None:
+            super().reduce(how, x, out, root)
         elif len(x):
             result = 0 if out is None else out.data.ptr
-            arguments = x.data.ptr, result, len(x) * how.per_item, how.type, how.op
+            arguments = x.data.ptr, result, len(x) * own.per_item, own.type, own.op
             if root is None:
-                yield from self._collective("allReduce", x.nbytes, arguments, (x, out))
+                self._collective("allReduce", x.nbytes, arguments, (x, out))
             else:
-                yield from self._collective("reduce", x.nbytes, (*arguments, root), (x, out))
+                self._collective("reduce", x.nbytes, (*arguments, root), (x, out))
 
-    def _move(self, stage: Stage) -> Steps[None]:
+    def _move(self, stage: Stage) -> None:
         packing: list[tuple[Array, Array]] = []
         unpacking: list[tuple[Array, Array]] = []
         sent = {parcel: parcel.contiguous(packing, leaving=True) for parcel in stage.leaving}
@@ -119,32 +118,32 @@ class Nccl(DeviceTransport):
                     self._comm.recv(into[peer].ptr, parcel.nbytes, BYTE, peer, stream)
 
         links = {("to", peer) for peer in stage.sends} | {("from", peer) for peer in stage.recvs}
-        yield from self._run(launch, links, stage.peers, (sent, into))
+        self._run(launch, links, stage.peers, (sent, into))
         copy_disjoint(unpacking)
 
-    def _broadcast(self, parcel: Parcel, root: int) -> Steps[None]:
+    def _broadcast(self, parcel: Parcel, root: int) -> None:
         copies: list[tuple[Array, Array]] = []
         memory = parcel.contiguous(copies, leaving=self.rank == root)
         if self.rank == root:
             copy_disjoint(copies)
         arguments = memory.ptr, memory.ptr, parcel.nbytes, BYTE, root
-        yield from self._collective("broadcast", parcel.nbytes, arguments, memory)
+        self._collective("broadcast", parcel.nbytes, arguments, memory)
         if self.rank != root:
             copy_disjoint(copies)
 
     def _collective(
         self, name: str, nbytes: int, arguments: tuple[int, ...], buffers: object
-    ) -> Steps[None]:
+    ) -> None:
         def launch(stream: int) -> None:
             getattr(self._comm, name)(*arguments, stream)
 
         # NCCL picks its algorithm, each with links of its own, by the size, the type and the op.
         links = {(name, nbytes.bit_length(), *arguments[3:])}
-        return self._run(launch, links, self._others, buffers)
+        self._run(launch, links, self._others, buffers)
 
     def _run(
         self, launch: Callable[[int], None], links: set[Any], peers: Sequence[int], buffers: object
-    ) -> Steps[None]:
+    ) -> None:
         """Launches NCCL's kernel behind the current stream, and waits until it has finished."""
         self._stream.wait_event(streams.mark())
         self._in_use = buffers
@@ -152,22 +151,20 @@ class Nccl(DeviceTransport):
             if links <= self._seen:
                 launch(self._stream.ptr)
             else:
-                yield from self._aside(partial(launch, self._stream.ptr), peers)
+                self._aside(partial(launch, self._stream.ptr), peers)
                 self._seen |= links
             done = streams.mark(self._stream)
-            yield from streams.until(done, buffers, peers, self._comm.check_async_error)
+            streams.until(self.host, done, buffers, peers, self._comm.check_async_error)
             self._in_use = None
         except (library.load().NcclError, KeyError) as error:
             failure = library.explained(error, "moving data")
             self.close(failed=True)
             raise failure from None
 
-    def _aside(self, call: Callable[[], object], peers: Sequence[int]) -> Steps[None]:
+    def _aside(self, call: Callable[[], object], peers: Sequence[int]) -> None:
         """Makes a call that sets up links, and so blocks until the peers make it too."""
         pending = self._helper.submit(call)
-        waiting = Waiting(peers, moving=False)
-        while not pending.done():
-            yield waiting
+        self.host.until(pending.done, peers)
         pending.result()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mpicoll._base.arrays import Array, cupy
-from mpicoll._transport.base import Parts, batches
+from mpicoll._gpu.transport import Parts, batches
 
 ALIGNMENT = 16  # Of each view in a parcel, so that the widest loads serve.
 

@@ -9,8 +9,7 @@ from mpicoll._base.arrays import Array, cupy
 from mpicoll._gpu import streams
 from mpicoll._gpu.base import DeviceTransport
 from mpicoll._gpu.parcels import Parcel, Stage
-from mpicoll._transport.base import Transport
-from mpicoll._transport.steps import Steps
+from mpicoll._gpu.transport import Host
 from mpicoll.strided._gpu import copy_bytes, copy_disjoint
 
 _STAGE_BYTES = 32 << 20  # To all peers together.
@@ -32,22 +31,21 @@ class Staged(DeviceTransport):
     name = "host"
     segment = 64 << 20
 
-    def __init__(self, host: Transport) -> None:
-        super().__init__(host.rank, host.size)
-        self._host = host
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
         self.parcel_bytes = min(max(_STAGE_BYTES // host.size, _SMALLEST_PARCEL), _LARGEST_PARCEL)
 
-    def move(self, stages: Iterator[Stage]) -> Steps[None]:
+    def move(self, stages: Iterator[Stage]) -> None:
         fetches = map(_fetch, stages)
         coming, current = next(fetches, None), None
         try:
             while coming:
                 current, coming = coming, next(fetches, None)
                 stage, event, buffers = current
-                yield from streams.until(event, current, [self.rank])
+                streams.until(self.host, event, current, [self.rank])
                 arrived = {peer: [_pinned(parcel.nbytes)] for peer, parcel in stage.recvs.items()}
                 leaving = {peer: [buffers[parcel]] for peer, parcel in stage.sends.items()}
-                yield from self._host.exchange(leaving, arrived)
+                self.host.exchange(leaving, arrived)
                 _deliver(stage, arrived)
         except BaseException:
             streams.hold(streams.mark(), (current, coming))

@@ -1,36 +1,16 @@
 """Waits for a stream without blocking, and keeps arrays alive while a stream uses them."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpicoll._base.arrays import cupy
-from mpicoll._transport.steps import Steps, Waiting
+from mpicoll._gpu.transport import Host
 
 _NOT_READY = 600  # cudaErrorNotReady
 
 _held: list[tuple[Any, object]] = []
 _lock = threading.Lock()
-
-
-@contextlib.contextmanager
-def using(device: int, stream: Any) -> Iterator[None]:
-    """Makes the device and the stream current. CuPy's own ``with`` blocks would each do harm.
-
-    Leaving a stream's block forgets one that the caller chose with ``use()``. Leaving a device's on
-    one of mpicoll's threads selects device 0, which gives every rank of the node a context there.
-    """
-    cuda = cupy().cuda
-    device_before, stream_before = cuda.runtime.getDevice(), cuda.get_current_stream(device)
-    cuda.runtime.setDevice(device)
-    stream.use()
-    try:
-        yield
-    finally:
-        stream_before.use()
-        if device_before != device and not threading.current_thread().name.startswith("mpicoll-"):
-            cuda.runtime.setDevice(device_before)
 
 
 def mark(stream: Any = None) -> Any:
@@ -50,14 +30,21 @@ def reached(event: Any) -> bool:
 
 
 def until(
-    event: Any, buffers: object, peers: Sequence[int], check: Callable[[], object] = bool
-) -> Steps[None]:
+    host: Host,
+    event: Any,
+    buffers: object,
+    peers: Sequence[int],
+    check: Callable[[], object] = bool,
+) -> None:
     """Polls the event and ``check``. If the wait is given up, ``buffers`` outlive the event."""
-    waiting = Waiting(peers)
-    try:
-        while not reached(event):
+
+    def ready() -> bool:
+        if not (done := reached(event)):
             check()
-            yield waiting
+        return done
+
+    try:
+        host.until(ready, peers)
     except BaseException:
         hold(event, buffers)
         raise

@@ -75,6 +75,18 @@ def limit_ucx_backlog() -> None:
         os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "64M")
 
 
+def avoid_refused_reads() -> None:
+    """Where seccomp refuses ``process_vm_readv``, tells MPI to do without. Call it before MPI_Init.
+
+    The libraries look only at Yama, and otherwise fail in their first long message on a node.
+    """
+    if ctypes.CDLL(None).process_vm_readv(os.getpid(), *[ctypes.c_ulong(0)] * 5) < 0:
+        os.environ.setdefault("MPIR_CVAR_CH4_CMA_ENABLE", "0")
+        os.environ.setdefault("OMPI_MCA_smsc", "^cma")
+        os.environ.setdefault("OMPI_MCA_btl_vader_single_copy_mechanism", "none")
+        os.environ.setdefault("UCX_TLS", "^cma")
+
+
 def _mapped_files() -> list[str]:
     try:
         with open("/proc/self/maps", errors="surrogateescape") as maps:

@@ -63,6 +63,12 @@ def checked_timeout(value: Any, call: str) -> float | None:
     return _seconds(value, f"{call}: timeout")
 
 
+def seconds(timeout: Any, call: str) -> float:
+    """How long to wait: zero only polls, and None has no end."""
+    limit = checked_timeout(timeout, call)
+    return math.inf if limit is None else limit
+
+
 def switch(variable: str) -> bool:
     """A variable that is on or off, and off by default."""
     text = os.environ.get(variable, "").strip() or "0"

@@ -9,7 +9,12 @@ import warnings
 from types import ModuleType
 
 from mpicoll._launch import hooks, launchers
-from mpicoll._launch.library import limit_ucx_backlog, load_mpi, unlink_mpi_memory
+from mpicoll._launch.library import (
+    avoid_refused_reads,
+    limit_ucx_backlog,
+    load_mpi,
+    unlink_mpi_memory,
+)
 from mpicoll._launch.network import use_interface
 from mpicoll._launch.settings import Settings, switch
 from mpicoll._launch.slurm import short_pmi_values
@@ -87,6 +92,7 @@ def _start(mpi: ModuleType, settings: Settings, independent: bool) -> None:
         launchers.forget_launcher()
 
     limit_ucx_backlog()
+    avoid_refused_reads()
     seconds = settings.init_timeout
     with contextlib.ExitStack() as stack:
         if settings.address is not None:

@@ -1,12 +1,12 @@
 """Handles of calls that have been started and may not have finished."""
 
-import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from mpicoll._launch.settings import checked_timeout
+from mpicoll._core import engine
+from mpicoll._launch.settings import seconds as seconds
 from mpicoll._runtime.pacing import pause
 
 
@@ -27,9 +27,10 @@ class Handle(ABC):
         again.
         """
 
-    def _awaited(self) -> bool:
-        """``done``, asked by a loop that does nothing but wait."""
-        return self.done()
+
+Handle.register(engine.Request)
+
+_SLICE = 1e-4  # Seconds between looks at handles of other kinds.
 
 
 def wait_any(handles: Iterable[Handle], timeout: float | None = None) -> int:
@@ -38,19 +39,26 @@ def wait_any(handles: Iterable[Handle], timeout: float | None = None) -> int:
     if not handles:
         raise ValueError("wait_any: handles is empty, so none can finish")
     limit = seconds(timeout, "wait_any")
+    places = [index for index, handle in enumerate(handles) if isinstance(handle, engine.Request)]
+    requests, mixed = [handles[index] for index in places], len(places) < len(handles)
     began = time.monotonic()
     while True:
-        for index, handle in enumerate(handles):
-            if handle._awaited():
-                return index
+        if mixed and (done := next((i for i, h in enumerate(handles) if h.done()), -1)) >= 0:
+            return done
         waited = time.monotonic() - began
-        if waited >= limit:
+        left = max(limit - waited, 0)
+        if not requests:
+            pause(waited)
+        elif (done := engine.wait_any(requests, min(left, _SLICE) if mixed else left, False)) >= 0:
+            return places[done]
+        if time.monotonic() - began >= limit:
             raise TimeoutError(f"wait_any: none of {len(handles)} calls finished in {limit:g} s")
-        pause(waited)
 
 
 def wait_all(handles: Iterable[Handle], timeout: float | None = None) -> list[Any]:
     """Every handle's result. If some fail, the first error is raised once all are done."""
+    if timeout is None and (found := engine.wait_all(handles)) is not None:
+        return found
     handles = _checked(handles, "wait_all")
     deadline = time.monotonic() + seconds(timeout, "wait_all")
     results, errors = [], []
@@ -65,12 +73,6 @@ def wait_all(handles: Iterable[Handle], timeout: float | None = None) -> list[An
     if errors:
         raise errors[0]
     return results
-
-
-def seconds(timeout: Any, call: str) -> float:
-    """How long to wait: zero only polls, and None has no end."""
-    limit = checked_timeout(timeout, call)
-    return math.inf if limit is None else limit
 
 
 def _checked(handles: Iterable[Handle], call: str) -> list[Handle]:

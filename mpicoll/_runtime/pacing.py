@@ -1,8 +1,6 @@
-"""How a thread passes the time between two polls, and how it gets the GIL back."""
+"""How a thread passes the time between two polls of something that cannot wake it."""
 
 import contextlib
-import sys
-import threading
 import time
 from collections.abc import Iterator
 
@@ -26,26 +24,11 @@ def pause(idle: float, moving: bool = False) -> None:
         time.sleep(min(idle / 16, _LONGEST_NAP))
 
 
-_PROMPT_INTERVAL = 2.5e-4  # Seconds. Python's own is 5 ms.
-_interval_lock = threading.RLock()
-_usual_intervals: list[float] = []  # One for each `prompt` block that is running.
-
-
 @contextlib.contextmanager
-def prompt() -> Iterator[None]:
-    """Shortens Python's switch interval, for a thread that answers peers while the user computes.
-
-    mpi4py gives up the GIL in every call. Python demands it back only after a whole interval in
-    which its holder never let go, so a loop that does let go, but only for an instant, can keep it
-    for seconds.
-    """
-    with _interval_lock:
-        _usual_intervals.append(usual := sys.getswitchinterval())
-        sys.setswitchinterval(min(usual, _PROMPT_INTERVAL))
+def priority() -> Iterator[None]:
+    """For a thread of mpicoll's that answers peers: the main thread lets it have the GIL."""
+    engine.take_priority()
     try:
         yield
     finally:
-        with _interval_lock:
-            usual = _usual_intervals.pop()
-            if not _usual_intervals and sys.getswitchinterval() <= _PROMPT_INTERVAL:
-                sys.setswitchinterval(usual)
+        engine.drop_priority()

@@ -6,7 +6,6 @@ checksum. Sites are numbered in the order of their appearance in the file. A ran
 may leave half a batch at the end.
 """
 
-import struct
 import zlib
 
 import numpy as np
@@ -26,7 +25,6 @@ RECORD = np.dtype(
         ("site", "<u4"),
     ]
 )
-pack_record = struct.Struct("<QqqdddI").pack
 checksum = zlib.crc32
 
 

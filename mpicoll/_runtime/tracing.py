@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+from mpicoll._core import engine
 from mpicoll._runtime import trace_format
 from mpicoll.errors import LaunchError
 
@@ -39,17 +40,17 @@ def recorder(world_rank: int, world_size: int) -> "Recorder | None":
 
 
 class Recorder:
-    """Appends records to one rank's file, in batches. Any thread may call it."""
+    """Appends the executor's records to one rank's file, in batches. Any thread may call it."""
 
     def __init__(self, folder: Path, rank: int, size: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._path = folder / trace_format.file_name(rank)
         self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         self._pid = os.getpid()
-        self._lock = threading.RLock()  # a signal handler may make a call inside `record`
+        self._lock = threading.RLock()  # a signal handler may make a call inside `flush`
         self._sites: dict[tuple[str, str, int], int] = {}
         self._new_sites: list[tuple[str, str, int]] = []
-        self._records: list[bytes] = []
+        self.native = engine.Trace(self._site, self.flush, _BATCH)
         self._broken = False
         header = {
             "format": trace_format.NAME,
@@ -65,51 +66,37 @@ class Recorder:
         atexit.register(self.flush)
 
     def record(
-        self,
-        group: int,
-        number: int,
-        call: str,
-        file: str,
-        line: int,
-        nbytes: int,
-        entered: float,
-        met: float,
-        left: float,
+        self, group: int, number: int, call: str, file: str, line: int, nbytes: int, *times: float
     ) -> None:
-        """Notes one finished call. ``trace_format.RECORD`` explains the fields."""
-        with self._lock:
-            site = self._sites.get((call, file, line))
-            if site is None:
-                site = self._add_site(call, file, line)
-            self._records.append(
-                trace_format.pack_record(group % 2**64, number, nbytes, entered, met, left, site)
-            )
-            if len(self._records) >= _BATCH:
-                self.flush()
+        """Notes what is no planned call. ``trace_format.RECORD`` explains the fields."""
+        self.native.add(group, number, nbytes, *times, self._site(call, file, line))
 
     def flush(self) -> None:
         """Writes what is held. A full disk costs the rest of the trace, not the job."""
         if os.getpid() != self._pid:
             return
         with self._lock:
-            records, self._records = self._records, []
+            data = self.native.take()
             sites, self._new_sites = self._new_sites, []
-            if self._broken or not (records or sites):
+            if self._broken or not (data or sites):
                 return
-            data = b"".join(records)
-            opening = {"sites": sites, "count": len(records), "crc32": trace_format.checksum(data)}
+            count = len(data) // trace_format.RECORD.itemsize
+            opening = {"sites": sites, "count": count, "crc32": trace_format.checksum(data)}
             try:
                 self._write(json.dumps(opening).encode() + b"\n" + data)
             except OSError as error:
                 self._broken = True
                 sys.stderr.write(f"mpicoll: the trace {self._path} ends here: {error.strerror}\n")
 
-    def _add_site(self, call: str, file: str, line: int) -> int:
-        site = (call, file, line) if len(self._sites) < _MOST_SITES else (call, "<other>", 0)
-        if site not in self._sites:
-            self._sites[site] = len(self._sites)
-            self._new_sites.append(site)
-        return self._sites[site]
+    def _site(self, call: str, file: str, line: int) -> int:
+        site = call, file, line
+        with self._lock:
+            if site not in self._sites and len(self._sites) >= _MOST_SITES:
+                site = call, "<other>", 0
+            if site not in self._sites:
+                self._sites[site] = len(self._sites)
+                self._new_sites.append(site)
+            return self._sites[site]
 
     def _write(self, data: bytes) -> None:
         while data:

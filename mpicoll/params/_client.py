@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from mpi4py import MPI
 
 from mpicoll._base import rank_sets
+from mpicoll._core import engine
 from mpicoll._runtime.handles import Handle, seconds
-from mpicoll._transport.recalls import Recalls
 from mpicoll.errors import CommTimeout, Error
 from mpicoll.params import _tuning, _waiting, _wire
 from mpicoll.params._exchanges import Exchange
@@ -21,8 +23,7 @@ from mpicoll.params._transfers import Transfer
 
 if TYPE_CHECKING:
     from mpicoll import Communicator
-
-_FIRST_POLLS = range(_tuning.BARE_POLLS)
+    from mpicoll.params._host import Host
 
 
 class Operation(Handle):
@@ -74,29 +75,28 @@ class Operation(Handle):
 
 
 class Client:
-    """Any thread that waits makes progress for all. One lock guards the links and their MPI calls.
+    """Any thread that waits makes progress for all. One lock guards the links.
 
-    ``step_host`` drives this rank's own host, if it has one, so that a thread that waits need not
-    take turns at the GIL with the one in the background.
+    A thread that waits also drives this rank's own host, if it has one, and so need not take turns
+    at the GIL with the one in the background.
     """
 
     def __init__(
         self,
         comm: Communicator,
-        mpi: MPI.Comm,
+        wire: _wire.Wire,
         hosts: Iterable[int],
         workers: int,
-        step_host: Callable[[], bool] | None,
+        own_host: Host | None,
     ) -> None:
         window = max(1, min(_tuning.WINDOW_BYTES, _tuning.HOST_WINDOW_BYTES // workers))
-        pool = _wire.Pool()
         self._comm = comm
-        self._mpi = mpi
-        self._step_host = step_host
+        self._wire = wire
+        self._host = own_host
         # The one thread that may call MPI, or 0 if any may.
         self._owner = threading.get_ident() if MPI.Query_thread() < MPI.THREAD_SERIALIZED else 0
         self._lock = threading.Lock()
-        self._links = {host: Link(mpi, host, window, pool) for host in hosts}
+        self._links = {host: Link(wire, host, window) for host in hosts}
         self._busy: list[Link] = []
         self._departures = _waiting.Departures(comm)
         self._next_watch = 0.0
@@ -104,7 +104,7 @@ class Client:
         self._overdue: tuple[Operation, int, float] | None = None
         self._has_sent = False
         self._left = False
-        self.attended = False  # whether a thread is waiting
+        self.backlogged = threading.Event()  # Some exchange awaits room in its window.
         self.failure: Exception | None = None
         self.unseen: dict[Exception, None] = {}  # the errors that no wait has raised yet
 
@@ -168,35 +168,27 @@ class Client:
 
     def drive(self, operation: Operation, limit: float) -> bool:
         """Makes progress until the operation is done, and says whether that was in time."""
-        self.attended = True
-        try:
-            if self._step_host is None and not self._owner:
-                for _ in _FIRST_POLLS:
-                    with self._lock:
-                        self._poll()
-                    if not operation.remaining:
-                        return True
-            deadline = monotonic() + limit
-            pace = _waiting.Pace()
-            while True:
-                self.attended = True
-                moved = self.nudge()
-                if not operation.remaining:
-                    return True
-                if monotonic() > deadline:
-                    return False
-                if moved:
-                    pace.misses = 0
-                else:
-                    pace.pause()
-        finally:
-            self.attended = False
+        deadline = monotonic() + limit
+        while True:
+            moved = self.nudge()
+            if not operation.remaining:
+                return True
+            if (now := monotonic()) > deadline:
+                return False
+            if not moved:
+                awaited = self._awaited() + (self._host.awaited() if self._host else [])
+                overdue = self._earliest <= now
+                end = now + _tuning.CATCH_UP_SECONDS if overdue else self._earliest
+                if awaited and operation.remaining:
+                    engine.wait_any(
+                        awaited, min(deadline, end, now + _tuning.WATCH_SECONDS) - now, False
+                    )
 
     def nudge(self) -> bool:
         """Makes what progress it can, minds the deadlines, and says whether anything moved."""
         if self._owner:
             self._check_thread("wait")
-        served = self._step_host is not None and self._step_host()
+        served = self._host is not None and self._host.step()
         with self._lock:
             moved = self._poll()
             now = monotonic()
@@ -206,22 +198,25 @@ class Client:
                 self._check_deadlines(now)
         return moved or served
 
-    def step(self) -> bool:
-        """Makes progress for the background thread, unless another thread is at it."""
-        if not self._busy or not self._lock.acquire(blocking=False):
-            return False
-        try:
-            return self._poll()
-        except Exception:
-            return False  # It is in the handles by now.
-        finally:
-            self._lock.release()
+    def refill(self) -> None:
+        """Sends the exchanges that await room as it comes free, for the background thread."""
+        with contextlib.suppress(Exception):  # It is in the handles by now.
+            while any(link.waiting for link in self._busy) and (awaited := self._awaited()):
+                engine.wait_any(awaited, _tuning.WATCH_SECONDS, True)
+                with self._lock:
+                    self._poll()
+        engine.drop_priority()
+
+    def _awaited(self) -> list[Any]:
+        with self._lock:
+            return [link.posted[0].reply for link in self._busy]
 
     def _tell_all(self, kind: int, call: str, limit: float, note: bytes = b"") -> Operation:
         header = _wire.control(kind, _wire.HAS_SENT * self._has_sent, len(note))
         if kind == _wire.BATCH:
             self._has_sent = False
-        exchanges = [Exchange(host, header, bytearray(1)).carrying(note) for host in self._links]
+        body = np.frombuffer(note, np.uint8)
+        exchanges = [Exchange(host, header).carrying(body) for host in self._links]
         operation = Operation(self, call, None, limit, (exchanges, None, None))
         self._enqueue(operation, exchanges)
         return operation
@@ -231,6 +226,7 @@ class Client:
             self._earliest = operation.deadline
         if not exchanges:
             return operation.conclude()
+        backlogged = False
         try:
             for exchange in exchanges:
                 exchange.operation = operation
@@ -238,10 +234,12 @@ class Client:
                 if not link.posted:
                     self._busy.append(link)
                 link.push(exchange)
+                backlogged = backlogged or bool(link.waiting)
         except BaseException as error:
             self._interrupted(error)
             raise
-        if link.waiting:
+        if backlogged:
+            self.backlogged.set()
             self._poll()  # So that a worker which never waits still moves.
 
     def _poll(self) -> bool:
@@ -281,7 +279,7 @@ class Client:
         """Asks the hosts that owe a reply whether they are waiting for someone themselves."""
         rank = self._comm.rank
         owing = [link.host for link in self._busy if any(e.operation is operation for e in link)]
-        answers = _waiting.ask(self._mpi, owing, self._step_host or bool)
+        answers = _waiting.ask(self._wire, owing, self._host.step if self._host else bool)
         if notice := self._notice():
             return notice
         silent = [host for host in owing if host not in answers]
@@ -298,8 +296,8 @@ class Client:
 
     def _notice(self) -> Error | None:
         """The error of a host that has failed."""
-        message = self._mpi.improbe(tag=_wire.WORKER_NOTICE)
-        return message.recv().error(self._comm.rank) if message else None
+        fault: _wire.Fault | None = self._wire.take(_wire.WORKER_NOTICE)
+        return fault.error(self._comm.rank) if fault else None
 
     def _interrupted(self, cause: BaseException) -> None:
         self._fail(Error(f"the store's messages were interrupted by {cause!r}"), intact=False)
@@ -316,14 +314,11 @@ class Client:
         flags = _wire.GAVE_UP | _wire.HAS_SENT * self._has_sent
         last_words = _wire.control(_wire.CLOSE if intact else _wire.BROKEN, flags)
         told = self._left and intact
-        recalls = Recalls(self._mpi, _wire.RECALL, _wire.LOOSE_ENDS)
-        recalls.owed.update(link.host for link in self._busy if link.holds_back())
         self.failure, self._left, self._busy = error, True, []
         self.unseen[error] = None
         try:
             for link in self._links.values():
-                link.give_up(None if told and not link.waiting else last_words)
-            recalls.send()
+                link.give_up(None if told and not link.waiting else last_words, intact)
         finally:
             for operation in operations:
                 operation.error, operation.then, operation.remaining = error, None, 0

@@ -17,21 +17,17 @@ if TYPE_CHECKING:
 
 
 class Holdings:
-    def __init__(
-        self, shards: Mapping[int, Shard], sync: bool, replies: Replies, pool: _wire.Pool
-    ) -> None:
+    def __init__(self, shards: Mapping[int, Shard], sync: bool, replies: Replies) -> None:
         self._shards = shards
         self._sync = sync
         self._replies = replies
-        self._pool = pool
         self._held: dict[int, dict[int, Sum]] = {}  # by variable, then by worker
 
     def get_rows(self, worker: int, number: int, start: int, stop: int, body: Array) -> None:
         shard, ids = self._shards[number], body.view(np.int64)
-        buffer = self._pool.take(len(ids) * (stop - start) * shard.dtype.itemsize)
-        rows = buffer.view(shard.dtype).reshape(len(ids), -1)
+        rows = np.empty((len(ids), stop - start), shard.dtype)
         kernels.copy(rows, None, shard.table(shard.data, start, stop), ids)
-        self._replies.send_buffer(worker, buffer)
+        self._replies.send(worker, rows)
 
     def update(
         self, worker: int, number: int, start: int, stop: int, rows: int, body: Array

@@ -7,17 +7,19 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from mpi4py import MPI
 
 from mpicoll._base import rank_sets
 from mpicoll._base.arrays import Array
-from mpicoll._transport.recalls import Recalls
+from mpicoll._base.wildcard import ANY
+from mpicoll._core import engine
 from mpicoll.errors import CommTimeout, Error, MismatchError, PeerError
 from mpicoll.params import _tuning, _waiting, _wire
+from mpicoll.params._exchanges import as_bytes
 from mpicoll.params._holdings import Holdings
+from mpicoll.params._placement import Placed
 from mpicoll.params._replies import Replies
 from mpicoll.params._shard import Shard
 from mpicoll.params._wire import GET, HEADER, Fault
@@ -34,7 +36,7 @@ class _Request:
     def __init__(self, header: tuple[int, ...], body: Array) -> None:
         self.header = header
         self.body = body
-        self.arrival: MPI.Request | None = None
+        self.arrival: Any = None
 
 
 class Host:
@@ -43,23 +45,29 @@ class Host:
     def __init__(
         self,
         comm: Communicator,
-        mpi: MPI.Comm,
+        wire: _wire.Wire,
         hosts: Collection[int],
         workers: Collection[int],
+        variables: Mapping[str, Placed],
         shards: Mapping[int, Shard],
         sync: bool,
         save: Callable[[_wire.SaveNote], None],
     ) -> None:
         self._comm = comm
-        self._mpi = mpi
+        self._wire = wire
         self._others = [host for host in hosts if host != comm.rank]
-        self._shards = shards
+        # What a get may ask for, by its header: a shard, a range of it, and the shape of that.
+        self._pieces: dict[bytes, tuple[Any, ...]] = {
+            piece.header: (shards[placed.number], *HEADER.unpack(piece.header)[2:4], shape)
+            for placed in variables.values()
+            for piece in placed.get_pieces
+            if piece.host == comm.rank
+            for shape in [np.broadcast_to(0, placed.shape)[piece.index_].shape]
+        }
         self._save = save
         self._lock = threading.Lock()
-        self._pool = _wire.Pool()
-        self._replies = Replies(mpi, self._pool)
-        self._recalls = Recalls(mpi, _wire.RECALL, _wire.LOOSE_ENDS)
-        self._holdings = Holdings(shards, sync, self._replies, self._pool)
+        self._replies = Replies(wire)
+        self._holdings = Holdings(shards, sync, self._replies)
 
         self._queues: dict[int, deque[_Request]] = {worker: deque() for worker in workers}  # open
         self._ready: dict[int, None] = {}  # the workers that have a queue and are not parked
@@ -67,18 +75,13 @@ class Host:
         self._leaving: set[int] = set()
         self._senders: set[int] = set()  # in this step, whether or not they have left since
 
-        self._inbox = bytearray(HEADER.size + _tuning.INLINE_BYTES)
-        self._inline = np.frombuffer(self._inbox, np.uint8)[HEADER.size :]
-        self._status = MPI.Status()
-        self._listener = mpi.Recv_init(self._inbox, MPI.ANY_SOURCE, _wire.REQUEST)
-        self._listener.Start()
+        self._listener = wire.start.recv_bytes(ANY, _wire.REQUEST)
 
         self._departures = _waiting.Departures(comm)
         self._next_watch = 0.0
         self._heard = False
         self._last_heard = monotonic()
         self.finished = False
-        self.tidy = True  # whether every message that was sent has been received
         self.failure: Exception | None = None
 
     def step(self) -> bool:
@@ -88,10 +91,10 @@ class Host:
         try:
             if self.finished:
                 return False
-            moved = self._listener.Test(self._status)
+            moved: bool = self._listener.done()
             if moved:
-                self._accept(self._status.source)
-                self._listener.Start()
+                self._accept(*self._listener.wait())
+                self._listener = self._wire.start.recv_bytes(ANY, _wire.REQUEST)
             if self._ready:
                 for worker in list(self._ready):
                     moved |= self._advance(worker)
@@ -113,24 +116,39 @@ class Host:
     def serve(self, call: str, limit: float) -> None:
         """Steps until all workers have closed, or none has been heard for ``limit`` seconds."""
         self._last_heard = monotonic()
-        pace = _waiting.Pace()
         while not self.finished:
             if self.step():
-                pace.misses = 0
                 continue
-            pace.pause()
-            if pace.misses > _tuning.BARE_POLLS and self._silence() > limit:
+            if (
+                engine.wait_any(self.awaited(), _tuning.WATCH_SECONDS, False) < 0
+                and self._silence() > limit
+            ):
                 self._check_silence(call, limit)
         if self.failure is not None:
             raise _waiting.located(self._comm, self.failure)
+
+    def awaited(self) -> list[Any]:
+        """The messages that would give ``step`` something to do."""
+        if not self._ready:
+            return [self._listener]
+        with self._lock:
+            arrivals = [self._queues[worker][0].arrival for worker in self._ready]
+            return [self._listener, *filter(None, arrivals)]
 
     def stop(self, error: BaseException) -> None:
         """Gives this error to the workers that remain."""
         with self._lock:
             self._fail(error)
 
-    def _accept(self, rank: int) -> None:
-        header = kind, number, start, stop, _, nbytes = HEADER.unpack_from(self._inbox)
+    def _accept(self, rank: int, message: bytes) -> None:
+        if (
+            (piece := self._pieces.get(message))
+            and not self._queues[rank]
+            and rank not in self._parked
+        ):
+            self._heard = True
+            return self._replies.send_range(rank, *piece)
+        header = kind, _, start, _, _, nbytes = HEADER.unpack_from(message)
         if kind == _wire.ASK:
             absent = [worker for worker in self._queues if worker not in self._parked]
             parked = list(self._parked)
@@ -140,11 +158,13 @@ class Host:
             raise PeerError(f"rank {rank} failed with {_wire.LOOSE_ENDS}")
         self._heard = True
         queue = self._queues[rank]
-        if kind == GET and not nbytes and not queue and rank not in self._parked:
-            return self._replies.send_range(rank, self._shards[number], start, stop)
         if kind == _wire.CLOSE:
             self._leaving.add(rank)
-        inline = self._inline[:nbytes].copy() if nbytes <= _tuning.INLINE_BYTES else None
+        inline = (
+            np.frombuffer(message, np.uint8)[HEADER.size :]
+            if nbytes <= _tuning.INLINE_BYTES
+            else None
+        )
         queue.append(_Request(header, inline))
         if rank not in self._parked:
             self._ready[rank] = None
@@ -155,10 +175,9 @@ class Host:
         request = queue[0]
         if request.body is None:
             self._fetch_body(worker, request)
-        if request.arrival is not None:
-            if not request.arrival.Test():
+            if not request.arrival.done():
                 return False
-            self._recalls.check((worker,))
+            request.body = as_bytes(request.arrival.wait())
         queue.popleft()
         if not queue:
             del self._ready[worker]
@@ -166,13 +185,10 @@ class Host:
             self._fetch_body(worker, queue[0])  # It can travel while this one is applied.
         self._heard = True
         self._carry_out(worker, request.header, request.body)
-        if request.arrival is not None:
-            self._pool.give(request.body)
         return True
 
     def _fetch_body(self, worker: int, request: _Request) -> None:
-        request.body = self._pool.take(request.header[-1])
-        request.arrival = self._mpi.Irecv((request.body, MPI.BYTE), worker, _wire.BODY)
+        request.arrival = request.arrival or self._wire.start.recv(worker, tag=_wire.BODY)
 
     def _carry_out(self, worker: int, header: tuple[int, ...], body: Array) -> None:
         kind, number, start, stop, rows, _ = header
@@ -185,7 +201,7 @@ class Host:
             elif rows:
                 self._holdings.get_rows(worker, number, start, stop, body)
             else:
-                self._replies.send_range(worker, self._shards[number], start, stop)
+                self._replies.send_range(worker, *self._pieces[HEADER.pack(*header)])
         except MemoryError as error:
             text = f"the host on rank {self._comm.rank} ran out of memory: {error}"
             self._replies.refuse(worker, Fault(PeerError, text))
@@ -199,7 +215,7 @@ class Host:
             self._parked[worker] = kind, note
         elif flags & _wire.GAVE_UP:
             del self._queues[worker]
-            self.tidy = False
+            self._replies.drop(worker)
         else:
             del self._queues[worker]
             self._replies.send(worker)
@@ -250,17 +266,16 @@ class Host:
     def _watch(self, now: float) -> None:
         self._next_watch = now + _tuning.WATCH_SECONDS
         self._silence()
-        if notice := self._mpi.improbe(tag=_wire.HOST_NOTICE):
-            self._end_with(notice.recv().error(self._comm.rank))
+        if notice := self._wire.take(_wire.HOST_NOTICE):
+            self._end_with(notice.error(self._comm.rank))
         elif gone := self._departures.among(self._queues.keys() - self._leaving, now):
             raise self._departures.error(rank_sets.spell(gone), gone)
 
     def _check_silence(self, call: str, limit: float) -> None:
         """Fails, unless the workers have only been busy with other hosts."""
-        answers = _waiting.ask(self._mpi, self._others, self.step)
+        answers = _waiting.ask(self._wire, self._others, self.step)
         with self._lock:
             silence = min([self._silence(), *(each.silent_seconds for each in answers.values())])
-            self.tidy &= len(answers) == len(self._others)
             if self.finished or silence < limit:
                 self._last_heard = monotonic() - silence
                 return
@@ -286,16 +301,12 @@ class Host:
         self._end_with(failure)
 
     def _end_with(self, failure: Error) -> None:
-        self.failure, self.tidy = failure, False
-        _wire.orphans.append(self._queues)
+        self.failure = failure
         self._finish()
 
     def _finish(self) -> None:
         try:
-            self.tidy &= self._replies.flush()
-            if not self._listener.Test():
-                self._listener.Cancel()
-                self._listener.Wait()
-            self._listener.Free()
+            self._replies.flush()
         finally:
             self.finished = True
+            engine.cancel(self._listener, False)

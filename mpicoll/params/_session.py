@@ -1,4 +1,4 @@
-"""The life of a store on one rank: its communicators, its client, its host and their thread."""
+"""The life of a store on one rank: its communicators, its client, its host and their threads."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import atexit
 import contextlib
 import os
 import threading
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
 from mpi4py import MPI
 
+from mpicoll._core import engine
 from mpicoll._launch import hooks
-from mpicoll._runtime import pacing
-from mpicoll._transport.wire import free
 from mpicoll.errors import Error, PeerError
-from mpicoll.params import _checkpoint, _tuning, _waiting
+from mpicoll.params import _checkpoint, _tuning, _waiting, _wire
 from mpicoll.params._client import Client
 from mpicoll.params._host import Host
 from mpicoll.params._placement import Placed
@@ -51,20 +49,19 @@ class Session:
         self.servers = None if works else role
         # Saves have a communicator of their own, as they may run beside the user's collectives.
         self._hosts = comm.split(0 if hosts_blocks else None)
-        self._mpi = comm.mpi.Dup()
+        self._wire = wire = _wire.Wire(comm)
 
-        self.host = self.client = self._thread = None
+        self.host = self.client = None
+        self._threads: list[threading.Thread] = []
         if self._hosts is not None:
             save = partial(_checkpoint.save, self._hosts, hosts, variables, shards)
-            self.host = Host(comm, self._mpi, hosts, workers, shards, sync, save)
+            self.host = Host(comm, wire, hosts, workers, variables, shards, sync, save)
         if works:
-            step_host = self.host.step if self.host else None
-            self.client = Client(comm, self._mpi, hosts, len(workers), step_host)
+            self.client = Client(comm, wire, hosts, len(workers), self.host)
             if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-                self._thread = threading.Thread(
-                    target=self._run, args=[self.client], name="mpicoll-params", daemon=True
-                )
-                self._thread.start()
+                self._start_thread(partial(self._refill, self.client))
+            if self.host:
+                self._start_thread(partial(self._serve, self.host))
         atexit.register(self._at_exit)
 
     def close(self, limit: float) -> None:
@@ -101,44 +98,45 @@ class Session:
         host = self.host
         if host and not _waiting.wait_until(lambda: host.finished, _tuning.LEAVE_SECONDS):
             return
-        self._stop_thread()
+        self._stop_threads()
         atexit.unregister(self._at_exit)
         if self._hosts is not None:
             self._hosts.close()
-        # MPI could hand a message that nobody received to the next communicator that it makes.
-        if (host is None or host.tidy) and (self.client is None or self.client.failure is None):
-            free(self._mpi)
+        self._wire.close()
 
-    def _run(self, client: Client) -> None:
-        """Keeps transfers and this rank's host going while the user's threads do other things."""
-        host = self.host
-        pace = _waiting.Pace(_tuning.BACKGROUND_SPIN_SECONDS, bare_polls=1)
-        with pacing.prompt() if host else contextlib.nullcontext():
-            while not (self._stopping or (self._closed and host and host.finished)):
-                moved = client.step()
-                moved |= host is not None and host.step()
-                if client.attended:
-                    time.sleep(_tuning.LONGEST_NAP_SECONDS)
-                elif moved:
-                    pace.misses = 0
-                else:
-                    pace.pause()
+    def _start_thread(self, work: Callable[[], None]) -> None:
+        self._threads.append(threading.Thread(target=work, name="mpicoll-params", daemon=True))
+        self._threads[-1].start()
 
-    def _stop_thread(self) -> None:
+    def _refill(self, client: Client) -> None:
+        while client.backlogged.wait() and not self._stopping:
+            client.backlogged.clear()
+            client.refill()
+
+    def _serve(self, host: Host) -> None:
+        """Keeps this rank's host going while the user's threads do other things."""
+        while not (self._stopping or host.finished):
+            if not host.step():
+                engine.wait_any(host.awaited(), _tuning.WATCH_SECONDS, True)
+        engine.drop_priority()
+
+    def _stop_threads(self) -> None:
         self._stopping = True
-        if self._thread is not None:
-            self._thread.join()
+        for thread in self._threads:
+            while thread.is_alive() and self.client:
+                self.client.backlogged.set()
+                thread.join(_tuning.WATCH_SECONDS)
 
     def _close_role(self, error: BaseException | None = None) -> None:
         with contextlib.suppress(Error):  # Another thread is in a call on it.
             self._role.__exit__(None if error is None else type(error), error, None)
 
     def _at_exit(self) -> None:
-        """The thread must not outlive MPI."""
+        """The threads must not outlive MPI."""
         if os.getpid() != self._pid or hooks.failing():
             return
         if not MPI.Is_finalized():
             self.abandon()
             if self.host is not None:
                 self.host.stop(PeerError(f"rank {self._rank} has exited, and its blocks with it"))
-        self._stop_thread()
+        self._stop_threads()

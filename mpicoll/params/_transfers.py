@@ -9,16 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mpicoll import strided
 from mpicoll._base.arrays import PYTHON_SCALARS, Array, as_array, as_output, cupy, native, on_device
 from mpicoll._core import rows as kernels
 from mpicoll.params import _rows, _tuning, _wire
-from mpicoll.params._exchanges import Download, Exchange, RowDownload, Upload, copy
+from mpicoll.params._exchanges import Exchange
 from mpicoll.params._placement import Lane, Placed
 
 # The exchanges, the result, and what is left to do once every reply is in.
 Transfer: TypeAlias = tuple[list[Exchange], Any, Callable[[], None] | None]
-
-_NO_IDS = np.empty(0, np.int64)
 
 
 def get(placed: Placed, out: Any) -> Transfer:
@@ -33,22 +32,17 @@ def get(placed: Placed, out: Any) -> Transfer:
         target = _checked(as_output(out, "get"), placed, placed.shape, "get", "out")
         if on_device(target):
             target, then = _detour(target, placed)
-    exchanges: list[Exchange] = []
-    for host, index, nbytes, header in placed.get_pieces:
-        part = target[index]
-        if part.flags.c_contiguous and part.dtype.isnative:
-            exchanges.append(Exchange(host, header, part, nbytes))
-        else:
-            exchanges.append(Download(host, header, part, placed.dtype))
-    return exchanges, out, then
+    pieces = placed.get_pieces
+    return [Exchange(p.host, p.header, target[p.index_], p.nbytes) for p in pieces], out, then
 
 
 def send(placed: Placed, x: Any) -> Transfer:
-    x = _values(x, placed, placed.shape)
-    exchanges = [
-        _upload(placed, p.host, p.header, _NO_IDS, x[p.index_]) for p in placed.send_pieces
-    ]
-    return exchanges, None, None
+    x, pieces = _values(x, placed, placed.shape), placed.send_pieces
+    return (
+        [Exchange(p.host, p.header, None, p.nbytes).carrying(x[p.index_]) for p in pieces],
+        None,
+        None,
+    )
 
 
 def send_rows(placed: Placed, x: Any, rows: Any) -> Transfer:
@@ -62,7 +56,8 @@ def send_rows(placed: Placed, x: Any, rows: Any) -> Transfer:
     for host, lane, slots, nbytes in _row_pieces(placed, route):
         ids = route.ids[slots]
         header = _row_header(_wire.SEND, placed, lane, ids, nbytes)
-        exchanges.append(_upload(placed, host, header, ids, sums[(slots, *lane.index_)]))
+        exchange = Exchange(host, header, None, ids.nbytes + nbytes)
+        exchanges.append(exchange.carrying(ids, sums[(slots, *lane.index_)]))
     return exchanges, None, None
 
 
@@ -89,10 +84,11 @@ def prefetch(placed: Placed, rows: Any, out: Any) -> Transfer:
         header = _row_header(_wire.GET, placed, lane, ids, 0)
         lanes = target[(slice(None), *lane.index_)]
         span = lanes[positions[0] : positions[-1] + 1]
+        exchange = Exchange(host, header, None, nbytes + ids.nbytes)
         if len(span) == len(ids) and span.flags.c_contiguous:
-            exchange = Exchange(host, header, span, nbytes + ids.nbytes)
+            exchange.into = span.reshape(len(ids), -1)
         else:
-            exchange = RowDownload(host, header, lanes, positions, nbytes)
+            exchange.finish = partial(_put_rows, lanes, positions)
         exchanges.append(exchange.carrying(ids))
 
     def then() -> None:
@@ -105,15 +101,11 @@ def prefetch(placed: Placed, rows: Any, out: Any) -> Transfer:
     return exchanges, out, then
 
 
-def _upload(placed: Placed, host: int, header: bytes, ids: Array, values: Array) -> Exchange:
-    if ids.nbytes + values.nbytes <= _tuning.INLINE_BYTES:
-        message = header + ids.tobytes() + values.astype(placed.dtype, copy=False).tobytes()
-        return Exchange(host, message, bytearray(1))
-    if len(ids) or not (values.flags.c_contiguous and values.dtype.isnative):
-        return Upload(host, header, ids, values, placed.dtype)
-    exchange = Exchange(host, header, bytearray(1), values.nbytes)
-    exchange.body = values
-    return exchange
+def _put_rows(target: Array, positions: Array, rows: Array) -> None:
+    if target[:1].flags.c_contiguous:
+        kernels.copy(target.reshape(len(target), -1), positions, rows, None)
+    else:
+        target[positions] = rows.reshape(-1, *target.shape[1:])
 
 
 def _row_pieces(placed: Placed, route: _rows.Route) -> Iterator[tuple[int, Lane, slice, int]]:
@@ -203,7 +195,7 @@ def _detour(out: Array, placed: Placed) -> tuple[Array, Callable[[], None]]:
     """A plain host array to fill in the place of ``out``, and the call that delivers it."""
     plain = np.empty(out.shape, placed.dtype)
     if not on_device(out):
-        return plain, partial(copy, out, plain)
+        return plain, partial(strided.copy if out.dtype == plain.dtype else np.copyto, out, plain)
     with out.device:
         stream = cupy().cuda.get_current_stream()
 

@@ -11,28 +11,18 @@ SEND_PIECE_BYTES = 512 * KiB
 GET_PIECE_BYTES = 4 * MiB
 ROW_PIECE_BYTES = 512 * KiB
 
-# A body up to this size rides with its header. It must stay below every MPI's eager limit, or a
-# host that had matched half a request would wait for its sender and hear no other worker.
-INLINE_BYTES = 3 * KiB
-# A reply up to this size is copied, so that the block is free to change at once.
-COPIED_REPLY_BYTES = 32 * KiB
+# A body up to this size rides with its header. The two must fit in an eager packet, or a host that
+# had matched half a request would wait for its sender and hear no other worker.
+INLINE_BYTES = 2000
 
 # What one worker may have in flight to one host, and what all workers together may. A piece that
 # would cross the limit is still sent, and each counts as LEAST_PIECE_COST or more.
 WINDOW_BYTES = 12 * MiB
 HOST_WINDOW_BYTES = 256 * MiB
 LEAST_PIECE_COST = 64 * KiB
-POOL_BYTES = 32 * MiB
 
 # Optimisers work through this many elements at a time, to keep their temporaries in the cache.
 OPTIMISER_ELEMENTS = 1 << 15
-
-# A wait polls, then yields between polls, then naps for a share of the time that it has waited.
-BARE_POLLS = 64
-SPIN_SECONDS = 2e-3
-BACKGROUND_SPIN_SECONDS = 3e-4  # Shorter, as this thread takes the GIL from the user's.
-NAP_SHARE = 1 / 8
-LONGEST_NAP_SECONDS = 4e-3
 
 WATCH_SECONDS = 0.1  # between looks for ranks that have failed or left
 CATCH_UP_SECONDS = 0.05  # that an overdue operation may go without advancing

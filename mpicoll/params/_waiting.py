@@ -1,62 +1,40 @@
-"""What every wait in the store needs: a pace, and ways to learn why it is taking long."""
+"""What every wait in the store needs: ways to learn why it is taking long."""
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import time
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpicoll._base import rank_sets
+from mpicoll._core import engine
+from mpicoll._runtime.pacing import pause
 from mpicoll.errors import CommTimeout, PeerError
 from mpicoll.params import _tuning, _wire
 
 if TYPE_CHECKING:
-    from mpi4py import MPI
-
     from mpicoll import Communicator
 
-_yield = ctypes.CDLL(None).sched_yield  # Python 3.11's os.sched_yield keeps the GIL.
 _questions = itertools.count()
-
-
-class Pace:
-    """Spaces out polls that find nothing. Set ``misses`` to 0 after one that finds work."""
-
-    __slots__ = ("_bare_polls", "_since", "_spin", "misses")
-
-    def __init__(
-        self, spin: float = _tuning.SPIN_SECONDS, bare_polls: int = _tuning.BARE_POLLS
-    ) -> None:
-        self._bare_polls = bare_polls
-        self.misses = 0
-        self._spin = spin
-        self._since = 0.0
-
-    def pause(self) -> None:
-        self.misses += 1
-        if self.misses < self._bare_polls:
-            return
-        now = time.monotonic()
-        if self.misses == self._bare_polls:
-            self._since = now
-        idle = now - self._since
-        if idle < self._spin:
-            _yield()
-        else:
-            time.sleep(min(idle * _tuning.NAP_SHARE, _tuning.LONGEST_NAP_SECONDS))
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> bool:
     """Polls a condition, and says whether it came true in time."""
-    deadline = time.monotonic() + seconds
-    pace = Pace()
+    began = time.monotonic()
     while not condition():
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             return False
-        pace.pause()
+        pause(waited)
     return True
+
+
+def finish(handles: Iterable[Any], seconds: float) -> bool:
+    """Waits for messages, and says whether all were done in time."""
+    deadline = time.monotonic() + seconds
+    return all(
+        engine.wait_any([h], max(deadline - time.monotonic(), 0), False) == 0 for h in handles
+    )
 
 
 class Departures:
@@ -91,23 +69,22 @@ class Answer(NamedTuple):
     absent: list[int]  # the workers that have neither parked nor closed
 
 
-def ask(mpi: MPI.Comm, hosts: Collection[int], step: Callable[[], object]) -> dict[int, Answer]:
+def ask(wire: _wire.Wire, hosts: Collection[int], step: Callable[[], object]) -> dict[int, Answer]:
     """The answers of those hosts that give one soon. ``step`` keeps this rank's own serving."""
     question = next(_questions)
     header = _wire.control(_wire.ASK, question)
-    requests = [mpi.Isend(header, host, _wire.REQUEST) for host in hosts]
+    for host in hosts:
+        wire.start.send_bytes(header, host, _wire.REQUEST)
     answers: dict[int, Answer] = {}
 
     def collect() -> bool:
         step()
-        while message := mpi.improbe(tag=_wire.ANSWER):
-            answer = message.recv()
+        while answer := wire.take(_wire.ANSWER):
             if answer.question == question:
                 answers[answer.host] = answer
         return len(answers) == len(hosts)
 
     wait_until(collect, _tuning.ANSWER_SECONDS)
-    _wire.orphans.extend(request for request in requests if not request.Test())
     return answers
 
 

@@ -3,21 +3,26 @@
 A worker cuts each operation into *requests* of bounded size. A request is a header and perhaps a
 body, which rides with the header if it is small and otherwise follows under its own tag. A host
 carries out each worker's requests in order, and sends one reply to each: the data asked for, or
-one byte. So replies need no names, and are received in place. An empty reply means that the request
+True. So replies need no names, and are received in place. An empty reply means that the request
 failed, and comes with a note that says why.
 
 A request that meets other workers (a barrier or a save) *parks* its worker: what it sent later
 waits until all workers have arrived. ``ASK`` and ``BROKEN`` alone jump the queue.
 """
 
+from __future__ import annotations
+
 import struct
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._base.arrays import Array
+from mpicoll._base.wildcard import ANY
+from mpicoll._core import engine
 from mpicoll.errors import CommTimeout, Error
-from mpicoll.params import _tuning
+
+if TYPE_CHECKING:
+    from mpicoll import Communicator
 
 # kind, variable, start, stop, rows, bytes in the body. Without rows, start and stop are a range of
 # the flattened block; with them, a range of each row, and the body starts with the row ids.
@@ -29,18 +34,17 @@ MEETINGS = {BATCH: "batch_barrier", FETCH: "fetch_barrier", SAVE: "save"}
 
 # What `start` holds in BATCH and CLOSE.
 HAS_SENT = 1  # since its last batch barrier
-GAVE_UP = 2  # and so may leave messages unread
+GAVE_UP = 2  # and will take no more replies
 
 # Tags.
 REQUEST, BODY, REPLY = range(3)
 # These carry pickles, off the fast path. A host that fails sends its notice to all.
 NOTE, ANSWER, WORKER_NOTICE, HOST_NOTICE = range(3, 7)
-RECALL = 7
 
 # What a worker that is BROKEN has failed with.
 LOOSE_ENDS = "updates under way, which may have been applied in part, so the store has closed"
 
-DONE = b"\1"
+REFUSAL = np.empty(0, bool)
 _LONGEST_NOTE = 2000
 
 
@@ -70,7 +74,7 @@ class Fault(NamedTuple):
     reporter: int | None = None  # the rank whose traceback is shown if the job ends with it
 
     @classmethod
-    def of(cls, error: BaseException) -> "Fault":
+    def of(cls, error: BaseException) -> Fault:
         kind, text = type(error), str(error)[:_LONGEST_NOTE]
         if isinstance(error, CommTimeout):
             return cls(CommTimeout, text, tuple(error.missing))
@@ -86,26 +90,21 @@ class Fault(NamedTuple):
         return error
 
 
-class Pool:
-    """Buffers for pieces. One that is used again has its pages, and is often in the cache."""
+class Wire:
+    """The store's communicator. Any thread may use it, and its calls have no deadline."""
 
-    def __init__(self) -> None:
-        self._free: dict[int, list[Array]] = {}
-        self._kept = 0
+    def __init__(self, comm: Communicator) -> None:
+        own = comm.split(0)
+        assert own is not None
+        self.rank, self._state = own.rank, own._state
+        self.start = self._state.calls(starts=True, quiet=True)
 
-    def take(self, nbytes: int) -> Array:
-        size = 1 << (nbytes - 1).bit_length()
-        if free := self._free.get(size):
-            self._kept -= size
-            return free.pop()[:nbytes]
-        return np.empty(size, np.uint8)[:nbytes]
+    def take(self, tag: int) -> Any:
+        """An object that has come with this tag, or None."""
+        handle = self.start.recv_object(ANY, tag=tag)
+        if not handle.done():
+            engine.cancel(handle, False)
+        return handle.wait()
 
-    def give(self, taken: Array) -> None:
-        buffer = taken.base
-        if self._kept + buffer.size <= _tuning.POOL_BYTES:
-            self._kept += buffer.size
-            self._free.setdefault(buffer.size, []).append(buffer)
-
-
-# What MPI may still use after a failure: pending requests, which hold their buffers.
-orphans: list[object] = []
+    def close(self) -> None:
+        self._state.close("closed the store", reported=True)

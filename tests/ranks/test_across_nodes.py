@@ -1,8 +1,8 @@
-"""The lane across nodes, against the general path and mixed with it."""
+"""Calls across nodes: blocking, started, and spelled differently on different ranks."""
 
 import numpy as np
 import pytest
-from calls import noted
+from calls import twice
 from mpi4py import MPI
 from samples import assert_same
 
@@ -27,27 +27,17 @@ def noise(rank, length):
     return np.random.default_rng([rank, length]).normal(size=length)
 
 
-def on_the_lane(comm, name, *arguments, **options):
-    before = comm._gate.lane.completed
-    with noted(f"{name} {options.keys()}"):
-        result = getattr(comm, name)(*arguments, **options)
-        assert comm._gate.lane.completed == before + 1
-    return result
-
-
-def test_every_path_gives_the_same_bits(spread):
+def test_every_spelling_gives_the_same_bits(spread):
     for length in (0, 1, 512, 513, 5001, 140_001, 1_100_003):
         x = noise(spread.rank, length)
-        general = spread.start.allreduce(x, "mean").wait()
+        started = spread.start.allreduce(x, "mean").wait()
         serial = np.mean([noise(rank, length) for rank in range(SIZE)], axis=0)
-        np.testing.assert_allclose(general, serial, rtol=0, atol=1e-14)
-        before = spread._gate.lane.completed
-        assert_same(spread.allreduce(x, "mean"), general)
-        assert length > 512 or spread._gate.lane.completed == before + 1
+        np.testing.assert_allclose(started, serial, rtol=0, atol=1e-14)
+        assert_same(twice(spread, "allreduce", x, "mean"), started)
         for odd in (0, SIZE - 1):
             mine = x.astype(">f8") if spread.rank == odd else x
-            assert_same(spread.allreduce(mine, "mean"), general)
-        assert_same(spread.allreduce(x, "mean", out=x), general)
+            assert_same(spread.allreduce(mine, "mean"), started)
+        assert_same(spread.allreduce(x, "mean", out=x), started)
 
 
 @pytest.mark.parametrize("length", [3, 3000])
@@ -82,7 +72,7 @@ def test_a_rank_on_another_node_that_stays_away_is_named(spread, meet):
     meet()
 
 
-# Lengths around those that ride in a meeting, make strands, and fill a message.
+# Lengths around those that go inline, make stripes, and fill a message.
 @pytest.mark.parametrize("shape", [(0, 2), (1,), (128,), (129,), (7, 171), (8193,), (1_200_001,)])
 def test_moves(spread, shape):
     rank = spread.rank
@@ -91,60 +81,60 @@ def test_moves(spread, shape):
     for root in (0, SIZE - 1):
         given = mine if rank == root else None
         out = np.empty(shape) if rank % 2 else None
-        assert_same(on_the_lane(spread, "broadcast", given, root=root), xs[root])
-        assert_same(on_the_lane(spread, "broadcast", mine, root=root, out=out), xs[root])
+        assert_same(twice(spread, "broadcast", given, root=root), xs[root])
+        assert_same(twice(spread, "broadcast", mine, root=root, out=out), xs[root])
         piece = np.array_split(xs[root], SIZE)[rank]
-        assert_same(on_the_lane(spread, "scatter", given, root=root), piece)
+        assert_same(twice(spread, "scatter", given, root=root), piece)
         assert_same(spread.scatter(given, root=root, out=np.empty_like(piece)), piece)
-        found = on_the_lane(spread, "gather", mine, root=root)
+        found = twice(spread, "gather", mine, root=root)
         assert (found == whole).all() if rank == root else found is None
 
-    found, sizes = on_the_lane(spread, "allgather", mine, return_sizes=True)
+    found, sizes = twice(spread, "allgather", mine, return_sizes=True)
     assert_same(found, whole)
     assert sizes == [shape[0]] * SIZE
     pieces = np.concatenate([np.array_split(x, SIZE)[rank] for x in xs])
-    assert_same(on_the_lane(spread, "alltoall", mine), pieces)
+    assert_same(twice(spread, "alltoall", mine), pieces)
     uneven = [x[:other] for other, x in enumerate(xs)]
     assert_same(spread.allgather(uneven[rank]), np.concatenate(uneven))
 
 
 @pytest.mark.parametrize("length", [0, 1, 100, 5001, 600_001])
 @pytest.mark.parametrize("dtype", ["f4", "i8"])
-def test_scans_and_scattered_sums_have_the_bits_of_the_general_path(spread, length, dtype):
+def test_scans_and_scattered_sums_have_the_bits_of_a_started_call(spread, length, dtype):
     x = (noise(spread.rank, length) * 1000).astype(dtype)
     for exclusive in (False, True):
-        general = spread.start.scan(x, exclusive=exclusive).wait()
-        assert_same(on_the_lane(spread, "scan", x, exclusive=exclusive), general)
+        started = spread.start.scan(x, exclusive=exclusive).wait()
+        assert_same(twice(spread, "scan", x, exclusive=exclusive), started)
         own = x.copy()
-        assert_same(on_the_lane(spread, "scan", own, exclusive=exclusive, out=own), general)
+        assert_same(spread.scan(own, exclusive=exclusive, out=own), started)
     op = "mean" if dtype == "f4" else "sum"
-    general = spread.start.reduce_scatter(x, op).wait()
-    assert_same(on_the_lane(spread, "reduce_scatter", x, op), general)
+    started = spread.start.reduce_scatter(x, op).wait()
+    assert_same(twice(spread, "reduce_scatter", x, op), started)
 
 
 @pytest.mark.parametrize("kind", [int, float, np.float32, np.complex64, np.complex128, np.array])
-def test_a_scan_of_scalars_has_the_bits_of_the_general_path(spread, kind):
+def test_a_scan_of_scalars_has_the_bits_of_a_started_call(spread, kind):
     for value in noise(spread.rank, 20) * 1000:
         for x in (kind(value), np.asarray(kind(value))):
-            general, found = spread.start.scan(x).wait(), spread.scan(x)
-            assert (type(found), found) == (type(general), general)
+            started, found = spread.start.scan(x).wait(), spread.scan(x)
+            assert (type(found), found) == (type(started), started)
 
 
 def test_extremes_skip_empty_ranks_and_prefer_the_first(spread):
     x = np.array([1, 5, 5, -2], "i2") if spread.rank else np.empty(0, "i2")
-    assert on_the_lane(spread, "argmax", x) == (5, 1, 1)
-    assert on_the_lane(spread, "argmin", x - spread.rank) == (-1 - SIZE, SIZE - 1, 3)
+    assert twice(spread, "argmax", x) == (5, 1, 1)
+    assert twice(spread, "argmin", x - spread.rank) == (-1 - SIZE, SIZE - 1, 3)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_blocks_are_repeated_on_the_lane(spread, axis):
+def test_blocks_are_repeated_from_their_plan(spread, axis):
     shape = (4 * SIZE + 1, 3 * SIZE)
     src, dst = (
         mpicoll.Layout(shape, np.roll([SIZE, 1], each).tolist()) for each in (axis, 1 - axis)
     )
     box = src.slices(spread.rank)
     for step in range(3):
-        call = on_the_lane if step else lambda comm, name, *rest: getattr(comm, name)(*rest)
+        call = twice if step else lambda comm, name, *rest: getattr(comm, name)(*rest)
         whole = noise(step, np.prod(shape)).reshape(shape)
         found = call(spread, "redistribute", whole[box].copy(), src, dst)
         assert_same(found, whole[dst.slices(spread.rank)])

@@ -1,9 +1,8 @@
-"""Long swaps between two ranks, which may leave the ring and have the kernel read the peer."""
+"""Long transfers that leave the ring, and have the kernel read the peer's memory."""
 
 import ctypes
 import math
 import os
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,11 +10,10 @@ from mpi4py import MPI
 from samples import Placed, assert_same, samples
 
 import mpicoll
-from mpicoll._collectives.waits import Wait
+from mpicoll._core import engine
 
 MIB = 2**20
 LONG = 8 * MIB + 13
-TRIAL = 768 * 2**10
 HANDICAPS = {"direct": 0.0, "ring": math.inf, "timed": 1.0}
 
 pytestmark = pytest.mark.skipif(MPI.COMM_WORLD.size not in (2, 3), reason="needs 2 or 3 ranks")
@@ -25,8 +23,10 @@ in_pairs = pytest.mark.skipif(MPI.COMM_WORLD.size != 2, reason="needs 2 ranks")
 @pytest.fixture
 def open_with(open_comm):
     def open_with(way):
-        with mock.patch("mpicoll._transport.shm.DIRECT_HANDICAP", HANDICAPS[way]):
-            return open_comm("shm")
+        comm = open_comm("shm", fresh=True)
+        comm._state.endpoint.native.tuning.direct_handicap = HANDICAPS[way]
+        comm.read_before = engine.bytes_read_directly()
+        return comm
 
     return open_with
 
@@ -44,7 +44,7 @@ def allowed(gathered):
 
 
 def read_directly(comm):
-    return comm._gate.host.node.read_directly()
+    return engine.bytes_read_directly() - comm.read_before
 
 
 def allgather(comm, seed):
@@ -60,20 +60,19 @@ def alltoall(comm, seed):
 @in_pairs
 @pytest.mark.parametrize("case", [allgather, alltoall])
 @pytest.mark.parametrize("way", HANDICAPS)
-def test_either_way_on_every_path(allowed, open_with, device, way, case):
+def test_either_way_blocking_or_started(allowed, open_with, device, way, case):
     comm = open_with(way)
     paths = [
         lambda name, x, out: getattr(comm, name)(x, out=out),
-        lambda name, x, out: getattr(type(comm), name)(comm, x, out=out),
         lambda name, x, out: getattr(comm.start, name)(x, out=out).wait(),
     ]
-    whole = LONG - 2 * MIB - TRIAL
-    for seed, path in enumerate(paths):
+    for seed, path in enumerate(paths * 4):
         name, x, expected = case(comm, seed)
         out, before = Placed(np.zeros_like(expected), "unaligned", device), read_directly(comm)
         assert_same(path(name, x, out.array), expected)
         out.assert_surroundings_untouched()
-        amounts = {"direct": [whole], "ring": [TRIAL], "timed": [whole, TRIAL]}[way]
+        trials = [[0]] * 3 + [[LONG]] * 3 + [[0, LONG]] * 2
+        amounts = {"direct": [LONG], "ring": [0], "timed": trials[seed]}[way]
         assert read_directly(comm) - before in amounts
         # The ring is still in step.
         short = samples(comm, 70_001, "uint8", seed)
@@ -82,14 +81,14 @@ def test_either_way_on_every_path(allowed, open_with, device, way, case):
 
 @in_pairs
 @pytest.mark.parametrize("side", ["x", "out"])
-def test_one_strided_array_keeps_both_ranks_on_the_ring(open_with, device, side):
+def test_only_a_strided_input_needs_the_ring(allowed, open_with, device, side):
     comm = open_with("direct")
     _, x, expected = allgather(comm, 0)
     arrays = {"x": x, "out": np.zeros_like(expected)}
     if comm.rank == 1:
         arrays[side] = Placed(arrays[side], "reversed", device).array
     assert_same(comm.allgather(**arrays), expected)
-    assert read_directly(comm) == 0
+    assert read_directly(comm) == (0 if (side, comm.rank) == ("x", 0) else LONG)
 
 
 @pytest.mark.parametrize("way", HANDICAPS)
@@ -122,7 +121,7 @@ def test_messages(open_with, way):
 
 
 @pytest.mark.skipif(MPI.COMM_WORLD.size != 3, reason="needs 3 ranks")
-def test_a_rank_with_several_peers_keeps_them_all_on_the_ring(open_with):
+def test_a_rank_with_several_peers_is_read_by_each(allowed, open_with):
     comm = open_with("direct")
     # Rank 0 swaps a row with each of the others, which have no further peer.
     layout = mpicoll.Layout.from_boxes((3, LONG), [np.s_[1:2, :], np.s_[:1, :], np.s_[2:, :]])
@@ -132,33 +131,20 @@ def test_a_rank_with_several_peers_keeps_them_all_on_the_ring(open_with):
     x = np.pad(whole[row : row + 1], [(1, 1), (0, 0)])
     comm.exchange_halo(x, layout, width=(1, 0))
     assert_same(x, padded[row : row + 3])
-    assert read_directly(comm) == 0
+    assert read_directly(comm) == LONG * (1 + (comm.rank == 0))
 
 
 @in_pairs
-def test_an_input_overwritten_while_it_is_read(allowed, open_with, meet):
-    # Off the lane the engine comes to the wait loop after 64 MiB of work, and there rank 1 stalls.
-    comm, x, out = open_with("direct"), np.ones(6 * MIB), np.ones(12 * MIB)
-    pause, stalls = Wait.pause, [meet]
-
-    def stalling(wait, waiting):
-        if stalls and read_directly(comm) > TRIAL:
-            assert read_directly(comm) < x.nbytes - 8 * MIB
-            stalls.pop()()  # It goes straight on, having heard nothing from the wait loop.
-        else:
-            pause(wait, waiting)
-
-    meet()
+def test_an_input_overwritten_before_it_has_been_read(allowed, open_with, meet):
+    comm, x = open_with("direct"), np.ones(MIB)
     if comm.rank == 0:
-        comm.timeout = 2
+        comm.timeout = 0.2
         with pytest.raises(mpicoll.CommTimeout):
-            type(comm).allgather(comm, x, out=out)
+            comm.send(x, 1)
         x[:] = np.nan
-        meet()
-    else:
-        with (
-            mock.patch.object(Wait, "pause", stalling),
-            pytest.raises((mpicoll.PeerError, mpicoll.CommTimeout)),
-        ):
-            type(comm).allgather(comm, x, out=out)
+    meet()
+    if comm.rank == 1:
+        with pytest.raises(mpicoll.PeerError, match="cannot be trusted"):
+            comm.recv(0)
+        assert read_directly(comm)
     meet()

@@ -1,11 +1,15 @@
 """Collectives drawn by hypothesis: any shape, dtype and op, and another layout on each rank."""
 
+import numpy as np
+import pytest
 import serial
 from calls import Style, check
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from mpi4py import MPI
-from samples import LAYOUTS, NUMBERS, OTHERS, sample
+from samples import LAYOUTS, NUMBERS, OTHERS, sample, samples
+
+from mpicoll._plan import reducing
 
 SIZE = MPI.COMM_WORLD.size
 
@@ -57,8 +61,34 @@ def collectives(draw):
 COLLECTIVES = collectives()
 
 
-def test_generated_calls(comm, device, examples):
-    for seed, (name, dtype, shapes, manners, options) in enumerate(examples(COLLECTIVES, 300)):
+@pytest.mark.any_size
+def test_generated_calls(comm, device, examples, monkeypatch):
+    """Some ranks forget their plans, and others make them anew to compare with the cached ones."""
+    plans = comm._state.plans
+    monkeypatch.setattr(plans, "replans", comm.rank % 3 == 0)
+    drawn = examples(COLLECTIVES, 300 if SIZE <= 6 else 80)
+    for seed, (name, dtype, shapes, manners, options) in enumerate(drawn):
         if device.holds(dtype):
             xs = [sample(shape, dtype, rank, seed) for rank, shape in enumerate(shapes)]
             check(comm, device, name, xs, manners[comm.rank], **options)
+            if (comm.rank + seed) % 3 == 1 and comm.rank % 3:
+                plans.clear()
+            if seed % 4 == 0:
+                check(comm, device, name, xs, manners[comm.rank - 1], **options)
+
+
+@pytest.mark.any_size
+@pytest.mark.parametrize("name", serial.COLLECTIVES)
+def test_each_algorithm_with_ragged_segments(new_comm, device, monkeypatch, name):
+    for constant in "_SEGMENT", "_CACHED_SEGMENT":
+        monkeypatch.setattr(reducing, constant, 160 << 10)
+    comm = new_comm()
+    plans = comm._state.plans
+    plans.clear()
+    styles = [Style(), Style(out="x"), Style("reversed", "swapped", started=True)]
+    for turn, length in enumerate([SIZE, 700, 9001, 50_003]):
+        options = {"root": turn * 5 % SIZE} if name in serial.ROOTED else {}
+        if name in serial.REDUCTIONS:
+            options["op"] = ["sum", np.subtract, "mean", "sum"][(turn + len(name)) % 4]
+        check(comm, device, name, samples(comm, length), styles[(comm.rank + turn) % 3], **options)
+    plans.clear()

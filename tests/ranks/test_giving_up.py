@@ -1,20 +1,19 @@
 """Rank 0 gives up on a call and overwrites its input, which a late peer must never receive."""
 
 import contextlib
-from unittest import mock
+import time
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import mpicoll
-from mpicoll._collectives.waits import Wait
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 WAYS = {
     "shm": ("shm", None),
     "mpi": ("mpi", None),
-    "lane across nodes": ("auto", list(range(SIZE))),
+    "across nodes": ("auto", list(range(SIZE))),
 }
 
 pytestmark = pytest.mark.mpi(min_size=2)
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.mpi(min_size=2)
 def give_up(comm, call, x):
     """An MPI that buffers the data lets the call finish, which is just as good."""
     comm.timeout = 0.2
-    with contextlib.suppress(mpicoll.CommTimeout):
+    with contextlib.suppress(mpicoll.CommTimeout, mpicoll.PeerError):
         call(comm, x)
     x[...] = np.nan
 
@@ -34,25 +33,15 @@ def assert_unspoilt(comm, call, x):
         assert result is None or not np.isnan(result).any()
 
 
-def play(comm, call, x, meet):
-    """The last rank arrives first, and stalls in its wait until rank 0 has overwritten `x`."""
-    if comm is not None and comm.rank == comm.size - 1:
-        pause, stalls = Wait.pause, [meet, meet]
-
-        def stalling(wait, waiting):
-            if not stalls:
-                pause(wait, waiting)
-            while stalls:
-                stalls.pop()()
-
-        with mock.patch.object(Wait, "pause", stalling):
-            assert_unspoilt(comm, call, x)
-        return
+def play(comm, call, x, meet, frozen):
+    """The last rank arrives first, and stands still until rank 0 has overwritten `x`."""
     meet()
     if RANK == 0:
-        give_up(comm, call, x)
+        time.sleep(0.1)
+        with frozen(comm.size - 1):
+            give_up(comm, call, x)
     elif comm is not None:
-        comm.timeout = 0.2
+        comm.timeout = 10 if comm.rank == comm.size - 1 else 0.2
         assert_unspoilt(comm, call, x)
     meet()
 
@@ -65,16 +54,14 @@ COLLECTIVES = {
 }
 
 
-@pytest.mark.parametrize("group", [2, 16])
 @pytest.mark.parametrize("name", ["broadcast", "allreduce"])
-def test_an_input_that_peers_read_in_place(open_comm, meet, name, group):
-    with mock.patch("mpicoll._transport.shm.GROUP", group):
-        comm = open_comm("shm")
+def test_an_input_that_peers_read_in_place(open_comm, meet, frozen, name):
+    comm = open_comm("shm")
     x = comm.shared_empty(10**5, float)
     x[...] = 1
     for _ in range(2):  # The peers map the array.
         comm.allreduce(x)
-    play(comm, COLLECTIVES[name], x, meet)
+    play(comm, COLLECTIVES[name], x, meet, frozen)
 
 
 @pytest.mark.parametrize(
@@ -83,14 +70,14 @@ def test_an_input_that_peers_read_in_place(open_comm, meet, name, group):
         ("mpi", "broadcast", 10**5),
         ("mpi", "gather", 10**6),
         ("mpi", "started", 10**5),
-        ("lane across nodes", "broadcast", 10**5),
-        ("lane across nodes", "gather", 10**6),
+        ("across nodes", "broadcast", 10**5),
+        ("across nodes", "gather", 10**6),
     ],
 )
-def test_an_input_that_mpi_holds(open_comm, meet, way, name, length):
+def test_an_input_that_mpi_holds(open_comm, meet, frozen, way, name, length):
     pair = open_comm(*WAYS[way]).split(0 if RANK < 2 else None)
     with pair or contextlib.nullcontext():
-        play(pair, COLLECTIVES[name], np.ones(length), meet)
+        play(pair, COLLECTIVES[name], np.ones(length), meet, frozen)
 
 
 @pytest.mark.parametrize("started", [False, True], ids=["blocking", "started"])

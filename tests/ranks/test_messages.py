@@ -2,7 +2,6 @@
 
 import gc
 import time
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -316,17 +315,13 @@ def dawdle(seconds):
 
 @several
 @pytest.mark.transports("shm")
-def test_long_messages_arrive_whether_or_not_their_offers_lapse(comm):
-    # Delays on both sides of the time that an offer stands, so each half of a call goes either way.
+def test_long_messages_arrive_whichever_side_is_late(comm):
     right, left = neighbours(comm)
     own, shared = np.random.default_rng(comm.rank), np.random.default_rng(99)
-    general = comm._gate.mailbox.data_tag = mock.Mock(wraps=comm._gate.mailbox.data_tag)
-    turns, long_sent = 400, 0
-    for turn in range(turns):
+    for turn in range(400):
         lengths = shared.choice([5, 9001, 40_001, 40_001, 40_001, 70_000], comm.size)
         x, expected = (np.arange(lengths[rank]) + turn * 8 + rank for rank in (comm.rank, left))
         out = [None, np.zeros_like(expected), np.zeros_like(expected)[::-1]][own.integers(9) // 4]
-        long_sent += len(x) > 5
         dawdle(own.choice([0, 0, 0, own.uniform(0, 6e-4)]))
         if comm.rank or own.integers(3):
             found = comm.sendrecv(x, right, left, tag=turn, out=out)
@@ -341,8 +336,7 @@ def test_long_messages_arrive_whether_or_not_their_offers_lapse(comm):
             assert_same(
                 comm.alltoall(np.full(9000 * comm.size, turn)), np.full(9000 * comm.size, turn)
             )
-    del comm._gate.mailbox.data_tag
-    assert 0 < comm.allreduce(general.call_count) < comm.allreduce(long_sent)
+    assert not comm._state.endpoint.native.networked  # So none can have gone through MPI.
 
 
 @several
@@ -361,32 +355,16 @@ def test_a_long_message_can_be_probed_for_and_overtaken_by_another_tag(comm, mee
 
 @several
 @pytest.mark.transports("shm")
-def test_a_sender_that_stalls_in_a_long_message_is_named(new_comm, meet):
-    comm = new_comm()
-    x = np.zeros(70 << 20, np.uint8)  # More than the lane moves without a look at its deadline.
-    pair = comm.split(0 if comm.rank < 2 else None)
-
-    def until_an_offer_is_taken(call):
-        for _ in range(200):
-            pair.timeout = 60
-            pair.barrier()
-            pair.barrier()
-            pair.timeout = 1
-            call()
-
+def test_a_sender_that_stalls_in_a_long_message_is_named(new_comm, meet, frozen):
+    comm, x = new_comm(), np.zeros(20 << 20, np.uint8)
     if comm.rank == 0:
-        steps = pair._gate._over.steps
-
-        def stalling(awaiting):
-            time.sleep(2.5 * (pair._gate.lane.serving == "send"))
-            return steps(awaiting)
-
-        pair._gate._over.steps = stalling
         with pytest.raises(mpicoll.Error):
-            until_an_offer_is_taken(lambda: pair.send(x, 1))
+            comm.send(x, 1)
     elif comm.rank == 1:
-        with pytest.raises(mpicoll.CommTimeout, match="recv") as caught:
-            until_an_offer_is_taken(lambda: pair.recv(0, out=x))
+        comm.probe(0)
+        comm.timeout = 0.3
+        with frozen(0), pytest.raises(mpicoll.CommTimeout, match="recv") as caught:
+            comm.recv(0, out=x)
         assert caught.value.missing == [0]
     meet()
 
@@ -394,7 +372,7 @@ def test_a_sender_that_stalls_in_a_long_message_is_named(new_comm, meet):
 @several
 @pytest.mark.parametrize("sent", [np.s_[:], np.s_[::2]], ids=["plain x", "strided x"])
 @pytest.mark.parametrize("room", [np.s_[:3], np.s_[:6:2]], ids=["plain out", "strided out"])
-@pytest.mark.parametrize("reply", ["<f8", ">f8"], ids=["from the lane", "from Python"])
+@pytest.mark.parametrize("reply", ["<f8", ">f8"], ids=["plain reply", "swapped reply"])
 def test_sendrecv_sends_x_as_it_was_when_the_reply_comes_first(comm, meet, sent, room, reply):
     memory = np.arange(20_000.0)
     if comm.rank == 1:

@@ -45,7 +45,6 @@ def small_pieces(monkeypatch):
         "SEND_PIECE_BYTES": 5000,
         "GET_PIECE_BYTES": 7000,
         "ROW_PIECE_BYTES": 6000,
-        "COPIED_REPLY_BYTES": 1000,
         "WINDOW_BYTES": 3 * _tuning.LEAST_PIECE_COST,
     }.items():
         monkeypatch.setattr(_tuning, name, value)

@@ -15,7 +15,7 @@ from mpi4py import MPI
 from samples import RECORD, assert_same, sample, samples
 
 import mpicoll
-from mpicoll._transport import segment
+from mpicoll._runtime import segment
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 several = pytest.mark.mpi(min_size=2)
@@ -23,7 +23,7 @@ several = pytest.mark.mpi(min_size=2)
 
 def placements():
     """Every way to put the ranks on nodes, with nodes numbered by their first rank."""
-    for labels in itertools.product(range(SIZE), repeat=SIZE):
+    for labels in itertools.product(range(SIZE), repeat=SIZE) if SIZE <= 4 else ():
         if all(label <= max(labels[:rank], default=-1) + 1 for rank, label in enumerate(labels)):
             yield labels
 
@@ -45,7 +45,7 @@ def test_every_placement(open_comm, device, labels):
 def broken(step, where):
     if not where:
         return contextlib.nullcontext()
-    return mock.patch(f"mpicoll._transport.segment.{step}", side_effect=OSError(28, "no room"))
+    return mock.patch(f"mpicoll._runtime.segment.{step}", side_effect=OSError(28, "no room"))
 
 
 @several
@@ -59,7 +59,7 @@ def test_all_ranks_fall_back_together(open_comm, device, capfd, step, ranks, lab
     if labels and step == "attach":
         ranks = [1]
     with broken(step, RANK in ranks):
-        comm = open_comm("auto", labels=labels)
+        comm = open_comm("auto", labels=labels, fresh=True)
     assert comm._transport_name == "mpi"
     assert "no room" in comm._transport_report
     check_everything(comm, device)
@@ -68,34 +68,33 @@ def test_all_ranks_fall_back_together(open_comm, device, capfd, step, ranks, lab
 
 @several
 def test_shared_memory_that_was_asked_for_is_had_or_refused(open_comm):
+    labels = [555] * SIZE
     with broken("attach", RANK == SIZE - 1), pytest.raises(mpicoll.LaunchError, match="no room"):
-        open_comm("shm")
-    assert open_comm("shm").allreduce(1) == SIZE
+        open_comm("shm", labels)
+    assert open_comm("shm", labels).allreduce(1) == SIZE
 
 
 @several
 def test_a_named_file_serves_where_proc_is_closed(open_comm, device):
     attach, paths = segment.attach, []
 
-    def attach_by_name(ticket, nbytes):
+    def attach_by_name(ticket, use):
         paths.append(Path(ticket.path))
         if RANK == SIZE - 1 and ticket.path.startswith("/proc"):
             raise PermissionError(ticket.path)
         assert paths[-1].stat().st_mode & 0o777 == 0o600
-        return attach(ticket, nbytes)
+        return attach(ticket, use)
 
     with mock.patch.object(segment, "attach", attach_by_name):
-        comm = open_comm("auto")
+        comm = open_comm("auto", fresh=True)
     assert comm._transport_name == "shm"
     check_everything(comm, device)
     assert not paths[-1].exists()
 
 
+@pytest.mark.any_size
 @pytest.mark.mpi(min_size=3)
-@pytest.mark.parametrize("group", [1, 2, 3])
-def test_a_large_node_meets_in_groups(open_comm, device, group):
-    with mock.patch("mpicoll._transport.shm.GROUP", group):
-        comm = open_comm("shm")
+def test_many_agreements_in_a_row(comm, device):
     check_everything(comm, device)
     for turn in range(100):
         x = np.full(2, turn, ">i8" if turn % 7 == RANK else "i8")

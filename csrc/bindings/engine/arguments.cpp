@@ -1,0 +1,328 @@
+// Turns a call's arguments into a key, and binds them to the operands of its plan.
+//
+// The key holds all that a planner may look at: types, dtypes, numbers of axes, whether arrays can
+// be written, keys and options. Lengths, strides, addresses, peers and tags stay out of it, so a
+// plan serves any of those.
+#include <cmath>
+#include <cstring>
+
+#include "bindings/engine/call.h"
+
+namespace mpicoll {
+namespace {
+
+enum Mark : std::uint64_t {
+    none = 1,
+    array,
+    foreign,
+    numpy_scalar,
+    boolean,
+    integer,
+    huge_integer,
+    floating,
+    complex,
+    dict,
+    list,
+    tuple,
+    other,
+};
+
+// Where a reduction of Python's ints cannot overflow depends on their size.
+std::uint64_t size_class(long long value) {
+    const auto magnitude = static_cast<std::uint64_t>(value < 0 ? ~value : value);
+    const int bits = 64 - __builtin_clzll(magnitude | 1);
+    return (bits > 7) + (bits > 15) + (bits > 31) + (bits > 39) + (bits > 47);
+}
+
+class KeyWriter {
+  public:
+    explicit KeyWriter(Call& call) : call_(call) {}
+
+    void add(std::uint64_t word) {
+        const auto product = static_cast<unsigned __int128>(key ^ word) * 0x9e3779b97f4a7c15;
+        key = static_cast<std::uint64_t>(product >> 64) ^ static_cast<std::uint64_t>(product);
+    }
+
+    void add_object(PyObject* object) {
+        const std::uint64_t number = call_.context().plans.number_of(object);
+        complete &= number != 0;
+        add(other | number << 8);
+    }
+
+    void add_type(PyObject* object) { add_object(reinterpret_cast<PyObject*>(Py_TYPE(object))); }
+
+    [[gnu::noinline]] void add_option(PyObject* object, int depth = 0) {
+        if (PyLong_CheckExact(object))
+            if (Index value; read_index(object, value)) return add(integer), add(value);
+        if (object == Py_None) return add(none);
+        if (PyBool_Check(object)) return add(boolean | std::uint64_t(object == Py_True) << 8);
+        if (PyUnicode_CheckExact(object)) return add_object(object);
+        const bool listed = PyList_CheckExact(object);
+        if ((listed || PyTuple_CheckExact(object)) && depth < 4) {
+            add((listed ? list : tuple) | Py_SIZE(object) << 8);
+            for (Py_ssize_t i = 0; i < Py_SIZE(object); ++i)
+                add_option(nb::borrow(PySequence_Fast_GET_ITEM(object, i)).ptr(), depth + 1);
+        } else if (PyArray_CheckExact(object) && !depth) {
+            add_dtype(as_array(object), array);
+            add_option(checked(PyArray_ToList(as_array(object))).ptr(), 1);
+        } else if (Index value; read_index(object, value)) {
+            add_type(object), add(value);
+        } else {
+            add_object(object);
+        }
+    }
+
+    // A dict, or one value, which the caller keeps alive.
+    void add_values(PyObject* object) {
+        if (PyArray_CheckExact(object)) return add_array(object, array);
+        if (object == Py_None) return add(none);
+        if (PyFloat_CheckExact(object)) return add_number(PyFloat_AS_DOUBLE(object), floating);
+        PyDict_CheckExact(object) ? add_dict(object) : add_value(object, true);
+    }
+
+    [[gnu::noinline]] void add_dict(PyObject* object) {
+        add(dict | PyDict_GET_SIZE(object) << 8);
+        PyObject *name, *value;
+        for (Py_ssize_t at = 0; PyDict_Next(object, &at, &name, &value);) {
+            add_option(name);
+            add_value(hold(nb::borrow(value)), false);
+        }
+    }
+
+    static bool read_index(PyObject* object, Index& value) {
+        if (!PyLong_CheckExact(object) && !PyIndex_Check(object)) return false;
+        int overflow;
+        value = PyLong_AsLongAndOverflow(object, &overflow);
+        if (value == -1 && PyErr_Occurred()) return PyErr_Clear(), false;
+        return !overflow;
+    }
+
+    Key key = 0x243f6a8885a308d3;
+    bool complete = true;
+
+  private:
+    PyObject* hold(nb::object object) { return call_.held.emplace_back(std::move(object)).ptr(); }
+
+    void add_dtype(PyArrayObject* found, std::uint64_t word) {
+        PyArray_Descr* dtype = PyArray_DESCR(found);
+        const int type = dtype->type_num;
+        add(word | std::uint64_t(!PyArray_ISNBO(dtype->byteorder)) << 18 |
+            std::uint64_t(type & 0xfff) << 20 | std::uint64_t(PyDataType_ELSIZE(dtype)) << 32);
+        if (type >= NPY_VOID && type != NPY_HALF) add_object(reinterpret_cast<PyObject*>(dtype));
+    }
+
+    // The shape and the strides are copied, because the caller may change them in mid-call.
+    [[gnu::always_inline]] void add_array(PyObject* object, Mark mark) {
+        auto* found = reinterpret_cast<PyArrayObject*>(object);
+        const int ndim = PyArray_NDIM(found);
+        const bool strided = !PyArray_IS_C_CONTIGUOUS(found);
+        Index* shape = call_.request.operands.bump.take<Index>(2 * ndim + 1);
+        std::size_t count = shape[0] = 1;  // A 0-d array may come to have one axis.
+        bool repeats = false;
+#pragma GCC unroll 1
+        for (int axis = 0; axis < ndim; ++axis) {
+            count *= shape[axis] = PyArray_DIM(found, axis);
+            if (strided)
+                repeats |= !(shape[ndim + axis] = PyArray_STRIDE(found, axis)) && shape[axis] > 1;
+            if (call_.method->exact_shapes) add(shape[axis]);
+        }
+        add_dtype(found, mark | ndim << 8 | PyArray_ISWRITEABLE(found) << 16 | repeats << 17);
+        call_.leaves.push_back({PyArray_BYTES(found), shape, strided ? shape + ndim : nullptr, ndim,
+                                count, std::size_t(PyArray_ITEMSIZE(found)), nullptr});
+    }
+
+    template <class Number>
+    void add_number(Number value, std::uint64_t word) {
+        static constexpr Index one = 1;
+        add(word);
+        auto* data = reinterpret_cast<char*>(call_.request.operands.bump.make<Number>(value));
+        call_.leaves.push_back({data, &one, nullptr, 0, 1, sizeof value, nullptr});
+    }
+
+    [[gnu::noinline]] void add_value(PyObject* object, bool may_be_mapping) {
+        if (PyArray_CheckExact(object)) return add_array(object, array);
+        if (PyFloat_CheckExact(object)) return add_number(PyFloat_AS_DOUBLE(object), floating);
+        if (PyBool_Check(object)) return add_number(object == Py_True, boolean);
+        if (PyLong_Check(object)) {
+            int overflow;
+            const long long value = PyLong_AsLongLongAndOverflow(object, &overflow);
+            return add_number(value, overflow ? huge_integer : integer | size_class(value) << 8);
+        }
+        Mark mark = array;
+        if (PyArray_IsScalar(object, Generic)) {
+            object = hold(checked(PyArray_FromScalar(object, nullptr))), mark = numpy_scalar;
+        } else if (PyFloat_Check(object)) {
+            return add_number(PyFloat_AS_DOUBLE(object), floating);
+        } else if (PyComplex_Check(object)) {
+            return add_number(PyComplex_AsCComplex(object), complex);
+        } else if (add_type(object); !PyArray_Check(object)) {
+            // An array of the same memory, a dict, a stand-in for a GPU's array with what else
+            // there is to know of that, or None.
+            object = hold(call_.context().runtime.adapt(nb::handle(object))), mark = foreign;
+            if (PyDict_CheckExact(object) && may_be_mapping) return add_dict(object);
+            if (PyTuple_CheckExact(object))
+                add_option(PyTuple_GET_ITEM(object, 1)), object = PyTuple_GET_ITEM(object, 0);
+            if (!PyArray_Check(object)) return add_number(false, none);
+        }
+        add_array(object, mark);
+    }
+
+    Call& call_;
+};
+
+void read_lengths(PyObject* sizes, Index* into, int count) {
+    if (PyArray_CheckExact(sizes)) {
+        auto* found = reinterpret_cast<PyArrayObject*>(sizes);
+        if (PyArray_TYPE(found) == NPY_INTP && PyArray_ISCARRAY_RO(found) &&
+            PyArray_NDIM(found) == 1 && PyArray_DIM(found, 0) == count) {
+            std::memcpy(into, PyArray_DATA(found), count * sizeof(Index));
+            if (*std::min_element(into, into + count) < 0) throw Misfit{};
+            return;
+        }
+    }
+    const nb::object items = nb::steal(PySequence_Tuple(sizes));
+    if (!items) PyErr_Clear();
+    if (!items || PyTuple_GET_SIZE(items.ptr()) != count) throw Misfit{};
+    for (int i = 0; i < count; ++i)
+        if (!KeyWriter::read_index(PyTuple_GET_ITEM(items.ptr(), i), into[i]) || into[i] < 0)
+            throw Misfit{};
+}
+
+[[gnu::noinline]] Operands::Sizes read_sizes(PyObject* sizes, nb::handle keys, int ranks,
+                                             Bump& bump) {
+    const int rows = keys.is_none() ? 1 : static_cast<int>(PyTuple_GET_SIZE(keys.ptr()));
+    Index* lengths = bump.take<Index>(rows * ranks + 1);
+    if (keys.is_none()) read_lengths(sizes, lengths, ranks);
+    else if (PyObject_Length(sizes) != rows) throw Misfit{};
+    for (int i = 0; !keys.is_none() && i < rows; ++i) {
+        const nb::object row = nb::steal(PyObject_GetItem(sizes, PyTuple_GET_ITEM(keys.ptr(), i)));
+        if (!row) PyErr_Clear();
+        if (!row) throw Misfit{};
+        read_lengths(row.ptr(), lengths + i * ranks, ranks);
+    }
+    return {lengths, rows};
+}
+
+// A hook gives bytes or an array, perhaps in a pair with `sizes`.
+[[gnu::noinline]] void bind_made(Call& call, int index, nb::object made) {
+    Operands& operands = call.request.operands;
+    if (PyTuple_CheckExact(made.ptr())) {
+        operands.sizes = read_sizes(nb::object(made[1]).ptr(), nb::none(),
+                                    call.context().group.size, operands.bump);
+        made = made[0];
+    }
+    Array* array = operands.bump.take<Array>(1);
+    if (PyBytes_CheckExact(made.ptr())) {
+        const Index* length = operands.bump.make<Index>(PyBytes_GET_SIZE(made.ptr()));
+        *array = {PyBytes_AS_STRING(made.ptr()), length, nullptr, 1,
+                  std::size_t(*length),          1,      nullptr};
+    } else {
+        KeyWriter(call).add_values(reinterpret_cast<PyObject*>(as_array(made)));
+        *array = call.leaves.back();
+    }
+    operands[index].arrays = array, operands[index].count = 1;
+    call.held.push_back(std::move(made));
+}
+
+}  // namespace
+
+Key Call::read() {
+    KeyWriter writer(*this);
+    const Method& own = *method;
+    const int size = context().group.size;
+    request.dest = request.source = Request::nobody;
+    request.tag = caller->nested ? tags::nested : 0, timeout = context().timeout;
+    unsigned given = 0;
+    for (int i = 0; i < own.count; ++i) {
+        PyObject* argument = arguments[i];
+        const Method::Role role = own.roles[i];
+        first_leaf[i] = static_cast<int>(leaves.size());
+        if (argument == own.defaults[i]) continue;
+        given |= 1 << i;
+        Index value = 0;
+        switch (role) {
+            case Method::array: writer.add_values(argument); break;
+            case Method::option: writer.add_option(argument); break;
+            case Method::opaque: break;
+            case Method::sizes:
+                if (argument == Py_None) {
+                    writer.add(none);
+                    break;
+                }
+                if (PyIter_Check(argument))  // Both the planner and `bind` read it.
+                    arguments[i] = held.emplace_back(checked(PySequence_List(argument))).ptr();
+                if (PyList_CheckExact(arguments[i])) writer.add(list);
+                else writer.add_type(arguments[i]);
+                break;
+            // Anything but a valid number here is None, the wildcard, or refused by the planner.
+            case Method::dest:
+            case Method::source: {
+                const bool valid =
+                    KeyWriter::read_index(argument, value) && value >= 0 && value < size;
+                const int peer = valid ? value : argument == Py_None ? Request::nobody : any_source;
+                (role == Method::dest ? request.dest : request.source) = peer;
+                valid ? writer.add(integer) : writer.add_option(argument);
+                break;
+            }
+            case Method::tag: {
+                const bool valid = KeyWriter::read_index(argument, value) && value >= 0;
+                request.tag = caller->nested ? tags::nested : valid ? value : tags::any;
+                valid ? writer.add(integer) : writer.add_option(argument);
+                break;
+            }
+            case Method::timeout:
+                if (argument == Py_None) timeout = INFINITY;
+                else if (!PyFloat_CheckExact(argument) ||
+                         !((timeout = PyFloat_AS_DOUBLE(argument)) >= 0))
+                    timeout = NAN;
+                break;
+        }
+    }
+    first_leaf[method->count] = static_cast<int>(leaves.size());
+    if (std::isnan(timeout)) {
+        timeout = context().timeout;
+        timeout = nb::cast<double>(hook("seconds"));
+    }
+    writer.add(reinterpret_cast<std::uintptr_t>(method) << 8 | given), writer.add(context().site);
+    return writer.complete ? writer.key | Key{1} << 63 : 0;
+}
+
+void Call::bind() {
+    if (!plan->hooks.empty())
+        leaves.reserve(leaves.size() + plan->hooks.size());  // They must not move.
+    request.begin(plan->program, context().group);
+    Operands& operands = request.operands;
+    for (const Plan::Input& input : plan->inputs) {
+        const auto& elements = plan->program.operands[input.operand].elements;
+        const int count = static_cast<int>(elements.size());
+        Array* arrays = leaves.data() + first_leaf[input.argument];
+        if (first_leaf[input.argument + 1] - first_leaf[input.argument] != count) throw Misfit{};
+        if (!input.in_order) {
+            const Array* given = std::exchange(arrays, operands.bump.take<Array>(count));
+            for (int i = 0; i < count; ++i) arrays[i] = given[input.order[i]];
+        }
+        for (int i = 0; i < count; ++i) {
+            if (arrays[i].itemsize != elements[i].itemsize) throw Misfit{};
+            arrays[i].format = elements[i].format.get();
+            if (input.at_least_1d && !arrays[i].ndim) arrays[i].ndim = 1;
+        }
+        Operand& operand = operands[input.operand];
+        operand.arrays = arrays, operand.count = count, operand.given = true;
+    }
+    if (plan->sizes >= 0)
+        operands.sizes = read_sizes(arguments[plan->sizes], plan->size_keys, context().group.size,
+                                    operands.bump);
+    for (const Plan::Hook& each : plan->hooks) {
+        if (each.only_if_started && !request.started) continue;
+        PyObject* given[most_parameters];
+        for (std::size_t i = 0; i < each.arguments.size(); ++i)
+            given[i] = arguments[each.arguments[i]];
+        nb::object made = checked(
+            PyObject_Vectorcall(each.function.ptr(), given, each.arguments.size(), nullptr));
+        if (each.operand < 0) kept = std::move(made);
+        else bind_made(*this, each.operand, std::move(made));
+    }
+    request.prepare();
+}
+
+}  // namespace mpicoll

@@ -1,0 +1,83 @@
+#include "bindings/engine/trace.h"
+
+namespace mpicoll {
+namespace {
+
+constexpr std::size_t most_sites = 1 << 16;
+
+// As mpicoll/_runtime/trace_format.py describes it.
+struct [[gnu::packed]] Record {
+    std::uint64_t group;
+    std::int64_t number, bytes;
+    double entered, met, left;
+    std::uint32_t site;
+};
+
+PyObject* own_prefixes = nullptr;  // Of the files whose frames are passed over.
+PyObject* latest_outside = nullptr;
+
+bool is_outside(PyCodeObject* code) {
+    if (reinterpret_cast<PyObject*>(code) == latest_outside || !own_prefixes) return true;
+    for (nb::handle prefix : nb::borrow<nb::tuple>(own_prefixes))
+        if (PyUnicode_Tailmatch(code->co_filename, prefix.ptr(), 0, PY_SSIZE_T_MAX, -1) == 1)
+            return false;
+    Py_XSETREF(latest_outside, Py_NewRef(code));
+    return true;
+}
+
+}  // namespace
+
+Place Place::of_caller() {
+    Place place;
+    for (nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())); held;) {
+        auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
+        PyCodeObject* code = PyFrame_GetCode(frame);
+        place = {nb::steal(reinterpret_cast<PyObject*>(code)), PyFrame_GetLasti(frame)};
+        if (is_outside(code)) break;
+        held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+    }
+    return place;
+}
+
+nb::object Place::describe() const {
+    if (!code) return nb::make_tuple("<unknown>", 0, "?");
+    auto* found = reinterpret_cast<PyCodeObject*>(code.ptr());
+    return nb::make_tuple(nb::handle(found->co_filename), PyCode_Addr2Line(found, offset),
+                          nb::handle(found->co_name));
+}
+
+std::uint32_t Trace::site(nb::handle call, const Place& place) {
+    const auto address = [](nb::handle object) {
+        return reinterpret_cast<std::uintptr_t>(object.ptr());
+    };
+    const std::uint64_t key = mix(mix(address(call), address(place.code)), place.offset);
+    if (const auto found = sites_.find(key); found != sites_.end()) return found->second.number;
+    const nb::object where = place.describe();
+    const auto number = nb::cast<std::uint32_t>(site_(call, where[0], where[1]));
+    if (sites_.size() >= most_sites) sites_.clear();
+    sites_[key] = {nb::borrow(call), place.code, place.offset, number};
+    return number;
+}
+
+void Trace::add(std::uint64_t group, std::int64_t number, std::int64_t bytes, double entered,
+                double met, double left, std::uint32_t site) {
+    const Record record{group, number, bytes, entered, met, left, site};
+    records_.append(reinterpret_cast<const char*>(&record), sizeof record);
+    if (records_.size() >= most_ * sizeof record) full_();
+}
+
+nb::bytes Trace::take() {
+    nb::bytes taken(records_.data(), records_.size());
+    records_.clear();
+    return taken;
+}
+
+void bind_traces(nb::module_& module) {
+    nb::class_<Trace>(module, "Trace")
+        .def(nb::init<nb::object, nb::object, std::size_t>())
+        .def("add", &Trace::add)
+        .def("take", &Trace::take);
+    module.def("pass_over", [](nb::tuple prefixes) { own_prefixes = prefixes.release().ptr(); });
+}
+
+}  // namespace mpicoll

@@ -1,0 +1,53 @@
+// Where in the user's program a call was made, and the records of traced calls.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+
+#include "base/cpu.h"
+#include "bindings/python.h"
+
+namespace mpicoll {
+
+// Finding the line takes long, so a place is an instruction until somebody asks.
+struct Place {
+    // The innermost frame that is not mpicoll's.
+    static Place of_caller();
+    nb::object describe() const;  // As (file, line, function).
+
+    nb::object code;
+    int offset = 0;
+};
+
+class Trace {
+  public:
+    // `site(call, file, line)` numbers a site, and `full()` takes the records.
+    Trace(nb::object site, nb::object full, std::size_t most)
+        : site_(std::move(site)), full_(std::move(full)), most_(most) {}
+
+    std::uint32_t site(nb::handle call, const Place& place);
+    void add(std::uint64_t group, std::int64_t number, std::int64_t bytes, double entered,
+             double met, double left, std::uint32_t site);
+    nb::bytes take();
+
+  private:
+    struct Site {
+        nb::object call, code;
+        int offset;
+        std::uint32_t number;
+    };
+
+    nb::object site_, full_;
+    std::size_t most_;
+    std::unordered_map<std::uint64_t, Site> sites_;
+    std::string records_;
+};
+
+inline double seconds_of(Clock::time_point time) {
+    return std::chrono::duration<double>(time.time_since_epoch()).count();
+}
+
+void bind_traces(nb::module_& module);
+
+}  // namespace mpicoll

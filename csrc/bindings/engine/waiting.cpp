@@ -1,0 +1,153 @@
+// How a Python thread waits for a call, and how Python takes its part in one.
+#include <cerrno>
+#include <cmath>
+
+#include "base/thread.h"
+#include "bindings/engine/call.h"
+#include "bindings/engine/gil.h"
+
+namespace mpicoll {
+namespace {
+
+using namespace std::chrono_literals;
+
+thread_local bool is_ours = false;
+
+// Python's part of a started call gets a thread, since it may wait for peers.
+void call_back(Request& request) {
+    start_deaf([&call = *static_cast<Call*>(request.owner)] {
+        is_ours = true;
+        const PyGILState_STATE state = PyGILState_Ensure();
+        call.run_callback();
+        PyGILState_Release(state);
+    }).detach();
+}
+
+}  // namespace
+
+bool forked = false;
+
+void set_error(const Fault& fault) {
+    if (fault.kind == Fault::memory) {
+        PyErr_Format(PyExc_MemoryError, "cannot allocate %lld bytes", (long long)fault.detail);
+    } else if (fault.kind == Fault::system) {
+        errno = static_cast<int>(fault.detail);
+        PyErr_SetFromErrno(PyExc_OSError);
+    } else {
+        PyErr_Format(PyExc_ConnectionError, "MPI failed with error code %d", (int)fault.detail);
+    }
+}
+
+nb::object exception_of(nb::python_error& raised) {
+    nb::object error = nb::borrow(raised.value());
+    if (const nb::object frames = raised.traceback(); frames && !frames.is_none())
+        PyException_SetTraceback(error.ptr(), frames.ptr());
+    return error;
+}
+
+void raise(nb::handle error) {
+    PyErr_SetObject(error.type().ptr(), error.ptr());
+    nb::raise_python_error();
+}
+
+Runtime::Runtime(bool threaded, nb::object adapt, nb::object decode)
+    : engine(threaded, call_back), adapt(std::move(adapt)), decode_(std::move(decode)) {}
+
+void Runtime::Lock::contend() {
+    for (int tries = 200; tries; --tries, relax())
+        if (engine_.try_lock()) return;
+    const WithoutGil released;
+    engine_.lock();
+}
+
+bool Runtime::in_own_thread() { return is_ours; }
+
+bool Runtime::wait(const std::function<bool()>& ready, Endpoint* home, double limit, bool priority,
+                   const std::function<void()>& look) {
+    constexpr auto slice = 20ms;  // Between looks at signals and deadlines.
+    const Clock::time_point began = Clock::now();
+    const auto span = std::chrono::duration<double>(std::min(limit, 1e9));
+    const Clock::time_point end = began + std::chrono::duration_cast<Clock::duration>(span);
+    const bool may_call = with_mpi();
+    Engine::Idle idle{{}, priority};
+    for (Clock::time_point now = began;;) {
+        bool done;
+        {
+            const WithoutGil released;
+            if (priority) drop_priority();
+            done = engine.wait(ready, home, std::min(now + slice, end), idle, may_call);
+            if (priority && done) take_priority();
+        }
+        if (done) return true;
+        if (PyErr_CheckSignals()) nb::raise_python_error();
+        if (!is_ours) look();
+        if ((now = Clock::now()) >= end) return false;
+    }
+}
+
+void Call::spin() {
+    Runtime& runtime = context().runtime;
+    const bool may_call = runtime.with_mpi();
+    int passes = patience();
+    for (const std::uint64_t before = request.moves; passes && request.moves <= before + 1;
+         --passes) {
+        if (request.state() != Request::State::running) return;
+        runtime.engine.pass(may_call);
+        if (request.state() == Request::State::running) relax();
+    }
+}
+
+bool Call::await(double limit) {
+    const auto ready = [this] {
+        return finished() || (!request.started && request.state() == Request::State::calling);
+    };
+    for (;;) {
+        if (!request.started && request.state() == Request::State::calling) run_callback();
+        if (finished()) return true;
+        if (waiting_since == Clock::time_point()) waiting_since = Clock::now();
+        if (!context().runtime.wait(ready, context().group.endpoint.get(), limit, false,
+                                    [this] { watch(true); }))
+            return finished();
+    }
+}
+
+void Call::break_off(nb::object cause) {
+    error = std::move(cause);
+    try {
+        hook("break_off", error);
+    } catch (nb::python_error& raised) {
+        raised.discard_as_unraisable(method->name);
+    }
+    const Runtime::Lock held(context().runtime);
+    context().runtime.engine.close(context().group);
+    if (!finished()) context().runtime.engine.finish(request);  // Its callback will never run.
+}
+
+void Call::watch(bool timed) {
+    if (!caller->quiet && !finished()) hook("watch", nb::bool_(timed));
+}
+
+void Call::run_callback() {
+    try {
+        nb::object given = hook("callback");
+        if (request.callback == Request::disagreement) result = std::move(given);
+        else if (plan->result.kind == Result::called) result = std::move(given);
+        else if (!given.is_none()) supplied = std::move(given);
+    } catch (nb::python_error& raised) {
+        error = exception_of(raised);
+    }
+    Runtime& runtime = context().runtime;
+    const Runtime::Lock held(runtime);
+    runtime.engine.finish(request);
+    if (!context().group.requests.empty()) runtime.engine.leave_to_thread(true);
+}
+
+nb::object Call::hook(const char* name, nb::handle argument) {
+    struct Lent {
+        ~Lent() { nb::inst_ptr<CallView>(view)->call = nullptr; }
+        nb::object view;
+    } const lent{nb::cast(CallView{this})};
+    return nb::handle(caller->state).attr(name)(lent.view, argument);
+}
+
+}  // namespace mpicoll

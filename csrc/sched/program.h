@@ -1,0 +1,249 @@
+// A plan in the form that the executor runs: instructions on operands whose shapes it reads anew
+// in every call. mpicoll/_plan/plan.py writes them.
+//
+// An operand is all the arrays of one argument, so a dict needs no more instructions than an array.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "copy/format.h"
+#include "reduce/reducer.h"
+#include "shm/board.h"
+
+namespace mpicoll {
+
+// What a plan knows of an operand.
+struct OperandType {
+    struct Element {
+        std::size_t itemsize;
+        std::shared_ptr<const Format> format;  // Null if it is plain.
+    };
+
+    std::vector<Element> elements;  // One for each array. None if they come from a peer.
+    std::uint32_t fit = 0;          // A digest of its keys and dtypes, which an `out` must share.
+    bool device = false;            // It is on a GPU, where only a callback can touch it.
+    // For a peer that has to make its like: bytes that only Python reads, and a digest of them.
+    std::string form;
+    std::uint64_t form_digest = 0;
+};
+
+// A selection from each of an operand's arrays.
+struct Part {
+    // Negative operands are the lengths of one piece of a cut, and the scratch buffers.
+    static constexpr int lengths = -1, first_scratch = -2;
+
+    int operand;
+    int first, last;  // The arrays. A `last` of -1 is their end.
+    // Pieces `from` to `to` of a cut, unless that is -1. A cut has one piece for each rank.
+    int cut, from, to;
+    std::vector<std::pair<Index, Index>> box;  // A start and a stop on each of the last axes.
+};
+
+// Parts end to end. Within `Segments` that is limited to the current segment, and then to shares
+// `from` to `to` of `of`, whose edges are multiples of `unit` bytes.
+struct Data {
+    std::vector<Part> parts;
+    std::size_t from, to, of, unit;
+    int whole = -1;  // The operand, if this is all of some of its arrays.
+};
+
+namespace instruction {
+
+// These run when the call is made or after the agreement, and need no other rank.
+
+// Cuts an operand along an axis: by the call's `sizes`, or else evenly.
+struct Cut {
+    int cut, operand, axis;
+};
+// Makes an operand of shapes alone, like another but for the lengths on some axes.
+struct Shape {
+    struct Change {
+        enum Kind { constant, piece, total };
+        int axis;
+        Kind kind;
+        Index value;  // The length, or else the cut.
+    };
+    int operand, like;
+    std::vector<Change> changes;
+};
+// Checks the shapes of a given `out`, or allocates the result.
+struct Provide {
+    int out, like;
+};
+// Adds an operand's shapes to the signature, leaving out one axis or none.
+struct Sign {
+    int operand;
+    std::optional<int> except;
+};
+// Adds a cut to the signature, or makes it an opinion. A cut of -1 is the call's `sizes`.
+struct SignCut {
+    int cut;
+    std::optional<int> opinion;
+};
+// Tells the other ranks whether this one has an `out`, and which, or will allocate.
+struct Claim {
+    int out;
+};
+// Puts an operand's lengths on an axis in the notes, or its description and perhaps a cut. A
+// result may be `growth` times its size.
+struct NoteLengths {
+    int operand, axis, growth;
+};
+struct Describe {
+    int operand, cut;
+};
+// Their counterparts. `ReadLengths` makes a cut of all ranks' lengths. `Adopt` makes an operand of
+// shapes, and if `cut` is not -1 cuts it as its owner has.
+struct ReadLengths {
+    int cut, operand, axis;
+};
+struct Adopt {
+    int operand, rank, cut, axis;
+};
+// Replaces each length of a cut by this rank's even share of it, or else forgets them, so that
+// they can be received.
+struct Divide {
+    int cut;
+    bool evenly;
+};
+// Replaces inputs by copies where `out` would overwrite them. An input is left in place if
+// `own_input` and `own_output` are the same elements.
+struct Detach {
+    int operand, out;
+    std::optional<std::pair<Data, Data>> own;
+};
+// Repeats one element, given as the bytes that would travel.
+struct Fill {
+    Data data;
+    std::string element;
+};
+
+// Branches. The conditions are the same on all ranks.
+
+struct JumpUnless {
+    enum Condition { never, inlined, uneven, device, shorter };
+    Condition condition;
+    std::size_t target;
+    std::optional<Data> data;  // For `shorter`: whether this has fewer than `bytes`.
+    std::size_t bytes;
+};
+// The instructions up to `NextSegment` run once for each stretch of `bytes` of the data.
+struct Segments {
+    Data data;
+    std::size_t bytes, end;
+};
+struct NextSegment {
+    std::size_t start;
+};
+
+// Agreements.
+
+struct Section {
+    Data data;
+    std::shared_ptr<const Reducer> reducer;
+};
+// If `data` has at most `limit` bytes it goes inline, and may be reduced on the way by `sections`.
+struct Agree {
+    std::optional<Data> data;
+    std::size_t limit;
+    std::vector<Section> sections;
+};
+// `Provide` for a result whose shapes came from peers. Unless the agreement proves that it works on
+// all ranks, they agree again. `out` may be -1. Unless `alike`, the ranks' results differ in shape.
+struct Confirm {
+    int out, like;
+    bool alike;
+};
+// Copies one rank's inline data.
+struct Unpack {
+    Data into;
+    int rank;
+};
+// Reduces the inline data of the first `ranks` ranks.
+struct Combine {
+    std::vector<Section> into;
+    int ranks, divisor;
+};
+// Sends data that fits in a packet, ahead of the agreement.
+struct SendEarly {
+    Data data;
+    int peer;
+};
+
+// The tasks of a round, which advance side by side until `Await`. `after` is an earlier task of the
+// round, which this one stays behind byte for byte, or -1.
+
+struct Send {
+    enum Hazard { none, if_in_place, overwritten };  // By a task that stays behind it.
+
+    Data data;
+    std::vector<int> peers;
+    int after, channel;
+    Hazard hazard;
+    bool sent_early;  // If it was short enough.
+    bool reduced;     // The receiver reduces it.
+    bool answered;    // The round also receives from that peer.
+    int streams;      // How many sends share the round's memory.
+};
+struct Receive {
+    Data data;
+    int peer, channel;
+};
+struct Copy {
+    Data into, from;
+    int after;
+};
+struct Reduce {
+    Data into;
+    std::vector<std::variant<int, Data>> sources;  // Peers, and this rank's own data.
+    std::shared_ptr<const Reducer> reducer;
+    int divisor, after;
+    bool followed;  // A task stays behind it, and reads its result.
+};
+// A message to the call's `dest`, and one from its `source`. That goes to `out` if there is one and
+// it fits, and otherwise to a new `result`. A `result` of -1 only looks.
+struct Post {
+    int operand;
+    bool object;
+};
+struct Take {
+    int out, result;
+    bool object;
+};
+struct Await {};
+
+// Leaves the rest of the call to Python.
+struct Call {
+    int callback;
+};
+
+}  // namespace instruction
+
+struct Program {
+    using Instruction =
+        std::variant<instruction::Cut, instruction::Shape, instruction::Provide, instruction::Sign,
+                     instruction::SignCut, instruction::Claim, instruction::NoteLengths,
+                     instruction::Describe, instruction::ReadLengths, instruction::Adopt,
+                     instruction::Divide, instruction::Detach, instruction::Fill,
+                     instruction::JumpUnless, instruction::Segments, instruction::NextSegment,
+                     instruction::Agree, instruction::Confirm, instruction::Unpack,
+                     instruction::Combine, instruction::SendEarly, instruction::Send,
+                     instruction::Receive, instruction::Copy, instruction::Reduce,
+                     instruction::Post, instruction::Take, instruction::Await, instruction::Call>;
+
+    std::vector<Instruction> instructions;
+    std::size_t local = 0;  // How many of them run when the call is made.
+    std::vector<OperandType> operands;
+    int cuts = 0;
+    Header header{};
+    bool collective = true;
+};
+
+}  // namespace mpicoll

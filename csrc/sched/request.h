@@ -1,0 +1,124 @@
+// One call under way: a program, the arrays that are bound to it, and how far it has got.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "sched/round.h"
+
+namespace mpicoll {
+
+class Engine;
+
+class Request final : public Waiter {
+  public:
+    enum class State { running, calling, finished };
+    // A callback that is not the program's own: the ranks did not agree, or could not all confirm.
+    static constexpr int disagreement = -1, no_callback = -2;
+    static constexpr int nobody = -2;  // As `dest` or `source`.
+
+    void begin(const Program& program, Group& group);
+    // Runs the instructions that need no other rank, and no lock. It may throw `Misfit`.
+    void prepare() { run_until(first_ + program->local); }
+    // Goes as far as it can, and tells whether it has reached its end or a callback.
+    bool advance(bool& moved) {
+        moved_ = false;
+        run_until(end_);
+        moved |= moved_;
+        return at_ == end_ && !unsent;
+    }
+    // Whether it awaits an agreement within its node, for which no packet is needed.
+    bool on_board() const { return agreeing_ && !group->agreement->spans_nodes(); }
+    // Whether only a packet can move it on.
+    bool blocked() const;
+    // Whether it is a receive and nothing more, which no message has matched.
+    bool unmatched() const { return !collective() && dest == nobody && round_.unmatched(); }
+    std::vector<int> awaited() const;
+    void abandon();
+    void wake() override;
+
+    State state() const { return state_.load(std::memory_order_acquire); }
+    bool collective() const { return program->collective; }
+
+    void* owner = nullptr;
+    const Program* program = nullptr;
+    Group* group = nullptr;
+    Operands operands;
+    int dest, source;
+    Tag tag;
+    bool started, nested, timed;
+
+    bool enlisted;        // It has not finished within `Engine::submit`.
+    std::int64_t number;  // Of a collective.
+    std::uint32_t flags;  // Of its latest agreement.
+    int callback;
+    Fault fault;
+    Match match;
+    Operands::Provided provided;  // In `Confirm`, whose `like` is then `shaped`.
+    int shaped;
+    bool lent;                    // MPI may use its arrays for ever.
+    std::uint64_t moves;          // Grows whenever data has moved.
+    Clock::time_point met, left;  // If it is timed.
+
+  private:
+    friend Engine;
+    enum class Next { go_on, wait, jumped };
+
+    template <class Local>
+    Next run(const Local& step) {
+        return operands.run(step), Next::go_on;
+    }
+    Next run(const instruction::Cut&);
+    Next run(const instruction::Provide&);
+    Next run(const instruction::Sign&);
+    Next run(const instruction::SignCut&);
+    Next run(const instruction::Claim&);
+    Next run(const instruction::NoteLengths&);
+    Next run(const instruction::Describe&);
+    Next run(const instruction::ReadLengths&);
+    Next run(const instruction::Adopt&);
+    Next run(const instruction::JumpUnless&);
+    Next run(const instruction::Segments&);
+    Next run(const instruction::NextSegment&);
+    Next run(const instruction::Agree&);
+    Next run(const instruction::Confirm&);
+    Next run(const instruction::Unpack&);
+    Next run(const instruction::Combine&);
+    Next run(const instruction::SendEarly&);
+    Next run(const instruction::Send&);
+    Next run(const instruction::Receive&);
+    Next run(const instruction::Copy&);
+    Next run(const instruction::Reduce&);
+    Next run(const instruction::Post&);
+    Next run(const instruction::Take&);
+    Next run(const instruction::Await&);
+    Next run(const instruction::Call&);
+
+    template <std::size_t... kinds>
+    Next dispatch(const Program::Instruction& instruction, std::index_sequence<kinds...>);
+    void run_until(const Program::Instruction* end);
+    Next jump(std::size_t target) { return at_ = first_ + target, Next::jumped; }
+    Next call(int index) { return callback = index, at_ = end_, Next::jumped; }
+    Next await_agreement();
+    void combine_strided(const Reducer& reducer, Cursor& into, const char** sources, int count,
+                         int divisor);
+    void note_size(int operand, int growth);
+    std::uint32_t claim_for(const Operand& operand) const;
+    Tag tag_of(int channel) const { return tags::collective(agreed_, channel); }
+
+    std::atomic<State> state_{State::finished};
+    const Program::Instruction *first_, *at_, *end_;
+    Header header_;
+    Span notes_;
+    std::uint64_t agreed_;  // The number of its first agreement.
+    bool agreeing_, moved_;
+    Bump::Mark segment_start_;
+    Round round_{operands};
+
+    Engine* engine_ = nullptr;
+    Node<Request> runnable_{this}, in_group_{this}, in_order_{this};
+};
+
+}  // namespace mpicoll

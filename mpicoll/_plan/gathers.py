@@ -1,0 +1,219 @@
+"""Calls that concatenate pieces from all ranks: allgather, gather and alltoall."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from mpicoll._base import arrays
+from mpicoll._base.arrays import DType
+from mpicoll._base.pieces import checked_axis, checked_sizes
+from mpicoll._plan import data, moves, results, scalars
+from mpicoll._plan.data import Data
+from mpicoll._plan.plan import FORM, INLINED, IRREGULAR, PIECE, TOTAL, UNEVEN, Plan
+from mpicoll._plan.turn import Turn
+from mpicoll._plan.values import Value, Values, check_dtype
+
+_COUNTS = 1  # The channel of the lengths, which the data may have gone ahead of.
+
+
+def allgather(plan: Plan, x: Any, axis: Any, out: Any, return_sizes: Any) -> None:
+    _gather(plan, x, axis, None, out, return_sizes)
+
+
+def gather(plan: Plan, x: Any, axis: Any, root: Any, out: Any, return_sizes: Any) -> None:
+    root = plan.rank_in(root, "root")
+    _gather(plan, x, axis, root, out if root == plan.rank else None, return_sizes)
+
+
+def alltoall(
+    plan: Plan, x: Any, split_axis: Any, concat_axis: Any, sizes: Any, out: Any, return_sizes: Any
+) -> None:
+    call, values = plan.name, Values.read(plan.name, "x", x, dicts=True)
+    outs = values.outputs(call, out)
+    splits = [checked_axis(split_axis, v.array.ndim, call, "split_axis") for v in values]
+    joins = [checked_axis(concat_axis, v.array.ndim, call, "concat_axis") for v in values]
+    coincide = set(map(operator.eq, splits, joins))
+    if len(coincide) > 1:
+        plan.flag(IRREGULAR)
+    split, join = (operator.index(axis) if values else 0 for axis in (split_axis, concat_axis))
+    sent = _sizes(plan, values, splits, sizes)
+
+    x = plan.input(values)
+    leaving = plan.cut(x, split)
+    plan.same("keys", values.names())
+    for value, own_split, own_join in zip(values, splits, joins, strict=True):
+        plan.same(value.term("split_axis"), own_split)
+        plan.same(value.term("concat_axis"), own_join)
+    _same_pieces(plan, x, values, outs, join)
+    if coincide == {False}:
+        plan.same_cut(leaving, sent)  # Pieces that are joined on another axis must fit on this one.
+    claimed = plan.claim(outs)
+    plan.note_lengths(x, join)
+    sends = {rank: x.piece(leaving, rank) for rank in plan.ranks}
+    plan.agree(early=sends)
+
+    arriving = plan.lengths(x, join)
+    changes = [(join, TOTAL, arriving)]
+    if splits != joins:
+        changes.append((split, PIECE, leaving))
+    else:
+        with plan.when(UNEVEN):
+            plan.divide(arriving, evenly=False)
+            _exchange_lengths(plan, leaving, arriving)
+        with plan.otherwise():
+            plan.divide(arriving, evenly=True)
+    out = plan.confirm(claimed, plan.shaped(x, *changes))
+    plan.detach(x, out)
+    moves.exchange(plan, sends, {rank: out.piece(arriving, rank) for rank in plan.ranks})
+    if return_sizes:
+        plan.result = results.with_lengths(plan.result, arriving, values.form())
+
+
+def gather_data(
+    plan: Plan, x: Data, axis: int, root: int | None, outs: Values | None = None
+) -> tuple[Data | None, int]:
+    """The concatenation, on the ranks that get it, and its cut."""
+    wanted = root in (None, plan.rank)
+    # Between nodes, inline data would reach every rank.
+    inline = root is None or plan.topology.one_node
+    plan.same("root", root)
+    claimed = plan.claim(outs) if wanted else None
+    plan.note_lengths(x, axis)
+    sends = {} if root is None else {root: x}
+    plan.agree(x if inline else None, collected=True, early=None if inline else sends)
+
+    cut = plan.lengths(x, axis)
+    shaped = plan.shaped(x, (axis, TOTAL, cut))
+    out = plan.confirm(claimed, shaped) if wanted else None
+    pieces = [out.piece(cut, rank) for rank in plan.ranks] if out else []
+    if not out:
+        plan.await_confirmation(shaped)
+
+    def transfer() -> None:
+        if out:
+            plan.detach(x, out, (x, pieces[plan.rank]))
+        if root is None:
+            moves.allgather(plan, x, pieces)
+        else:
+            moves.exchange(plan, sends, dict(enumerate(pieces)))
+
+    if inline:
+        with plan.when(INLINED):
+            for rank, piece in enumerate(pieces):
+                plan.unpack(piece, rank)
+        with plan.otherwise():
+            transfer()
+    else:
+        transfer()
+    return out, cut
+
+
+def adopt_dtypes(turn: Turn, values: Values) -> tuple[Any, list[DType]]:
+    """``x`` in the dtypes of the whole, in which empty pieces have no say, and those dtypes."""
+    mine = [(bool(value.array.size), value.dtype, scalars.kind_of(value)) for value in values]
+    distinct = {id(note): note for note in turn.everyone(mine)}.values()
+    dtypes = []
+    for value, column in zip(values, zip(*distinct, strict=True), strict=True):
+        _, (first, *rest), kinds = zip(*([v for v in column if v[0]] or column[:1]), strict=True)
+        common = first if all(dtype == first for dtype in rest) else scalars.common_dtype(kinds)
+        if common is None:
+            raise turn.dispute(value.term("dtype"))
+        dtypes.append(common)
+
+    def adopted(index: int, value: Value) -> Any:
+        if value.dtype == dtypes[index]:
+            return value.array
+        if value.array.size:
+            return value.array.astype(dtypes[index])
+        return arrays.empty(value.array.shape, dtypes[index], value.device)
+
+    return values.replaced(adopted), dtypes
+
+
+def _gather(plan: Plan, x: Any, axis: Any, root: int | None, out: Any, return_sizes: Any) -> None:
+    values = Values.read(plan.name, "x", x, dicts=True)
+    outs = values.outputs(plan.name, out)
+    plan.same("keys", values.names())
+    for value in values:
+        plan.same(value.term("axis"), checked_axis(axis, value.array.ndim or 1, plan.name))
+    axis = operator.index(axis) if values else 0
+    x = plan.input(values, at_least_1d=True)
+    _same_pieces(plan, x, values, outs, axis)
+    _, cut = gather_data(plan, x, axis, root, outs)
+    if return_sizes:
+        plan.result = results.with_lengths(plan.result, cut, values.form())
+
+
+def _same_pieces(plan: Plan, x: Data, values: Values, outs: Values | None, axis: int) -> None:
+    plan.sign_shapes(x, off_axis=axis)
+    for value in values:
+        plan.same_shape(value, off_axis=axis)
+        plan.same(value.term("device"), value.device)
+    plan.opinion(FORM, [value.dtype for value in values])
+    plan.reconcile = _reconcile
+    if outs and any(out.dtype != value.dtype for out, value in zip(outs, values, strict=True)):
+        plan.flag(IRREGULAR)  # This piece may be empty, and `out` right.
+
+
+def _reconcile(turn: Turn) -> Any:
+    arguments = turn.arguments
+    values = Values.read(turn.name, "x", arguments["x"], dicts=True)
+    x, dtypes = adopt_dtypes(turn, values)
+    out = arguments["out"] if arguments.get("root", turn.rank) == turn.rank else None
+
+    def check_out() -> None:
+        for target, dtype in zip(values.outputs(turn.name, out) or (), dtypes, strict=False):
+            check_dtype(turn.name, target, dtype)
+
+    turn.confirm(check_out)
+    if turn.name == "alltoall" and len({_is_split_twice(turn, value) for value in values}) > 1:
+        return _alltoall_by_key(turn, values, x)
+    return turn.again(x=x)
+
+
+def _is_split_twice(turn: Turn, value: Value) -> bool:
+    split, join = (
+        turn.arguments[name] % value.array.ndim for name in ("split_axis", "concat_axis")
+    )
+    return bool(split == join)
+
+
+def _alltoall_by_key(turn: Turn, values: Values, x: Mapping[Any, Any]) -> Any:
+    """For a dict in which axes that count from either end are the same for some arrays only."""
+    out, sizes = turn.arguments["out"], turn.arguments["sizes"]
+    found = {}
+    for key in ((values.keys or ())[value.place] for value in values):
+        own = sizes[key] if isinstance(sizes, Mapping) else sizes
+        found[key] = turn.again(x=x[key], out=out and out[key], sizes=own, return_sizes=True)
+    result, lengths = ({key: found[key][i] for key in x} for i in (0, 1))
+    result = result if out is None else out
+    return (result, lengths) if turn.arguments["return_sizes"] else result
+
+
+def _sizes(plan: Plan, values: Values, axes: list[int], sizes: Any) -> tuple[Any, ...]:
+    """The lengths that each array is cut into."""
+    given, keys = [sizes] * len(values), None
+    if isinstance(sizes, Mapping) and values.keys is not None:
+        if set(sizes) != set(values.keys):
+            raise ValueError(
+                f"{plan.name}: x has keys {list(values.keys)}, but sizes has {list(sizes)}"
+            )
+        keys = tuple(values.keys[value.place] for value in values)
+        given = [sizes[key] for key in keys]
+    if sizes is not None and values:
+        plan.use_sizes(keys)
+    return tuple(
+        tuple(checked_sizes(own, value.array.shape[axis], plan.size, plan.name))
+        for own, value, axis in zip(given, values, axes, strict=True)
+    )
+
+
+def _exchange_lengths(plan: Plan, leaving: int, arriving: int) -> None:
+    """Each rank learns only what it will receive, so none handles a table of all pairs."""
+    with plan.round():
+        for rank in plan.ranks:
+            if rank == plan.rank:
+                plan.copy(data.lengths(arriving, rank), data.lengths(leaving, rank))
+            else:
+                plan.send(data.lengths(leaving, rank), rank, channel=_COUNTS)
+                plan.receive(data.lengths(arriving, rank), rank, channel=_COUNTS)

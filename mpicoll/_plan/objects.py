@@ -1,0 +1,85 @@
+"""Collectives of Python objects, which are those of arrays applied to their pickles."""
+
+import pickle
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpicoll._plan import gathers, results, rooted
+from mpicoll._plan.data import Data
+from mpicoll._plan.plan import Plan
+from mpicoll._plan.values import Form
+
+BYTES = Form.of_one(np.dtype(np.uint8))
+
+
+def broadcast_object(plan: Plan, obj: Any, root: Any) -> None:
+    if (root := plan.rank_in(root, "root")) == plan.rank:
+        rooted.send_broadcast(plan, data := pickled(plan), None)
+    else:
+        data = rooted.receive_broadcast(plan, root)
+    plan.result = results.of_bytes(data, pickle.loads)
+
+
+def allgather_object(plan: Plan, obj: Any) -> None:
+    gather_bytes(plan, pickled(plan), None, pickle.loads)
+
+
+def gather_object(plan: Plan, obj: Any, root: Any) -> None:
+    gather_bytes(plan, pickled(plan), plan.rank_in(root, "root"), pickle.loads)
+
+
+def scatter_object(plan: Plan, objs: Any, root: Any) -> None:
+    if (root := plan.rank_in(root, "root")) == plan.rank:
+        joined = plan.made(partial(_pickle_each, plan.name, plan.size), ["objs"], BYTES)
+        data = rooted.send_pieces(plan, joined, 0)
+    else:
+        data = rooted.receive_piece(plan, root, 0)
+    plan.result = results.of_bytes(data, pickle.loads)
+
+
+def allgather_pickles(plan: Plan, obj: Any) -> None:
+    """The ranks' pickles as they are, so that equal ones need be loaded only once."""
+    gather_bytes(plan, pickled(plan), None, bytes)
+
+
+def print(plan: Plan, values: Any, sep: Any) -> None:
+    """Rank 0 gets the lines, because launchers do not keep the order of different ranks' output."""
+
+    def line(values: Iterable[Any], sep: str) -> bytes:
+        return line_of(values, sep).encode(errors="surrogatepass")
+
+    text = partial(str, encoding="utf-8", errors="surrogatepass")
+    gather_bytes(plan, plan.made(line, ["values", "sep"], BYTES), 0, text)
+
+
+def line_of(values: Iterable[Any], sep: str) -> str:
+    return sep.join(map(str, values)) + "\n"
+
+
+def gather_bytes(plan: Plan, x: Data, root: int | None, load: Callable[[memoryview], Any]) -> None:
+    """The result is ``load`` of each rank's bytes."""
+    out, cut = gathers.gather_data(plan, x, 0, root)
+    plan.result = results.of_pieces(out, cut, load) if out else results.NONE
+
+
+def pickled(plan: Plan) -> Data:
+    return plan.made(partial(_pickle, plan.name), ["obj"], BYTES)
+
+
+def _pickle(call: str, obj: Any) -> bytes:
+    try:
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise TypeError(f"{call}: the object cannot be pickled: {error}") from error
+
+
+def _pickle_each(call: str, size: int, objs: Any) -> tuple[bytes, list[int]]:
+    if not isinstance(objs, list) and not np.iterable(objs):
+        raise TypeError(f"{call}: the root must pass one object per rank, not {objs!r:.80}")
+    pieces = [_pickle(call, obj) for obj in objs]
+    if len(pieces) != size:
+        raise ValueError(f"{call}: the root passed {len(pieces)} objects for {size} ranks")
+    return b"".join(pieces), list(map(len, pieces))

@@ -1,0 +1,249 @@
+"""Calls in which only the root knows the array: broadcast, scatter, distribute and share."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpicoll import strided
+from mpicoll._base.arrays import as_array, on_device
+from mpicoll._base.pieces import checked_axis, checked_sizes
+from mpicoll._layout import Layout
+from mpicoll._plan import blocks, moves, results
+from mpicoll._plan.data import Data
+from mpicoll._plan.plan import AXIS, FORM, INLINED, PIECE, Plan
+from mpicoll._plan.turn import Turn
+from mpicoll._plan.values import Values, check_outputs
+
+_MOST_AXES = 64
+
+
+def broadcast(plan: Plan, x: Any, root: Any, out: Any) -> None:
+    root = plan.rank_in(root, "root")
+    if plan.rank != root:
+        receive_broadcast(plan, root, _receivers_out(plan, x, out, dicts=True))
+        return
+    values, outs = _roots_values(plan, x, out, dicts=True)
+    if outs is not None:
+        check_outputs(plan.name, outs, values.form(), [value.array.shape for value in values])
+    x = plan.input(values)
+    send_broadcast(plan, x, plan.provide(outs, x, values.form()))
+
+
+def send_broadcast(plan: Plan, x: Data, out: Data | None) -> None:
+    plan.same("root", plan.rank)
+    plan.describe(x)
+    plan.agree(x)
+    plan.await_confirmation(x)
+    with plan.when(INLINED):
+        if out:
+            plan.unpack(out, plan.rank)
+    with plan.otherwise():
+        if out:
+            plan.detach(x, out, (x, out))
+        moves.broadcast(plan, x, out, plan.rank)
+
+
+def receive_broadcast(plan: Plan, root: int, outs: Values | None = None) -> Data:
+    plan.same("root", root)
+    claimed = plan.claim(outs)
+    plan.agree()
+    out = plan.confirm(claimed, plan.adopt(root)[0])
+    with plan.when(INLINED):
+        plan.unpack(out, root)
+    with plan.otherwise():
+        moves.broadcast(plan, None, out, root)
+    return out
+
+
+def scatter(plan: Plan, x: Any, axis: Any, root: Any, sizes: Any, out: Any) -> None:
+    """The root's ``sizes`` count. Another rank need not pass them, but must not contradict them."""
+    root = plan.rank_in(root, "root")
+    if sizes is not None:
+        plan.use_sizes()
+    if plan.rank == root:
+        values, outs = _roots_values(plan, x, out)
+        shape = list(values[0].array.shape)
+        along = checked_axis(axis, len(shape), plan.name)
+        shape[along] = checked_sizes(sizes, shape[along], plan.size, plan.name)[root]
+        if outs is not None:
+            check_outputs(plan.name, outs, values.form(), [shape])
+        send_pieces(plan, plan.input(values), along, outs)
+    else:
+        checked_axis(axis, _MOST_AXES, plan.name)
+        if sizes is not None:
+            checked_sizes(sizes, _total(sizes), plan.size, plan.name)
+            plan.opinion_on_sizes()
+        receive_piece(plan, root, operator.index(axis), _receivers_out(plan, x, out))
+    plan.opinion(AXIS, operator.index(axis))
+
+
+def send_pieces(plan: Plan, x: Data, axis: int, outs: Values | None = None) -> Data:
+    cut = plan.cut(x, axis)
+    plan.opinion_on_sizes(cut)
+    plan.describe(x, cut)
+    return _deal(
+        plan, x, [x.piece(cut, r) for r in plan.ranks], plan.shaped(x, (axis, PIECE, cut)), outs
+    )
+
+
+def receive_piece(plan: Plan, root: int, axis: int, outs: Values | None = None) -> Data:
+    plan.same("root", root)
+    claimed = plan.claim(outs)
+    plan.agree()
+    whole, cut = plan.adopt(root, axis)
+    out = plan.confirm(claimed, plan.shaped(whole, (axis, PIECE, cut)))
+    moves.exchange(plan, {}, {root: out})
+    return out
+
+
+def distribute(plan: Plan, x: Any, layout: Any, root: Any, out: Any) -> None:
+    root = plan.rank_in(root, "root")
+    blocks.check_layout(plan, layout, "layout")
+    plan.same("layout", layout)
+    block, alike = layout.local_shape(plan.rank), _has_equal_blocks(layout)
+    if plan.rank == root:
+        values, outs = _roots_values(plan, x, out)
+        leading = blocks.leading_shape(plan, values[0].array, layout.shape, "the whole")
+        if outs is not None:
+            check_outputs(plan.name, outs, values.form(), [leading + block])
+        x = plan.input(values)
+        plan.describe(x)
+        boxes = [x.boxes([layout.slices(rank)]) for rank in plan.ranks]
+        _deal(plan, x, boxes, blocks.ending_in(plan, x, block), outs, alike)
+        return
+    plan.same("root", root)
+    claimed = plan.claim(_receivers_out(plan, x, out))
+    plan.agree()
+    out = plan.confirm(claimed, blocks.ending_in(plan, plan.adopt(root)[0], block), alike)
+    moves.exchange(plan, {}, {root: out})
+
+
+def share(plan: Plan, x: Any, root: Any) -> None:
+    root = plan.rank_in(root, "root")
+    if plan.rank == root:
+        _roots_values(plan, x, None)
+    plan.same("root", root)
+    plan.agree()
+    plan.call(_share)
+    plan.result = results.CALLED
+
+
+def _deal(
+    plan: Plan, x: Data, pieces: Sequence[Data], own: Data, outs: Values | None, alike: bool = True
+) -> Data:
+    """The root's side of sending each rank a piece. ``own`` has the shape of its own."""
+    out = plan.provide(outs, own, plan.forms[own.operand])
+    sends = dict(enumerate(pieces))
+    plan.same("root", plan.rank)
+    plan.agree(early=sends)
+    plan.await_confirmation(own, alike)
+    plan.detach(x, out, (sends[plan.rank], out))
+    moves.exchange(plan, sends, {plan.rank: out})
+    return out
+
+
+def _roots_values(
+    plan: Plan, x: Any, out: Any, dicts: bool = False
+) -> tuple[Values, Values | None]:
+    if x is None:
+        raise TypeError(f"{plan.name}: x is None on the root, rank {plan.rank}, which must pass it")
+    values = Values.read(plan.name, "x", x, dicts)
+    if len(values) == 1:
+        plan.opinion(FORM, values[0].device)
+    plan.reconcile = _reconcile
+    return values, values.outputs(plan.name, out)
+
+
+def _receivers_out(plan: Plan, x: Any, out: Any, dicts: bool = False) -> Values | None:
+    """On a rank other than the root, ``x`` is not read, but says on which side it expects one."""
+    outs = None if out is None else Values.read(plan.name, "out", out, dicts, written=True)
+    if (device := _expected_side(plan.name, x, outs)) is not None:
+        plan.opinion(FORM, device)
+    if outs is None:
+        plan.may_meet_device()
+    plan.reconcile = _reconcile
+    return outs
+
+
+def _expected_side(call: str, x: Any, outs: Values | None) -> bool | None:
+    if outs is not None and outs.keys is None:
+        return outs[0].device
+    return None if x is None or isinstance(x, Mapping) else on_device(as_array(x, call))
+
+
+def _reconcile(turn: Turn) -> Any:
+    """Ranks have named the side or the cut differently, though perhaps only the same axis."""
+    x, out, root = (turn.arguments[name] for name in ("x", "out", "root"))
+    if turn.name != "scatter":
+        raise turn.dispute("device")
+    axis, sizes = operator.index(turn.arguments["axis"]), turn.arguments["sizes"]
+    sizes, ndim = None if sizes is None else list(map(operator.index, sizes)), None
+    device: bool | None
+    if turn.rank == root:
+        array = as_array(x, turn.name)
+        device, ndim = on_device(array), array.ndim
+        sizes = checked_sizes(sizes, array.shape[axis], turn.size, turn.name)
+    else:
+        outs = None if out is None else Values.read(turn.name, "out", out)
+        device = _expected_side(turn.name, x, outs)
+    told = turn.everyone((device, axis, sizes, ndim))
+    device, axis, sizes, ndim = told[root]
+    assert ndim
+    if any(theirs[0] not in (None, device) for theirs in told):
+        raise turn.dispute("device")
+    if any(theirs[1] not in (axis % ndim, axis % ndim - ndim) for theirs in told):
+        raise turn.dispute("axis")
+    if any(theirs[2] not in (None, sizes) for theirs in told):
+        raise turn.dispute("sizes")
+    return turn.again(axis=axis)
+
+
+def _share(turn: Turn) -> Any:
+    root, nodes, source = operator.index(turn.arguments["root"]), turn.nodes, None
+    if turn.rank == root:
+        source = Values.read(turn.name, "x", turn.arguments["x"])[0]
+    shape, dtype = turn.comm.broadcast_object(
+        source and (source.array.shape, source.dtype), root=root
+    )
+    nbytes = math.prod(shape) * dtype.itemsize
+    memory = turn.shared_memory(nbytes) if nbytes else None
+    if memory is None:
+        array = turn.confirm(lambda: np.empty(shape, dtype))
+        holders = list(range(turn.size))
+    else:
+        array = np.ndarray(shape, dtype, memory)
+        holders = [root, *(node[0] for node in nodes.nodes if root not in node)]
+    if source is not None:
+        whole = source.array.get() if source.device else source.array
+        strided.copy(array, whole) if whole.dtype == dtype else np.copyto(array, whole)
+    if turn.rank in holders:
+        _down_a_tree(turn, array, sorted(holders, key=lambda rank: rank != root))
+    turn.comm.barrier()
+    if memory is None:
+        array.flags.writeable = False
+        return array
+    return np.ndarray(shape, dtype, np.frombuffer(memoryview(memory).toreadonly(), "B"))
+
+
+def _down_a_tree(turn: Turn, array: Any, ranks: Sequence[int]) -> None:
+    place = ranks.index(turn.rank)
+    if place:
+        turn.comm.recv(ranks[(place - 1) // 2], out=array)
+    for child in ranks[2 * place + 1 : 2 * place + 3]:
+        turn.comm.send(array, child)
+
+
+def _has_equal_blocks(layout: Layout) -> bool:
+    extents = np.diff(layout._table)
+    return bool((extents == extents[:1]).all())
+
+
+def _total(sizes: Any) -> int:
+    """Leaves it to ``checked_sizes`` to say what is wrong with them."""
+    try:
+        return int(sum(sizes))
+    except (TypeError, ValueError):
+        return 0

@@ -1,0 +1,253 @@
+"""The control channel: small messages beside the collectives, and the thread that answers them.
+
+There is one channel for each set of processes that has called ``init``, which its communicators
+share. It is silent in a healthy job: a rank asks to hear of a peer's leaving only once it has
+waited for that peer for a while.
+"""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
+
+from mpicoll._base import locations
+from mpicoll._core import engine
+from mpicoll._runtime import pacing
+
+_SERVICE_PERIOD = 0.1  # Seconds between looks at the channels. Each one disturbs a busy core.
+_DEPARTURES_KEPT = 1024
+_MOST_TOLD_UNASKED = 64
+_NEW_WATCHES = 32  # At one time, so that a wait on thousands of ranks floods nobody.
+_ANSWER_TIME, _ANSWER_TIME_PER_RANK = 1.5, 2e-4
+
+# What each thread is waiting in, for those that have waited long enough to be asked.
+waiting_in: dict[int, str] = {}
+
+
+class Cause(NamedTuple):
+    """Why a communicator was closed. It is passed on unchanged by ranks that close in turn."""
+
+    rank: int
+    text: str
+    # That rank has an error of its own to show.
+    reported: bool
+
+
+class Departure(NamedTuple):
+    completed: int  # Collectives that the rank had finished.
+    packets: int  # That it has sent to the rank that hears this.
+    cause: Cause
+
+
+class _Left(NamedTuple):
+    """A communicator that this process has left."""
+
+    rank: int
+    completed: int
+    cause: Cause
+    packets: Callable[[int], tuple[int, int]]
+
+
+class Answer(NamedTuple):
+    issued: int  # Collectives that the rank has begun.
+    waiting_in: str | None
+    place: str
+
+    def __str__(self) -> str:
+        return f"waiting in {self.waiting_in} at {self.place}" if self.waiting_in else self.place
+
+
+class Group:
+    """One communicator, as the channel knows it. Its methods number ranks as that one does."""
+
+    def __init__(
+        self,
+        channel: "Channel",
+        key: int,
+        members: Sequence[int],
+        context: engine.Context,
+        packets: Callable[[int], tuple[int, int]],
+    ) -> None:
+        self.channel, self.key, self.members = channel, key, members
+        self.rank, self.size = members.index(channel.rank), len(members)
+        self.context, self.counts, self.packets = context, context.counts, packets
+        context.thread = threading.get_ident()
+        self.departures: dict[int, Departure] = {}
+        # The lowest rank that has called a roll, and when, by (collective, whether it is fatal).
+        self.rolls: dict[tuple[int, bool], tuple[int, float]] = {}
+        # The collective, the report and the missing ranks of a roll call at a deadline.
+        self.verdict: tuple[int, str, list[int]] | None = None
+        # Why a wait of this rank's had to end, if that was another rank's doing.
+        self.cause: Cause | None = None
+        self._watched = {self.rank}
+        with channel.lock:
+            channel.groups[key] = self
+
+    def tell(self, ranks: Iterable[int], *message: Any) -> None:
+        self.channel.send([self.members[rank] for rank in ranks], *message)
+
+    def watch(self, ranks: Iterable[int]) -> None:
+        """Asks to hear when these ranks leave."""
+        unwatched = (rank for rank in ranks if rank not in self._watched)
+        new = set(itertools.islice(unwatched, _NEW_WATCHES))
+        self._watched |= new
+        self.tell(new, "watch", self.key)
+
+    def ask(self, ranks: Iterable[int], roll: tuple[int, bool] | None = None) -> dict[int, Answer]:
+        """Where the ranks are now. Those that do not answer soon are left out."""
+        answers = self.channel.ask({self.members[r] for r in ranks}, self.key, self.rank, roll)
+        return {r: answers[m] for r, m in enumerate(self.members) if m in answers}
+
+    def leave(self, cause: Cause) -> None:
+        channel = self.channel
+        left = _Left(self.rank, self.counts()[1], self.cause or cause, self.packets)
+        with channel.lock:
+            del channel.groups[self.key]
+            channel.left[self.key] = left
+            if len(channel.left) > _DEPARTURES_KEPT:
+                del channel.left[next(iter(channel.left))]
+            watchers = channel.watchers.pop(self.key, set())
+            if not threaded() and self.size <= _MOST_TOLD_UNASKED:
+                # Nobody will answer for this rank until it next calls mpicoll.
+                watchers = set(self.members) - {channel.rank}
+            for watcher in watchers:
+                channel.tell_of_leaving(watcher, self.key)
+            if watchers:
+                channel.serve()
+
+
+class Channel:
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm, self.rank = comm, comm.Get_rank()
+        self.lock = threading.RLock()
+        self.groups: dict[int, Group] = {}
+        self.watchers: dict[int, set[int]] = {}
+        self.left: dict[int, _Left] = {}
+        # By process: the communicator, collective and error with which it waits to end a guard.
+        self.raised: dict[int, tuple[int, int, str]] = {}
+        # Processes that did not answer at a deadline, and have not been heard from since.
+        self.silent: set[int] = set()
+        self.mute = False
+        self._sending: list[MPI.Request] = []
+        self._answers: dict[int, dict[int, Answer]] = {}
+        self._questions = itertools.count()
+
+    def send(self, processes: Iterable[int], *message: Any) -> None:
+        with self.lock:
+            if not self.mute:
+                self._sending += [self.comm.issend((self.rank, *message), p) for p in processes]
+
+    def serve(self, in_background: bool = False) -> bool:
+        """Handles what has arrived, which also lets MPI progress. True if nothing is being sent."""
+        with self.lock:
+            while (message := self.comm.improbe()) is not None:
+                with pacing.priority() if in_background else contextlib.nullcontext():
+                    sender, kind, *arguments = message.recv()
+                    self.silent.discard(sender)
+                    getattr(self, f"_on_{kind}")(sender, *arguments)
+            if self._sending:
+                self._sending = [request for request in self._sending if not request.Test()]
+            return not self._sending
+
+    def ask(
+        self, processes: set[int], key: int, asker: int, roll: tuple[int, bool] | None
+    ) -> dict[int, Answer]:
+        question = next(self._questions)
+        answers = self._answers[question] = {}
+        try:
+            self.send(processes, "where", question, key, asker, roll)
+            deadline = time.monotonic() + _ANSWER_TIME + _ANSWER_TIME_PER_RANK * len(processes)
+            while self.serve() is not None and len(answers) < len(processes):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.002)
+        finally:
+            with self.lock:
+                del self._answers[question]
+        return answers
+
+    def announce(self, key: int, number: int, text: str) -> None:
+        """Tells whoever waits for this process that it raised in a guard and will not come."""
+        with self.lock:
+            self.raised[self.rank] = key, number, text
+            self.send(set().union(*self.watchers.values()), "raised", key, number, text)
+
+    def tell_of_leaving(self, process: int, key: int) -> None:
+        rank, completed, cause, packets = self.left[key]
+        self.send([process], "left", key, rank, Departure(completed, packets(process)[0], cause))
+
+    def _on_watch(self, sender: int, key: int) -> None:
+        if key in self.left:
+            return self.tell_of_leaving(sender, key)
+        self.watchers.setdefault(key, set()).add(sender)
+        if self.rank in self.raised:
+            self.send([sender], "raised", *self.raised[self.rank])
+
+    def _on_left(self, sender: int, key: int, rank: int, departure: Departure) -> None:
+        if key in self.groups:
+            self.groups[key].departures[rank] = departure
+
+    def _on_raised(self, sender: int, key: int, number: int, text: str) -> None:
+        self.raised[sender] = key, number, text
+
+    def _on_where(
+        self, sender: int, question: int, key: int, asker: int, roll: tuple[int, bool] | None
+    ) -> None:
+        group = self.groups.get(key)
+        if group is None:
+            place = self.left[key].cause.text if key in self.left else "not in this communicator"
+            answer = Answer(-1, None, place)
+        else:
+            if roll is not None and asker < group.rolls.get(roll, (group.size,))[0]:
+                group.rolls[roll] = asker, time.monotonic()
+            thread = group.context.thread
+            answer = Answer(group.counts()[0], waiting_in.get(thread), locations.of_thread(thread))
+        self.send([sender], "here", question, answer)
+
+    def _on_here(self, sender: int, question: int, answer: Answer) -> None:
+        if question in self._answers:
+            self._answers[question][sender] = answer
+
+    def _on_verdict(self, sender: int, key: int, *verdict: Any) -> None:
+        if key in self.groups:
+            self.groups[key].verdict = verdict
+
+
+channels: list[Channel] = []
+_stopping = threading.Event()
+_service: threading.Thread | None = None
+
+
+def threaded() -> bool:
+    """Whether threads of mpicoll's own may call MPI."""
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+def channel_for(comm: MPI.Intracomm) -> Channel:
+    """The channel of these processes. Collective, because the first call makes it."""
+    global _service
+    for channel in channels:
+        if MPI.Comm.Compare(channel.comm, comm) == MPI.CONGRUENT:
+            return channel
+    channel = Channel(comm.Dup())
+    channels.append(channel)
+    if _service is None and threaded() and comm.Get_size() > 1:
+        _service = threading.Thread(target=_serve_all, name="mpicoll-control", daemon=True)
+        _service.start()
+    return channel
+
+
+def stop_service() -> None:
+    _stopping.set()
+    if _service is not None:
+        _service.join()
+
+
+def _serve_all() -> None:
+    while not _stopping.wait(_SERVICE_PERIOD):
+        for channel in channels:
+            channel.serve(in_background=True)

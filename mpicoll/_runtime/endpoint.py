@@ -1,0 +1,198 @@
+"""What all communicators among one set of processes share: shared memory, MPI, and plans.
+
+An endpoint lasts as long as its process, so a new communicator costs little more than its id.
+"""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import logging
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from mpicoll._base import locations
+from mpicoll._core import engine
+from mpicoll._plan import agreements, values
+from mpicoll._plan.plan import Plan
+from mpicoll._plan.topology import Topology
+from mpicoll._runtime import segment
+from mpicoll._runtime.channel import Channel, threaded
+from mpicoll._runtime.placement import Placement
+from mpicoll.errors import Error, LaunchError
+
+Board = tuple[int, int]
+
+_FUNCTIONS = ("Isend", "Issend", "Irecv", "Improbe", "Get_count", "Imrecv", "Test", "Cancel")
+_FIRST_BYTES = 1 << 20  # Of the shared file, which then grows.
+_SITES_KEPT, _CLOSINGS_KEPT = 64, 1024
+
+endpoints: list["Endpoint"] = []
+_latest: dict[tuple[Channel, Placement, bool], "Endpoint"] = {}
+plans = engine.PlanCache()
+_sites = itertools.count()
+_heap: tuple[int, int, int] | None = None
+
+
+class Site(NamedTuple):
+    """What communicators of the same ranks in the same order share."""
+
+    nodes: Topology
+    topology: Topology  # The one that plans see, where a node is ranks that do share memory.
+    native: engine.Topology
+    number: int  # It is a part of its plans' keys.
+    refusal: engine.Plan
+    transport: str  # Its name, a comma, and the reason.
+
+
+class Endpoint:
+    def __init__(self, channel: Channel, comm: MPI.Intracomm, places: Placement, shm: bool) -> None:
+        """Collective over ``comm``, which has the channel's ranks."""
+        self.channel, self.runtime, self._places = channel, runtime(), places
+        rank, size = comm.Get_rank(), comm.Get_size()
+        # Open MPI sends the messages of MPI_Comm_create_group under ordinary tags.
+        self._packets, self._parent = comm.Dup(), comm.Dup()
+        self._closed: dict[int, str | None] = {}
+        self.site = functools.lru_cache(_SITES_KEPT)(self._site)
+
+        nodes, file = Topology(places.nodes, rank), None
+        self.no_shm = "" if shm else 'transport="mpi" was asked for'
+        if shm and len(nodes.nodes) < size:
+            file, why = segment.on_each_node(comm.allgather, nodes, _FIRST_BYTES, engine.SharedFile)
+            self.no_shm = why and f"shared memory cannot be had ({why})"
+        self.file = file if len(nodes.local) > 1 else None
+        seats = [-1] * size
+        for seat, member in enumerate(nodes.local if self.file else ()):
+            seats[member] = seat
+        self.native = engine.endpoint(
+            rank, seats, self.file, _library(self._packets), places.oversubscribed
+        )
+        if _heap:
+            self.runtime.declare_heap(self.native, *_heap)
+
+    @contextlib.contextmanager
+    def expecting(self) -> Iterator[list[Board]]:
+        """Surrounds the making of a communicator, for which peers may send packets early.
+
+        Gives a list with a board for its agreements. Whoever empties that takes the board.
+        """
+        offer = [self.runtime.expect_group(self.native)]
+        try:
+            yield offer
+        finally:
+            self.runtime.stop_expecting(self.native, offer[0][0] if offer else 0)
+
+    def public(self, members: Sequence[int], id: int) -> MPI.Intracomm:
+        """A new MPI communicator. Collective over its members."""
+        group = _subgroup(self._parent, members)
+        try:
+            return MPI.Intracomm(self._parent.Create_group(group, id % 32768))
+        except MPI.Exception as error:
+            raise Error(
+                "MPI cannot make another communicator. Close those that are no longer needed; each "
+                f"uses one of MPI's.\n{error}"
+            ) from None
+        finally:
+            group.Free()
+
+    def packets(self, process: int) -> tuple[int, int]:
+        """How many have been sent to it, and how many have come from it."""
+        return self.runtime.packets(self.native, process)
+
+    def drain(self) -> bool:
+        """Takes in the packets that have come, and tells whether its own have all left."""
+        return self.runtime.drain(self.native)
+
+    def note_closing(self, id: int, how: str | None) -> None:
+        """``how`` is None after a failure, when unreceived messages are no surprise."""
+        self._closed[id] = how
+        if len(self._closed) > _CLOSINGS_KEPT:
+            del self._closed[next(iter(self._closed))]
+        self.report_unreceived()
+
+    def report_unreceived(self) -> None:
+        count, first = self.runtime.unreceived(self.native)
+        lines = [
+            f"  tag {tag} from rank {source}; {how}"
+            for id, source, tag in first
+            if (how := self._closed.get(id, "its communicator has been closed"))
+        ]
+        if lines:
+            count -= len(first) - len(lines)
+            logging.getLogger("mpicoll").warning(
+                "mpicoll: %s sent and never received\n%s",
+                "a message was" if count == 1 else f"{count} messages were",
+                "\n".join(lines + ["  ..."] * (count > len(lines))),
+            )
+
+    def _site(self, members: tuple[int, ...], check: bool) -> Site:
+        rank, places = members.index(self.channel.rank), self._places
+        domains = [places.domains[member] for member in members]
+        nodes = Topology([places.nodes[member] for member in members], rank, domains)
+        topology = Topology(members, rank) if self.no_shm else nodes
+        count = len(nodes.nodes)
+        if self.no_shm:
+            transport = f"mpi, because {self.no_shm}"
+        elif count == 1:
+            transport = "shm, because all ranks share one node"
+        elif count == len(members):
+            transport = "mpi, because no two ranks share a node"
+        else:
+            transport = f"shm+mpi, because there are {count} nodes"
+        agreements.refusal(refusal := Plan("refusal", (), topology, check))
+        native = topology.native(members)
+        return Site(nodes, topology, native, next(_sites), refusal.compile(), transport)
+
+
+def endpoint_for(channel: Channel, comm: MPI.Intracomm, places: Placement, asked: str) -> Endpoint:
+    """Collective, because the first call makes it. To insist on "shm" is to try for it again."""
+    key = channel, places._replace(oversubscribed=False), asked != "mpi"
+    if key not in _latest or (asked == "shm" and _latest[key].no_shm):
+        _latest[key] = Endpoint(channel, comm, places, asked != "mpi")
+        endpoints.append(_latest[key])
+    return _latest[key]
+
+
+def declare_heap(fd: int, address: int, nbytes: int) -> None:
+    """Lets peers read this memory where it lies."""
+    global _heap
+    _heap = fd, address, nbytes
+    for endpoint in endpoints:
+        endpoint.runtime.declare_heap(endpoint.native, *_heap)
+
+
+@functools.cache
+def runtime() -> engine.Runtime:
+    engine.pass_over(locations.OURS)
+    engine.use_huge_pages(np._core.multiarray._get_madvise_hugepage())  # type: ignore[attr-defined]
+    return engine.runtime(threaded(), values.adapt, lambda code: values.decode_form(code).native())
+
+
+def _subgroup(comm: MPI.Intracomm, members: Sequence[int]) -> MPI.Group:
+    whole = comm.Get_group()
+    try:
+        return whole.Incl(members)
+    finally:
+        whole.Free()
+
+
+def _library(comm: MPI.Intracomm) -> engine.Mpi:
+    """The functions that mpi4py itself calls: a preloaded profiler's, or its library's."""
+    process, library = ctypes.CDLL(None), ctypes.CDLL(MPI.__file__)
+    addresses = []
+    for name in _FUNCTIONS:
+        found: Any = getattr(process, f"MPI_{name}", None) or getattr(library, f"MPI_{name}", None)
+        if found is None:
+            raise LaunchError(f"init: the MPI library that mpi4py uses has no MPI_{name}")
+        addresses.append(ctypes.cast(found, ctypes.c_void_p).value or 0)
+    status, mark = MPI.Status(), 0x5A17C0DE
+    status.Set_source(mark)
+    offset = ctypes.string_at(MPI._addressof(status), MPI._sizeof(status)).index(
+        struct.pack("i", mark)
+    )
+    last_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
+    return engine.Mpi(addresses, comm.handle, MPI.BYTE.handle, MPI.ANY_SOURCE, last_tag, offset)

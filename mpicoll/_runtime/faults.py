@@ -1,0 +1,51 @@
+"""The errors of calls that the executor could not finish. ``csrc/base/fault.h`` lists the kinds."""
+
+import os
+
+from mpi4py import MPI
+
+from mpicoll._core import engine
+from mpicoll.errors import Error, MismatchError, PeerError
+
+_NONE, _MEMORY, _SYSTEM, _MPI, _REVOKED, _GARBLED, _UFUNC, _CLOSED = range(8)
+_NOW_CLOSED = "\nThe communicator is now closed."
+
+
+def explain(call: engine.Call) -> tuple[BaseException, bool]:
+    """The error, and whether it leaves the ranks out of step."""
+    name, (kind, detail) = call.method.planner.__name__, call.take_fault()
+    if kind == _NONE:
+        return _other_kind(name, *call.match), False
+    error: BaseException
+    if kind == _UFUNC:
+        error = detail
+    elif kind == _MEMORY:
+        error = MemoryError(
+            f"{name}: cannot allocate {f'{detail:,} bytes' if detail else 'memory'}"
+        )
+    elif kind == _SYSTEM:
+        error = Error(f"{name}: shared memory has failed: {os.strerror(detail)}{_NOW_CLOSED}")
+    elif kind == _MPI:
+        error = Error(f"{name}: MPI has failed: {MPI.Get_error_string(detail)}{_NOW_CLOSED}")
+    elif kind == _REVOKED:
+        error = PeerError(
+            f"{name}: a peer failed with its data under way, and may have changed it since, so "
+            f"what has arrived cannot be trusted{_NOW_CLOSED}"
+        )
+        error._echo = True
+    elif kind == _GARBLED:
+        error = MismatchError(
+            f"{name}: a peer sent data of another size than this rank expects. With check=True, "
+            f"the report says how their calls differ.{_NOW_CLOSED}"
+        )
+    else:
+        error = Error(f"{name}: the communicator was closed in mid-call")
+    return error, True
+
+
+def _other_kind(name: str, source: int, tag: int) -> TypeError:
+    sent, wanted = ("an array", "recv") if name == "recv_object" else ("an object", "recv_object")
+    return TypeError(
+        f"{name}: the message from rank {source} with tag {tag} is {sent}. It is still there, for "
+        f"{wanted}."
+    )

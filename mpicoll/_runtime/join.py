@@ -1,0 +1,125 @@
+"""Makes a communicator once MPI is running, and takes leave of the other ranks at the end."""
+
+import atexit
+import math
+import os
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from mpicoll._base import rank_sets
+from mpicoll._launch import hooks
+from mpicoll._launch.settings import Settings
+from mpicoll._launch.watchdog import bounded
+from mpicoll._runtime import placement
+from mpicoll._runtime.channel import channel_for
+from mpicoll._runtime.endpoint import endpoint_for
+from mpicoll._runtime.leaving import linger
+from mpicoll._runtime.pacing import pause
+from mpicoll._runtime.state import CommState, open_states
+from mpicoll.errors import Error, LaunchError, MismatchError, PeerError, _summary
+
+_SHARED_SETTINGS = ("check", "transport", "gpu_transport")
+_LINGER_IF_FAILING = 2.0  # Seconds.
+
+_pid: int | None = None  # of the process that still has to take its leave
+_abandoned: list[MPI.Request] = []  # MPI may still complete them.
+
+
+def join(
+    parent: Any, settings: Settings, refusal: Exception | None, calls: Callable[..., Any]
+) -> CommState:
+    """``refusal`` is what was wrong with this rank's settings, which all ranks then hear of."""
+    parent = MPI.COMM_WORLD if parent is None else parent
+    if not isinstance(parent, MPI.Intracomm) or not parent:
+        raise TypeError(f"init: mpi_comm must be an mpi4py intracommunicator, not {parent!r:.80}")
+    private = _duplicate(parent, settings.init_timeout)
+    with bounded(settings.init_timeout, "mpicoll's set-up"):
+        _agree(private, settings, refusal)
+        places = placement.find(private)
+        endpoint = endpoint_for(channel_for(private), private, places, settings.transport)
+        with endpoint.expecting() as offer:
+            ids, boards = zip(*private.allgather((secrets.randbits(64), offer[0])), strict=True)
+            state = CommState(endpoint, tuple(range(len(ids))), ids[0], settings, calls)
+            state.open(offer, boards)
+        private.Free()
+    _prepare_to_leave()
+    site = state.site
+    if settings.transport == "shm" and len(site.nodes.nodes) < len(site.topology.nodes):
+        state.close("found no shared memory", reported=True)
+        error = LaunchError(f'init: transport is "shm", but the ranks would use {site.transport}')
+        error._echo = state.rank != 0
+        raise error
+    return state
+
+
+def _duplicate(parent: MPI.Intracomm, timeout: float | None) -> MPI.Intracomm:
+    """The first step, in which ranks wait for each other, can be given up."""
+    private, request = parent.Idup()
+    began = time.monotonic()
+    while not request.Test():
+        waited = time.monotonic() - began
+        if timeout is not None and waited > timeout:
+            _abandoned.append(request)
+            raise LaunchError(
+                f"init: after {timeout:g} s, not all {parent.Get_size()} ranks have called init. "
+                "It is collective; if some ranks are only slow, raise init_timeout."
+            )
+        pause(waited / 16)  # This takes many rounds, each of which a nap would delay.
+    private.Set_errhandler(MPI.ERRORS_RETURN)
+    return private
+
+
+def _agree(comm: MPI.Intracomm, settings: Settings, refusal: Exception | None) -> None:
+    mine = refusal and _summary(refusal), tuple(getattr(settings, n) for n in _SHARED_SETTINGS)
+    refusals, chosen = zip(*comm.allgather(mine), strict=True)
+    culprits = [rank for rank, text in enumerate(refusals) if text]
+    error: Exception
+    if culprits:
+        error = refusal or PeerError(
+            f"init was refused on {rank_sets.spell(culprits)}\n{refusals[culprits[0]]}"
+        )
+    elif len(set(chosen)) > 1:
+        shown = [tuple(map("{}={!r}".format, _SHARED_SETTINGS, each)) for each in chosen]
+        error = MismatchError(
+            f"ranks disagree in init\n{rank_sets.table(enumerate(shown))}\nThese settings, and "
+            "their MPICOLL_ variables, must be the same on all ranks."
+        )
+    else:
+        return
+    vars(error)["_echo"] = comm.Get_rank() != (culprits or [0])[0]
+    comm.Free()
+    raise error
+
+
+def _prepare_to_leave() -> None:
+    global _pid
+    if _pid is None:
+        _pid = os.getpid()
+        atexit.register(_leave)
+        # MPI_Finalize first deletes the attributes of COMM_SELF, if the program calls it itself.
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave()), True)
+
+
+def _leave() -> None:
+    global _pid
+    if _pid != os.getpid() or hooks.failing():
+        return
+    _pid = 0
+    error = getattr(sys, "last_value", None)
+    for state in reversed(list(open_states)):
+        try:
+            state.close("has exited" + (f" after {_summary(error)}" if error else ""), bool(error))
+        except Error as busy:  # A daemon thread is still in a call.
+            state.abandon(busy)
+    # `python -m mpi4py` ends a failed job only after this, and does not tell whether it will.
+    failing = error is not None or "mpi4py.run" in sys.modules
+    if not linger(_LINGER_IF_FAILING if failing else math.inf):
+        sys.stderr.write(
+            "mpicoll: some ranks still give no answer, so the job cannot end cleanly\n"
+        )
+        hooks.abort(1)

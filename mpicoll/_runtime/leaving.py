@@ -1,0 +1,59 @@
+"""The last thing that a process does before MPI is finalised.
+
+MPI_Finalize would wait for the other ranks in silence. So a process waits for them here instead,
+where it can still tell those that need it that it has left.
+"""
+
+import time
+from collections.abc import Callable
+
+from mpi4py import MPI
+
+from mpicoll._runtime.channel import channels, stop_service
+from mpicoll._runtime.endpoint import endpoints, runtime
+from mpicoll._runtime.pacing import pause
+
+# Seconds, after which processes that have failed to answer once are asked for the last time.
+_PATIENCE = 30.0
+
+
+def linger(limit: float) -> bool:
+    """Answers peers until all are leaving, or for ``limit`` seconds. False if some are lost."""
+    stop_service()
+    runtime().stop()
+    began = time.monotonic()
+
+    def until(ready: Callable[[], bool], seconds: float) -> bool:
+        while not ready():
+            waited = time.monotonic() - began
+            if waited > seconds:
+                return False
+            pause(waited)
+        return True
+
+    def barrier() -> Callable[[], bool]:
+        requests = [channel.comm.Ibarrier() for channel in channels]
+        return lambda: _serve() is not None and MPI.Request.Testall(requests)
+
+    all_leaving = barrier()
+    if not until(all_leaving, min(limit, _PATIENCE)):
+        if limit <= _PATIENCE:
+            return True
+        if any(c.silent and not c.ask(set(c.silent), 0, 0, None) for c in channels):
+            return False
+        until(all_leaving, limit)
+
+    # Some MPIs complain of messages that nobody received, so all are delivered first.
+    for channel in channels:
+        channel.mute = True
+    began = time.monotonic()
+    ended = until(_serve, _PATIENCE) and until(barrier(), 2 * _PATIENCE)
+    for endpoint in endpoints:
+        endpoint.drain()
+        endpoint.report_unreceived()
+    return ended
+
+
+def _serve() -> bool:
+    done = [channel.serve() for channel in channels]
+    return all(done + [endpoint.drain() for endpoint in endpoints])

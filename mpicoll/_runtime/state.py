@@ -1,0 +1,247 @@
+"""The state of one communicator, and Python's part in its calls.
+
+A call whose plan is cached and whose peers are on time never comes here. The native entry calls a
+hook when it needs a plan, has waited for a while, has come to a callback, or has failed.
+"""
+
+import contextlib
+import hashlib
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from mpicoll._base import devices, locations
+from mpicoll._core import engine
+from mpicoll._launch.settings import Settings, seconds
+from mpicoll._plan import agreements
+from mpicoll._plan.plan import Plan
+from mpicoll._plan.turn import Settled
+from mpicoll._runtime import faults, heap
+from mpicoll._runtime.channel import Cause, Group, threaded
+from mpicoll._runtime.endpoint import Board, Endpoint, plans
+from mpicoll._runtime.stalls import Watcher
+from mpicoll._runtime.tracing import recorder
+from mpicoll._runtime.turn import Turn
+from mpicoll.errors import Error, _summary
+
+open_states: dict["CommState", None] = {}
+
+
+class CommState:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        members: tuple[int, ...],
+        id: int,
+        settings: Settings,
+        calls: Callable[..., Any],
+    ) -> None:
+        """``members`` are the ranks' numbers on the endpoint. ``calls`` has all the methods."""
+        self.endpoint, self.id, self.settings, self._calls = endpoint, id, settings, calls
+        self.site = site = endpoint.site(members, settings.check)
+        self.nodes, self.refusal, self.plans = site.nodes, site.refusal, plans
+        self.rank, self.size = site.nodes.rank, site.nodes.size
+        self.recorder = recorder(MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size())
+        trace = self.recorder.native if self.recorder else None
+        self.context = engine.Context(
+            endpoint.runtime, endpoint.native, site.native, id, plans, site.number, trace
+        )
+        self.timeout = settings.timeout
+        self.guards = 0
+        self.closed: str | None = None
+        self.turn: Turn | None = None  # Of the collective that is in its callback.
+        self.gpu: Any = None  # The executor of device arrays, once there have been any.
+        self._members = members
+        self._error: BaseException | None = None  # Of the calls that its closing broke off.
+        self._doomed: BaseException | None = None
+        self._shutting = threading.RLock()
+
+    def open(self, offer: list[Board], boards: Sequence[Board]) -> None:
+        """Collective. ``boards`` are those that the ranks have offered, this one's in ``offer``."""
+        local, entered = self.site.topology.local, time.monotonic()
+        self.public = self.endpoint.public(self._members, self.id)
+        self.context.open(boards[local[0]])
+        if local[0] == self.rank and len(local) > 1:
+            offer.clear()
+        endpoint = self.endpoint
+        self.group = Group(endpoint.channel, self.id, self._members, self.context, endpoint.packets)
+        open_states[self] = None
+        if self.recorder:  # Its making is its collective number 0.
+            file, line, _ = locations.caller()
+            self.recorder.record(
+                self.id, 0, "init", file, line, 0, entered, entered, time.monotonic()
+            )
+
+    @property
+    def timeout(self) -> float | None:
+        return None if math.isinf(self.context.timeout) else self.context.timeout
+
+    @timeout.setter
+    def timeout(self, limit: float | None) -> None:
+        self.context.timeout = math.inf if limit is None else limit
+
+    def calls(self, starts: bool = False, nested: bool = False, quiet: bool = False) -> Any:
+        """An object with all the calls, mpicoll's own too. ``engine.Caller`` has the options."""
+        return self._calls(self, self.context, starts, nested, quiet)
+
+    def split(self, color: Any, key: Any) -> "CommState | None":
+        with self.endpoint.expecting() as offer:
+            try:
+                records = self.calls().split(color, key, offer[0])
+            except BaseException:
+                if self.closed:
+                    offer.clear()  # A peer may have begun to use the board.
+                raise
+            ranks, boards = agreements.group_of(records, self.rank)
+            if not ranks:
+                return None
+            name = repr((self.id, self.context.counts()[0], ranks[0])).encode()
+            id = int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
+            members = tuple([self._members[rank] for rank in ranks])
+            child = CommState(self.endpoint, members, id, self.settings, self._calls)
+            child.timeout = self.timeout
+            child.open(offer, boards)
+            return child
+
+    def shared_empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+        return heap.empty(shape, dtype, shared=len(self.site.topology.local) > 1)
+
+    def close(self, how: str, reported: bool = False) -> None:
+        """Finishes the calls that have been started, and tells any rank that waits for this one."""
+        if self.closed:
+            return
+        if self.context.busy:
+            self.refuse("close")
+        self.context.busy = True
+        try:
+            if not reported:
+                self._drain()
+            self._shut(Cause(self.rank, how, reported), Error(f"rank {self.rank} {how}"), False)
+        finally:
+            self.context.busy = False
+
+    def abandon(self, error: BaseException) -> None:
+        """Closes at once, because a call has broken off and the ranks are out of step."""
+        if devices.this_thread.is_ours and not threaded():
+            self._doomed = error  # Only the program's thread may call MPI, when it next waits.
+            while not self.closed:
+                time.sleep(0.01)
+        how = f"gave up after {_summary(error).splitlines()[0]}"
+        self._shut(Cause(self.rank, how, True), error, True)
+
+    def check_open(self, name: str) -> None:
+        if self.closed:
+            raise Error(f"{name}: the communicator is closed, because {self.closed}")
+
+    # The hooks.
+
+    def refuse(self, name: str) -> None:
+        self.check_open(name)
+        raise Error(
+            f"{name}: another thread, or a signal handler, is in a call on this communicator. "
+            "Give each thread its own, from comm.split(0)."
+        )
+
+    def plan(self, call: engine.Call, cached: engine.Plan | None) -> engine.Plan:
+        """A ``cached`` plan comes only in tests, which so find what is missing from its key."""
+        plan = self.run_planner(call)
+        if cached is not None and cached.source.outline() != plan.outline():
+            raise AssertionError(f"{plan.name} has two plans for one key")
+        return cached or plan.compile()
+
+    def run_planner(self, call: engine.Call) -> Plan:
+        planner, arguments = call.method.planner, call.arguments
+        plan = Plan(planner.__name__, list(arguments), self.site.topology, self.settings.check)
+        planner(plan, **arguments)
+        return plan
+
+    def seconds(self, call: engine.Call, _: None) -> float:
+        return seconds(call.arguments["timeout"], call.method.planner.__name__)
+
+    def watch(self, call: engine.Call, timed: bool) -> None:
+        if self.closed:
+            return
+        if self._doomed:
+            return self.abandon(self._doomed)
+        watcher = call.watcher = call.watcher or Watcher(self.group, call.waiting_since)
+        turn = self.turn
+        try:
+            watcher.check(call, timed, turn.awaited if turn else ())
+        except Error as error:
+            self.abandon(error)
+
+    def callback(self, call: engine.Call, _: None) -> Any:
+        devices.this_thread.is_ours |= call.started
+        outer = self.turn
+        self.turn = turn = Turn(self, call, outer)
+        try:
+            return turn.run()
+        except Settled as settled:
+            error = settled.error
+        except BaseException as broken:
+            self.abandon(error := broken)
+        finally:
+            self.turn = outer
+            if self.closed and not outer:
+                self._close_gpu(failed=True)
+        raise self._error or error
+
+    def failure(self, call: engine.Call, _: None) -> BaseException:
+        error, fatal = faults.explain(call)
+        if fatal:
+            self.abandon(error)
+        return self._error if fatal and self._error else error
+
+    def break_off(self, call: engine.Call, error: BaseException) -> None:
+        self.abandon(error)
+
+    def _drain(self) -> None:
+        for handle, name, place in self.context.started():
+            try:
+                handle.wait()
+            except Exception as error:
+                logging.getLogger("mpicoll").warning(
+                    "mpicoll: the %s started at %s failed on rank %d while closing: %s",
+                    *(name, locations.Place(*place), self.rank, _summary(error)),
+                )
+
+    def _shut(self, cause: Cause, error: BaseException, failed: bool) -> None:
+        with self._shutting:
+            if self.closed:
+                return
+            self.closed, self._error = f"rank {cause.rank} {cause.text}", error
+            self.context.closed = True
+        failed = failed or bool(self.context.started())
+        del open_states[self]
+        self.context.close()
+        self.group.leave(cause)
+        if self.turn is None:  # A callback may be using it, and closes it itself.
+            self._close_gpu(failed)
+        # MPICH refuses to free a communicator that holds a message, and one can arrive any time.
+        with contextlib.suppress(MPI.Exception):
+            if self.public and not self.public.Iprobe():
+                self.public.Free()
+        self.endpoint.note_closing(self.id, None if cause.reported else self.closed)
+
+    def _close_gpu(self, failed: bool) -> None:
+        with self._shutting:
+            gpu, self.gpu = self.gpu, None
+        if gpu is not None:
+            gpu.close(failed)
+
+
+def _after_fork() -> None:
+    for state in open_states:
+        state.closed = "this process was forked from a rank, and only the rank itself may use it"
+        state.context.closed = True
+    open_states.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

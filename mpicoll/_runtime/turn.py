@@ -1,0 +1,143 @@
+"""A collective's callback: Python's part of a call, during which it keeps the communicator."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mpicoll._base import locations
+from mpicoll._core import engine
+from mpicoll._plan import values
+from mpicoll._plan.dtypes import canonical
+from mpicoll._plan.moves import Movement
+from mpicoll._plan.plan import DISAGREED, REFUSED, Plan
+from mpicoll._plan.turn import Settled
+from mpicoll._runtime import mismatches, pacing, segment
+from mpicoll.errors import _summary
+
+if TYPE_CHECKING:
+    from mpicoll._runtime.state import CommState
+
+_T = TypeVar("_T")
+
+
+class Turn:
+    """``mpicoll._plan.turn.Turn`` describes it."""
+
+    def __init__(self, state: CommState, call: engine.Call, outer: Turn | None) -> None:
+        self.call, self.arguments, self.name = call, call.arguments, call.method.planner.__name__
+        self.rank, self.size, self.nodes = state.rank, state.size, state.nodes
+        self.comm, self.start = state.calls(nested=True), state.calls(starts=True, nested=True)
+        self.awaited: Sequence[int] = ()
+        self._state, self._plan = state, call.source
+        self._outermost: Turn = outer._outermost if outer else self  # The call that the user made.
+
+    def run(self) -> Any:
+        call = self.call
+        plan: Plan = self._plan
+        if call.callback >= 0:
+            callback = plan.callbacks[call.callback]
+            return self._move(callback) if isinstance(callback, Movement) else callback(self)
+        if plan.reconcile and not call.flags & (DISAGREED | REFUSED):
+            return plan.reconcile(self)
+        refusal = call.refusal or self._lack()
+        statements = self._statements(refusal)
+        if self.name == "guard" and self.arguments["failed"]:
+            # Whether it has to come again, since the others are still making the block's calls.
+            return all(each.guards >= self.arguments["depth"] for each in statements)
+        raise self._verdict(statements, None, refusal)
+
+    def everyone(self, value: _T) -> list[_T]:
+        pickles = self.comm.allgather_pickles(value)
+        loaded = {each: pickle.loads(each) for each in set(pickles)}
+        return [loaded[each] for each in pickles]
+
+    def again(self, **changes: Any) -> Any:
+        try:
+            return self.call.method(self.comm, **self.arguments | changes)
+        except Exception as error:
+            if self._state.closed:
+                raise
+            raise Settled(error) from None
+
+    def confirm(self, step: Callable[[], _T]) -> _T:
+        error = None
+        try:
+            value = step()
+        except Exception as raised:
+            error = raised
+        if self.comm.allreduce(error is not None, "or"):
+            raise self._verdict(self._statements(error), None, error)
+        return value
+
+    def dispute(self, term: str) -> Settled:
+        return self._verdict(self._statements(None), term, None)
+
+    def fail_together(self, error: Exception) -> Settled:
+        vars(error)["_echo"] = self.rank != 0
+        return Settled(error)
+
+    def shared_memory(self, nbytes: int) -> Any:
+        return segment.on_each_node(self.everyone, self.nodes, nbytes, lambda fd: mmap.mmap(fd, 0))[
+            0
+        ]
+
+    def until(self, ready: Callable[[], bool], peers: Sequence[int]) -> None:
+        state, call, began = self._state, self._outermost.call, time.monotonic()
+        self.awaited = peers
+        try:
+            while not ready():
+                if not call.started:
+                    state.watch(call, True)
+                state.check_open(self.name)
+                pacing.pause(time.monotonic() - began, moving=True)
+        finally:
+            self.awaited = ()
+        state.context.note_progress()
+
+    def _move(self, movement: Movement) -> Any:
+        from mpicoll._gpu.executor import Executor
+
+        state = self._state
+        state.gpu = state.gpu or Executor(self, state.settings.gpu_transport)
+        return state.gpu.run(self, self._plan, movement)
+
+    def _lack(self) -> Exception | None:
+        """Why this rank has no room for a result whose shapes came from its peers."""
+        call = self.call
+        if call.unprovided >= 0:
+            form = self._plan.forms.get(call.unprovided) or values.decode_form(call.form)
+            shapes = call.shapes(call.unprovided)
+            try:
+                values.explain_lack(self.name, self.arguments.get("out"), form, shapes)
+            except Exception as error:
+                return error
+        return None
+
+    def _statements(self, refusal: Exception | None) -> list[mismatches.Statement]:
+        terms = self._plan.terms
+        with contextlib.suppress(Exception):  # The cached plan was made for other shapes.
+            terms = self._state.run_planner(self.call).terms
+        outer = self._outermost
+        raised = outer.arguments.get("error")
+        return self.everyone(
+            mismatches.Statement(
+                self.name,
+                canonical(terms),
+                mismatches.show(outer.name, outer.arguments),
+                str(locations.Place(*outer.call.place)),
+                None if refusal is None else _summary(refusal),
+                None if raised is None else _summary(raised),
+                self._state.guards,
+            )
+        )
+
+    def _verdict(
+        self, statements: Sequence[mismatches.Statement], term: str | None, own: Exception | None
+    ) -> Settled:
+        number = self._outermost.call.number
+        return Settled(mismatches.verdict(statements, self.rank, number, term, own))

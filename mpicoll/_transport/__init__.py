@@ -1,1 +1,0 @@
-"""Moves data among ranks that have agreed on a call. ``base`` defines the interface."""
