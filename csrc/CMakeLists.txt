@@ -18,4 +18,5 @@ mpicoll_extension(_process
   bindings/process.cpp process/exit_hook.cpp process/relay.cpp process/watchdog.cpp)
 mpicoll_extension(exact bindings/exact.cpp exact/accumulator.cpp exact/blocks.cpp exact/kernels.cpp)
 mpicoll_extension(rows bindings/rows.cpp rows/rows.cpp)
-mpicoll_extension(text bindings/text.cpp text/number.cpp text/parser.cpp)
+mpicoll_extension(text
+  bindings/text.cpp text/number.cpp text/parser.cpp text/stream.cpp text/table.cpp)

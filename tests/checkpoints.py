@@ -28,6 +28,12 @@ VERSION_1_VALUES = {
     "step": 7,
     "plain": {"a": [None, True, 0.1, "é"], 2: (b"\xff", 2**70, float("inf"), 1j)},
 }
+# Likewise, by the release that added nested arrays.
+VERSION_2 = VERSION_1.with_name("checkpoint-v2")
+VERSION_2_VALUES = {
+    "optimiser": {"m": [numbered(4, 2, dtype="<f4"), None], 3: (np.datetime64("2024-02-29"), 0.5)},
+    "rows": numbered(5, dtype="<i8"),
+}
 
 
 def assert_same(found, expected):

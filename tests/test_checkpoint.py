@@ -3,7 +3,6 @@
 import collections
 import enum
 import errno
-import gc
 import os
 import shutil
 import sys
@@ -23,8 +22,10 @@ from hypothesis import strategies as st
 
 import mpicoll
 from mpicoll import CheckpointError, Layout, io
-from mpicoll.io._checkpoint import folder, manifest, plan, storage
-from mpicoll.io._checkpoint.reader import Reader
+from mpicoll.io import _storage
+from mpicoll.io._arrays import long_doubles, ranges
+from mpicoll.io._checkpoint import folder, manifest, plan
+from mpicoll.io._checkpoint.reader import Reader, Stored
 
 PADDED = np.dtype([("flag", "u1"), ("at", "M8[ms]"), ("v", ">f4", (2, 3))], align=True)
 DTYPES = [
@@ -107,6 +108,61 @@ def test_subclasses_and_nested_numpy_scalars_become_plain(tmp_path):
     assert repr(io.load(None, tmp_path)) == "{'x': {'a': [3, 0.5, True], 'b': 'fast'}}"
 
 
+@pytest.mark.parametrize("kind", ["MT19937", "PCG64", "Philox", "SFC64"])
+def test_random_states_are_restored(tmp_path, kind):
+    legacy, bits = np.random.RandomState(3), getattr(np.random, kind)(5)
+    saved(tmp_path, legacy=legacy.get_state(), bits=bits.state)
+    expected = legacy.random(3).tolist(), bits.random_raw(3).tolist()
+    found = io.load(None, tmp_path)
+    legacy.set_state(found["legacy"])
+    bits.state = found["bits"]
+    assert (legacy.random(3).tolist(), bits.random_raw(3).tolist()) == expected
+
+
+def test_nested_arrays_take_nested_layouts_and_outputs(tmp_path):
+    day = np.datetime64("2024-02-29")
+    saved(tmp_path, opt={0: {"m": io.Block(numbered(2, 3)), "t": 4}, "$": [(numbered(2), day)]})
+    out = np.zeros((2, 3))
+    found = io.load(None, tmp_path, {"opt": {"$": [(0,)]}}, out={"opt": {0: {"m": out}}})["opt"]
+    assert found[0]["m"] is out
+    assert repr(found) == repr({0: {"m": numbered(2, 3), "t": 4}, "$": [(numbered(2), day)]})
+    assert io.info(None, tmp_path) == {"opt": ((), None)}
+    for layouts in ({"opt": 0}, {"opt": {0: {"t": 0}}}):
+        with pytest.raises(TypeError, match=r"not one of the saved arrays, such as 'opt'\[0\]"):
+            io.load(None, tmp_path, layouts)
+
+
+LONG = [np.dtype("g"), np.dtype("G"), np.dtype([("n", "i1"), ("x", "g", 2)])]
+
+
+@pytest.mark.parametrize("dtype", LONG, ids=str)
+def test_long_doubles_of_another_processor_are_refused(tmp_path, monkeypatch, dtype):
+    saved(tmp_path, x=numbered(3, dtype=dtype), y=numbered(2))
+    monkeypatch.setattr(long_doubles, "NATIVE", "double-double")
+    with pytest.raises(CheckpointError, match=r"'x' holds long doubles in the .* format, but"):
+        io.load(None, tmp_path)
+    assert_same(io.load(None, tmp_path, names=["y"])["y"], numbered(2))
+
+
+THIRDS = {"x87": "abaaaaaaaaaaaaaafd3f000000000000", "binary128": "5555" * 7 + "fd3f"}
+
+
+@pytest.mark.skipif(np.dtype("<g").itemsize != 16, reason="long doubles are doubles here")
+@pytest.mark.parametrize("written", THIRDS)
+@pytest.mark.parametrize("read", THIRDS)
+def test_long_doubles_of_no_stated_format_are_judged_by_their_bits(
+    tmp_path, monkeypatch, written, read
+):
+    x = np.frombuffer(bytes.fromhex(THIRDS[written]), "<g")
+    rewrite(saved(tmp_path, x=x), lambda m: m["values"][0].pop("long_double"))
+    monkeypatch.setattr(long_doubles, "NATIVE", read)
+    if read == written:
+        assert io.load(None, tmp_path)["x"].tobytes() == x.tobytes()
+    else:
+        with pytest.raises(CheckpointError, match="not in this processor's format"):
+            io.load(None, tmp_path)
+
+
 def test_any_name_stays_inside_the_folder(tmp_path):
     names = ["", ".", "../up", "/abs", "a/b", "a_b", "U", "u", "温*[1]", "\0", "manifest.json"]
     values = {name: numbered(2) * at for at, name in enumerate([*names, "n" * 999])}
@@ -128,7 +184,12 @@ def circular():
         ([1], {}, TypeError, "dict by name"),
         ({1: 1}, {}, TypeError, "1 is not a string"),
         ({"x": {1}}, {}, TypeError, "'x' is a set"),
-        ({"x": {"a": np.ones(2)}}, {}, TypeError, "'x' .*name of its own"),
+        ({"x": {"a": [{1}]}}, {}, TypeError, r"'x'\['a'\]\[0\] is a set"),
+        ({"x": {frozenset(): 1}}, {}, TypeError, "'x' cannot be stored: .*key"),
+        ({"\ud83d\ude00": 1, "\U0001f600": 2}, {}, ValueError, "surrogates"),
+        ({"x": {"\ud83d\ude00": 1, "\U0001f600": 2}}, {}, ValueError, "surrogates"),
+        ({"x": ["a\ud83d\ude00"]}, {}, ValueError, "surrogates"),
+        ({"x": np.zeros(1, [("\ud83d\ude00", "f8")])}, {}, ValueError, "surrogates"),
         ({"x": circular()}, {}, ValueError, "holds itself"),
         ({"x": np.array([None])}, {}, TypeError, "Python objects"),
         ({"x": np.ma.ones(2)}, {}, TypeError, "masked"),
@@ -212,24 +273,24 @@ def test_a_box_is_read_from_just_the_chunks_that_hold_it(
         patch.setattr(plan, "_SMALLEST_CHUNK", chunk)
         patch.setattr(manifest, "LARGEST_CHUNK", chunk)
         saved("memory://boxes/c", x=x.reshape(shape))
-        store, path = storage.locate("memory://boxes/c", None)
+        store, path = _storage.locate("memory://boxes/c", None)
         array = manifest.read(store, path).values["x"]
-        store.window_bytes, store.skip_bytes, store.reads_in_place = window, 0, in_place
-        ranges, cat_file = [], store._fs.cat_file
+        store.access = ranges.Access(window, 0, in_place)
+        asked, cat_file = [], store._fs.cat_file
 
         def noting(path, start, end):
-            ranges.append((start - array.files[0].offset, end - array.files[0].offset))
+            asked.append((start - array.files[0].offset, end - array.files[0].offset))
             return cat_file(path, start, end)
 
         patch.setattr(store._fs, "cat_file", noting)
         index = (*(slice(*pair) for pair in box), ...)
         expected = x.reshape(shape)[index]
         out = np.zeros(expected.shape, x.dtype, order)
-        Reader(store, path, chunk).fill(out, array, box)
+        Stored(Reader(store, path, chunk), "x", array).fill(out, box)
 
     assert out.tobytes() == expected.tobytes()
     positions = np.arange(x.nbytes).reshape(*shape, itemsize)[index]
-    read = [at // chunk for start, stop in ranges[1:] for at in range(start, stop, chunk)]
+    read = [at // chunk for start, stop in asked[1:] for at in range(start, stop, chunk)]
     assert read == np.unique(positions // chunk).tolist()
 
 
@@ -364,13 +425,70 @@ def test_a_damaged_checkpoint_can_be_overwritten(tmp_path, text):
     assert entries(tmp_path) == ["data", "manifest.json"]
 
 
-def test_another_program_s_manifest_or_file_is_not_overwritten(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"name": "app"}')
+@pytest.mark.parametrize(
+    "text", [b'{"name": "app"}', b'{"a": 1}\n{"a": 2}\n', b"", b"\x80\x04", b"[" * 100_000], ids=len
+)
+def test_another_program_s_manifest_or_file_is_not_overwritten(tmp_path, text):
+    (tmp_path / "manifest.json").write_bytes(text)
+    (tmp_path / "data-0123456789abcdef").mkdir()
+    (tmp_path / "data-0123456789abcdef" / "0.npy").write_text("theirs")
     with pytest.raises(CheckpointError, match="left alone"):
         saved(tmp_path, x=1)
     with pytest.raises(CheckpointError, match=r"manifest\.json"):
         saved(tmp_path / "manifest.json", x=1)
-    assert (tmp_path / "manifest.json").read_text() == '{"name": "app"}'
+    assert (tmp_path / "manifest.json").read_bytes() == text
+    assert entries(tmp_path) == ["data", "manifest.json"]
+
+
+def test_a_damaged_checkpoint_of_plain_values_can_be_overwritten(tmp_path):
+    os.truncate(saved(tmp_path, x=1) / "manifest.json", 50)
+    assert io.load(None, saved(tmp_path, x=2)) == {"x": 2}
+
+
+def test_only_files_that_a_save_wrote_are_removed(tmp_path):
+    [block] = blocks(saved(tmp_path / "a", x=numbered(2)))
+    theirs = [block.with_name("plot.png"), tmp_path / "a" / "data-0123456789abcdef" / "x.npy"]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("theirs")
+    saved(tmp_path / "a", x=numbered(3))
+    io.save(None, tmp_path / "b", {}, keep=1)
+    assert sorted(p for p in (tmp_path / "a").rglob("*") if p.is_file()) == sorted(theirs)
+
+
+def test_a_manifest_that_would_not_read_back_is_not_committed(tmp_path, monkeypatch):
+    saved(tmp_path, x=1)
+    dump = manifest.dump
+    monkeypatch.setattr(manifest, "dump", lambda content: dump(content).replace(b'"x"', b'"y"'))
+    with pytest.raises(CheckpointError, match="was not written"):
+        saved(tmp_path, x=numbered(2))
+    assert io.load(None, tmp_path) == {"x": 1}
+
+
+@pytest.mark.parametrize("chain", ["simplecache::", "filecache::", "blockcache::"])
+def test_saves_through_a_cache_replace_each_other(tmp_path, chain):
+    url = f"{chain}file://{tmp_path}/last"
+    for length in (2, 3, 4):
+        io.save(None, url, {"x": numbered(length)})
+        for path in (url, tmp_path / "last"):
+            assert_same(io.load(None, path)["x"], numbered(length))
+        assert len(blocks(tmp_path / "last")) == 1
+
+
+def test_a_file_system_that_serves_an_old_manifest_loses_no_data(tmp_path):
+    class Stale(Watched):
+        def cat_file(self, path, **options):
+            return first if path.endswith(".json") else super().cat_file(path, **options)
+
+        def _open(self, path, mode="rb", **options):
+            if path.endswith(".npy"):  # The last commit's data is still there.
+                assert_same(io.load(None, tmp_path)["x"], numbered(length - 1))
+            return super()._open(path, mode, **options)
+
+    first = (saved(tmp_path, x=numbered(1)) / "manifest.json").read_bytes()
+    for length in (2, 3, 4):
+        io.save(None, tmp_path, {"x": numbered(length)}, fs=Stale())
+        assert_same(io.load(None, tmp_path)["x"], numbered(length))
 
 
 def test_a_manifest_too_long_to_read_is_not_committed(tmp_path, monkeypatch):
@@ -425,7 +543,7 @@ def test_latest_does_not_pass_over_a_checkpoint_that_may_be_sound(tmp_path):
     saved(tmp_path / "b", x=2)
     with pytest.raises(CheckpointError, match=r"b/manifest\.json: .*denied"):
         io.latest(None, tmp_path, fs=Watched(refuse))
-    rewrite(tmp_path / "b", lambda m: m.update(version=2))
+    rewrite(tmp_path / "b", lambda m: m.update(version=3))
     with pytest.raises(CheckpointError, match="Upgrade"):
         io.latest(None, tmp_path)
 
@@ -436,7 +554,7 @@ def test_keep_removes_only_older_complete_checkpoints(tmp_path):
         saved(series / name, x=numbered(2))
     (series / "unfinished" / "manifest.json").unlink()
     flip(series / "damaged" / "manifest.json", -20)
-    rewrite(series / "newer", lambda m: m.update(version=2))
+    rewrite(series / "newer", lambda m: m.update(version=3))
     (series / "annotated" / "notes").write_text("mine")
     (series / "link").symlink_to(outside)
     for step in [8, 9, 10, 11, 11]:
@@ -447,12 +565,34 @@ def test_keep_removes_only_older_complete_checkpoints(tmp_path):
     assert [len(blocks(series / name)) for name in spared] == [1] * 6
 
 
+def test_keep_spares_what_a_link_leads_to(tmp_path):
+    for name in "abc":
+        saved(tmp_path / name, x=numbered(2))
+    (tmp_path / "best").symlink_to("a")
+    (tmp_path / "alias").symlink_to(tmp_path / "best")
+    io.save(None, tmp_path / "d", {}, keep=1)
+    assert entries(tmp_path) == ["a", "alias", "best", "d"]
+    assert_same(io.load(None, tmp_path / "alias")["x"], numbered(2))
+    (tmp_path / "best").unlink()
+    io.save(None, tmp_path / "d", {}, keep=1)
+    assert entries(tmp_path) == ["alias", "d"]
+
+
+@pytest.mark.parametrize("version", "0359")
+def test_a_flipped_bit_in_an_old_version_number_is_damage(tmp_path, version):
+    file = saved(tmp_path / "old", x=1) / "manifest.json"
+    file.write_text(file.read_text().replace('"version": 1', f'"version": {version}'))
+    saved(tmp_path / "new", x=2)
+    with pytest.warns(RuntimeWarning, match="old/manifest.json is damaged"):
+        assert io.latest(None, tmp_path) == str(tmp_path / "new")
+
+
 def test_what_cannot_be_pruned_gives_a_warning_and_the_save_stands(tmp_path, monkeypatch):
     def busy(path):
         raise OSError(errno.EBUSY, "Device or resource busy")
 
     saved(tmp_path / "a", x=numbered(2))
-    monkeypatch.setattr(shutil, "rmtree", busy)
+    monkeypatch.setattr(os, "unlink", lambda path: (busy if ".npy" in path else os.remove)(path))
     with pytest.warns(RuntimeWarning, match=f"{tmp_path}/a/data.*busy"):
         io.save(None, tmp_path / "b", {"x": np.int8(2)}, keep=1)
     assert io.load(None, io.latest(None, tmp_path)) == {"x": 2}
@@ -515,13 +655,7 @@ def test_saves_finish_in_the_order_of_their_calls(tmp_path):
     assert entries(tmp_path) == ["a"]
 
 
-def test_a_background_failure_is_raised_by_wait_or_else_logged(tmp_path, caplog):
+def test_a_background_failure_is_raised_by_wait(tmp_path):
     (tmp_path / "file").write_text("")
     with pytest.raises(CheckpointError, match="file/waited"):
         io.save(None, tmp_path / "file" / "waited", {"x": 1}, wait=False).wait()
-    io.save(None, tmp_path / "file" / "dropped", {"x": 1}, wait=False)
-    saved(tmp_path / "next", x=1)
-    gc.collect()
-    [message] = caplog.messages
-    assert "nobody waited for failed" in message
-    assert "file/dropped" in message

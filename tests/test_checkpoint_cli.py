@@ -7,11 +7,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 import zarr
-from checkpoints import VERSION_1, VERSION_1_VALUES, assert_same, blocks, entries, flip, numbered
+from checkpoints import (
+    VERSION_1,
+    VERSION_1_VALUES,
+    VERSION_2,
+    assert_same,
+    blocks,
+    entries,
+    flip,
+    numbered,
+)
 
 from mpicoll import io
 from mpicoll._tools.cli import main
-from mpicoll.io._checkpoint import export
+from mpicoll.io._arrays import tiles
 
 
 @pytest.fixture
@@ -25,7 +34,7 @@ def command(capsys):
 
 @pytest.fixture
 def small_segments(monkeypatch):
-    monkeypatch.setattr(export, "_SEGMENT_BYTES", 24)
+    monkeypatch.setattr(tiles, "TILE_BYTES", 6)
 
 
 def test_show(command):
@@ -72,6 +81,14 @@ def test_export_to_npy(command, tmp_path, small_segments):
     assert "--name" in command("export", VERSION_1, tmp_path / "one.npy", status=1).err
     command("export", VERSION_1, tmp_path / "one.npy", "--name", "two chunks")
     assert_same(np.load(tmp_path / "one.npy"), VERSION_1_VALUES["two chunks"])
+
+
+def test_nested_arrays_are_shown_and_exported(command, tmp_path):
+    rows = [" ".join(line.split()) for line in command("show", VERSION_2).out.splitlines()]
+    assert "optimiser['m'][0] float32 (4, 2) 3 32 bytes" in rows
+    command("export", VERSION_2, tmp_path)
+    assert_same(np.load(tmp_path / "optimiser/m/0.npy"), numbered(4, 2, dtype="f4"))
+    assert '"$array": "optimiser/m/0"' in (tmp_path / "values.json").read_text()
 
 
 def opened(path):

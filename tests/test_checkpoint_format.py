@@ -6,7 +6,15 @@ import os
 
 import numpy as np
 import pytest
-from checkpoints import VERSION_1, VERSION_1_VALUES, assert_same, numbered, rewrite
+from checkpoints import (
+    VERSION_1,
+    VERSION_1_VALUES,
+    VERSION_2,
+    VERSION_2_VALUES,
+    assert_same,
+    numbered,
+    rewrite,
+)
 from crc32c import crc32c
 
 from mpicoll import CheckpointError, io
@@ -20,6 +28,16 @@ def test_version_1_opens():
             assert_same(found[name], expected)
         else:
             assert repr(found[name]) == repr(expected)
+
+
+def test_version_2_opens():
+    assert repr(io.load(None, VERSION_2)) == repr(VERSION_2_VALUES)
+
+
+@pytest.mark.parametrize(("values", "version"), [(VERSION_1_VALUES, 1), (VERSION_2_VALUES, 2)])
+def test_the_earliest_version_that_suffices_is_written(tmp_path, values, version):
+    io.save(None, tmp_path, values | {"long": np.ones(2, "g")})
+    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == version
 
 
 @pytest.fixture
@@ -77,7 +95,7 @@ def with_many_axes(document):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda m: m.update(version=2, values=None), "version 2, which is newer.*Upgrade"),
+        (lambda m: m.update(version=3, values=None), "version 3, which is newer.*Upgrade"),
         (lambda m: m.update(version="1"), "should be of type int"),
         (lambda m: m.update(format="other"), "not the manifest of a checkpoint"),
         (lambda m: m.update(chunk_bytes=0), "chunk_bytes"),
@@ -87,6 +105,8 @@ def with_many_axes(document):
         (value(name="step"), "lists 'step' twice"),
         (value(kind="pickle"), "is a 'pickle'"),
         (value(kind="plain", value={"$eval": "1"}), "is not a value"),
+        (value(kind="plain", value={"$array": {}}), "is not a value"),
+        (value(kind="nested", value=[{"$array": 7}]), "7 should be an object"),
         (value(dtype="|O"), "is not a dtype"),
         (value(dtype={"base": "|O8", "shape": []}), "is not a dtype"),
         (value(shape=[-1, 100]), "each entry must be from 0"),

@@ -27,6 +27,7 @@ KILLABLE = """
         def count(frame, event, function):
             nonlocal moments
             name = getattr(function, "__name__", "") if event.startswith("c_") else ""
+            name = name.removeprefix("p")  # pwrite
             if name in ("mkdir", "write", "fsync", "replace", "unlink", "rmdir", "crc32c"):
                 if moments == die_at:
                     with open("killed in", "w") as note:
@@ -77,6 +78,8 @@ def test_a_kill_at_every_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, n
     assert (steps, steps[0], steps[-1]) == (sorted(steps), 1, 2)
     for each in series:
         assert_can_save_again(each / name)
+        io.save(None, each / "last", {"step": 3}, keep=1)
+        assert [path for path in each.rglob("*") if path.is_file()] == [each / "last/manifest.json"]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -129,6 +132,7 @@ def test_rows_saved_on_four_ranks_load_on_one_three_and_five(job, tmp_path):
 
 def test_a_full_disk_raises_on_all_ranks_and_harms_nothing(tmp_path):
     source = """
+        import os
         import numpy as np
         import pytest
         import mpicoll
@@ -139,6 +143,14 @@ def test_a_full_disk_raises_on_all_ranks_and_harms_nothing(tmp_path):
         with pytest.raises(mpicoll.CheckpointError, match=r"disk/c/.*npy: .*No space left"):
             io.save(comm, "disk/c", {"u": io.Block(np.ones(1 + 300_000 * comm.rank))})
         assert io.load(comm, "disk/c", {"u": 0})["u"].tolist() == [comm.rank] * 1000
+        noise = np.random.default_rng(comm.rank).random((400, 400))
+        for name in ("disk/u.npy", "disk/u.h5", "disk/u.zarr"):
+            values = lambda x: io.Block(x, axis=1) if ".npy" in name else {"u": io.Block(x, axis=1)}
+            io.write(comm, name, values(noise[:9, :9]))
+            with pytest.raises(OSError, match=f"{name}.*No space left"):
+                io.write(comm, name, values(noise))
+            np.testing.assert_array_equal(io.read(comm, name, 1), noise[:9, :9])
+        assert sorted(os.listdir("disk")) == ["c", "u.h5", "u.npy", "u.zarr"]
         io.save(comm, "disk/c", {"u": io.Block(np.ones(50_000))})  # Needs the space back.
     """
     (tmp_path / "disk").mkdir()
@@ -153,10 +165,15 @@ def test_a_full_disk_raises_on_all_ranks_and_harms_nothing(tmp_path):
     jobs.run([*inside, *program], cwd=tmp_path, timeout=120)
 
 
-@pytest.mark.parametrize("thread_level", ["multiple", "funneled"])
-def test_a_background_save_outlives_its_communicator_and_program(job, tmp_path, thread_level):
+@pytest.mark.parametrize(
+    ("thread_level", "ending"),
+    [("multiple", "MPI.Finalize()"), ("multiple", ""), ("funneled", "MPI.Finalize()")],
+)
+def test_background_saves_end_before_their_communicator_and_mpi(
+    job, tmp_path, thread_level, ending
+):
     source = f"""
-        import time
+        import os, time
         from mpi4py import rc
         rc.thread_level = "{thread_level}"
         from mpi4py import MPI
@@ -167,16 +184,39 @@ def test_a_background_save_outlives_its_communicator_and_program(job, tmp_path, 
 
         class Slow(LocalFileSystem):
             def makedirs(self, *arguments, **options):
-                time.sleep(0.5)
+                time.sleep(0.2)
                 super().makedirs(*arguments, **options)
 
-        with mpicoll.init() as comm:
-            values = {{"u": io.Block(np.array([1.0 + comm.rank]))}}
-            handle = io.save(comm, "c", values, fs=Slow(), wait=False)
-            assert handle.done() or MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        world = mpicoll.init()
+        values = {{"u": io.Block(np.array([1.0 + world.rank]))}}
+        with world.split(0) as comm:
+            io.save(comm, "closed", values, fs=Slow(), wait=False)
+        assert os.path.exists("closed/manifest.json")
+        handle = io.save(world, "c", values, fs=Slow(), wait=False)
+        assert handle.done() or MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        {ending}
     """
     assert job(2, source, timeout=120).stderr == ""
     assert_same(io.load(None, tmp_path / "c")["u"], numbered(2))
+
+
+@pytest.mark.parametrize("ending", ["", "comm.close(); MPI.Finalize()"])
+def test_a_background_failure_that_nobody_learns_of_fails_the_job(job, tmp_path, ending):
+    source = f"""
+        import atexit
+        atexit.register(print, "handlers ran")
+        import mpicoll
+        from mpicoll import io
+
+        comm = mpicoll.init()
+        from mpi4py import MPI
+        io.save(comm, "job.py/dropped", {{"x": 1}}, wait=False)
+        {ending}
+    """
+    done = job(2, source, check=False)
+    assert done.returncode == 1
+    assert done.stderr.count("nobody waited for failed") == 1
+    assert "job.py/dropped" in done.stderr and "handlers ran" in done.stdout
 
 
 def test_an_uncaught_error_gives_one_traceback_and_waits_for_no_background_save(job):
@@ -206,7 +246,7 @@ def test_arrays_on_a_gpu(job):
         import numpy as np
         import mpicoll
         from mpicoll import io
-        from mpicoll.io._checkpoint import memory
+        from mpicoll.io._arrays import memory
 
         memory._STAGING_BYTES = 64
         comm = mpicoll.init()
@@ -229,6 +269,11 @@ def test_arrays_on_a_gpu(job):
                 np.testing.assert_array_equal(frame.get(), np.pad(mine, 1))
                 np.testing.assert_array_equal(x.get(), whole)
                 assert out["s"].get() == 11
+        for path in ("u.h5", "u.zarr"):
+            io.write(comm, path, {"u": io.Block(x[:, 5 * comm.rank : 5 * comm.rank + 5], axis=1)})
+            frame[...] = 0
+            io.read(comm, path, out=frame[1:-1, 1:-1])
+            np.testing.assert_array_equal(frame.get(), np.pad(mine, 1))
     """
     job(2, source, env=gpus.env(), timeout=120)
 
@@ -285,6 +330,13 @@ def test_a_series_on_s3(job, s3):
         files = fs.find("bucket/run")
         assert len(files) == 6, files
 
+        for name in ("u.npy", "u.h5", "u.zarr"):
+            mine = io.Block(whole[comm.rank : comm.rank + 1, :1_100_000])
+            io.write(comm, f"s3://bucket/out/{name}", mine if name == "u.npy" else {"u": mine})
+            found = io.read(comm, f"s3://bucket/out/{name}", 1)
+            np.testing.assert_array_equal(found, np.hsplit(whole[:, :1_100_000], 2)[comm.rank])
+        assert fs.ls("bucket/out") == [f"bucket/out/u.{end}" for end in ("h5", "npy", "zarr")]
+
         comm.barrier()
         if comm.rank == 0:
             assert main(["checkpoint", "verify", path]) == 0
@@ -311,7 +363,9 @@ def test_a_kill_before_the_commit_on_s3_leaves_the_old_checkpoint(tmp_path, s3):
         print(io.load(None, "s3://killed/c")["u"], len(fs.find("killed")))
         io.save(None, "s3://killed/c", {"u": np.arange(5)})
         print(io.load(None, "s3://killed/c")["u"], len(fs.find("killed")))
+        io.save(None, "s3://killed/c", {"u": np.arange(6)}, wait=False)  # It ends before the exit.
     """
     program = [sys.executable, jobs.script(tmp_path, source)]
     assert jobs.run([*program, "die"], env=s3, check=False).returncode == -signal.SIGKILL
     assert jobs.run([*program, "resume"], env=s3).stdout == "[0 1 2] 4\n[0 1 2 3 4] 2\n"
+    assert jobs.run([*program, "resume"], env=s3).stdout.startswith("[0 1 2 3 4 5] 2\n")

@@ -12,10 +12,13 @@ import fsspec
 import jobs
 import numpy as np
 import pytest
+from checkpoints import assert_same
+from formats import STORES
 from fsspec.implementations.local import LocalFileSystem
 
 from mpicoll.io import _feed, feed
-from mpicoll.io._readers import npy
+from mpicoll.io._arrays import ranges
+from mpicoll.io._readers import arrays
 
 X = np.arange(23 * 6.0).reshape(23, 2, 3) + 0.5
 
@@ -43,8 +46,8 @@ def saved(tmp_path):
 @pytest.fixture
 def small_buffers(monkeypatch):
     monkeypatch.setattr(_feed, "_CHUNK_VALUES", 50)
-    monkeypatch.setattr(npy, "_WINDOW", 250)
-    monkeypatch.setattr(npy, "_SPAN", 500)
+    monkeypatch.setattr(arrays, "_WINDOW", 250)
+    monkeypatch.setattr(ranges, "LOCAL", ranges.LOCAL._replace(window_bytes=500))
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 23, 10**18])
@@ -66,7 +69,7 @@ def test_batches_pair_the_variables(saved, small_buffers, batch_size, drop_last)
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress])
 @pytest.mark.parametrize("gap", [0, 1000])
 def test_npy_in_any_order(saved, small_buffers, monkeypatch, order, stored, compress, gap):
-    monkeypatch.setattr(npy, "_GAP", gap)
+    monkeypatch.setattr(ranges, "LOCAL", ranges.LOCAL._replace(skip_bytes=gap))
     path = saved(X.astype(stored, order=order), compress=compress)
     wanted = X.astype(np.dtype(stored).newbyteorder("="))
     for dims in [(2, 3), (6,), (3,), (), (23, 2, 3), (1, 6)]:
@@ -177,6 +180,36 @@ def test_other_file_systems(saved, small_buffers, tmp_path, name, compress):
     assert np.array_equal(read(name, (2, 3), fs=fs), X)
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_member_of_an_archive(tmp_path, save):
+    x = np.arange(10_000.0).reshape(-1, 2)
+    save(path := tmp_path / "z.npz", x=x, y=x.T)
+    for file in (f"zip://x.npy::{path}", (path, "x")):
+        assert np.array_equal(read(file, 2, 1000), x)
+    assert np.array_equal(read((path, "y"), 5000), x.T)
+    with pytest.raises(ValueError, match=r"holds 'x', 'y'. Choose one with \(path, name\)"):
+        read(path, 2)
+
+
+@pytest.mark.parametrize("kind", STORES)
+def test_arrays_in_any_format(tmp_path, small_buffers, kind):
+    path = STORES[kind](tmp_path, X)
+    for dims in [(2, 3), (), (6,)]:
+        assert_same(read(path, dims), X.reshape(-1, *dims))
+
+
+def test_columns_of_stored_arrays(saved, small_buffers):
+    matrix = X.reshape(23, 6)
+    assert_same(read(saved(matrix), 2, columns=[-1, 1]), matrix[:, [5, 1]])
+    records = np.zeros(23, [("name", "U3"), ("n", ">i2"), ("v", "f4")])
+    records["n"], records["v"] = np.arange(23), X[:, 0, 0]
+    assert_same(read(saved(records), 2, columns=["v", 1]), np.c_[X[:, 0, 0], np.arange(23)])
+    with pytest.raises(TypeError, match=r"Choose from \('name', 'n', 'v'\) with columns="):
+        read(saved(records), 2)
+    with pytest.raises(ValueError, match="columns is for a matrix"):
+        read(saved(X), 2, columns=[0, 1])
+
+
 def test_text_from_a_pipe():
     out, into = os.pipe()
     os.write(into, gzip.compress(b"x y\n1 2\n3 4\n"))
@@ -189,7 +222,7 @@ def test_text_from_a_pipe():
 
 @pytest.mark.parametrize("kind", ["text", "one line", "gzip", "C", "F"])
 def test_memory_does_not_grow_with_the_file(saved, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(npy, "_WINDOW", 1 << 20)
+    monkeypatch.setattr(arrays, "_WINDOW", 1 << 20)
     rows, path = 400_000, tmp_path / "x"
     if kind in "CF":
         path = saved(np.full((rows, 20), 1.25, order=kind))

@@ -48,6 +48,7 @@ def test_spellings(read, content):
     assert read(content) == TABLE
 
 
+@pytest.mark.filterwarnings("ignore:.*skipped as part of the header")
 @pytest.mark.parametrize("separator", [" ", "\t", ",", ";"])
 @pytest.mark.parametrize(
     "header",
@@ -67,6 +68,9 @@ def test_spellings(read, content):
         "% 1 2 3",
         "sep=|",
         "Report||\n||\nx|y|z",
+        "From A, B, C, D\nx|y|z",
+        "#DATA\n#NX 3\n#X|Y|Z",
+        "x|y|z\n# one|2|3\n#1|2|3\n#x|y|z\n#TODO check this\n######\n\n||",
     ],
 )
 def test_headers(read, header, separator):
@@ -101,6 +105,15 @@ def test_encodings(read, encoding):
         ("9007199254740993 -9223372036854775808", (), {"dtype": "i8"}, [2**53 + 1, -(2**63)]),
         ("1.8446744073709551615e19", (), {"dtype": ">u8"}, [2**64 - 1]),
         ("0 1", (), {"dtype": bool}, [False, True]),
+        ("1e-310 -1,5e-320 1d0 25D-1", (), {"decimal": ","}, [1e-310, -1.5e-320, 1, 2.5]),
+        ("1e-310 5e-324 2e-324", (), {}, [1e-310, 5e-324, 0]),
+        ("x y\n1 2; # a\n3 4#b\n", 2, {}, [[1, 2], [3, 4]]),
+        ("x;\n1;\n2;\n", (), {}, [1, 2]),
+        ("x\t\ty\n1\t\t2\n3\t\t\t4\n", 2, {}, [[1, 2], [3, 4]]),
+        ("\tx\ty\n1\t2\n", 2, {}, [[1, 2]]),
+        (",a\n0,1.5\n", 2, {}, [[0, 1.5]]),
+        ("Na\n1\n", (), {}, [1]),
+        ("Title\n\nvalue\n1\n", (), {}, [1]),
         ("2\r\n0,1\r\n5,6.5\r\n", 2, {"skip_lines": 2}, [[5, 6.5]]),
         ("x y", 2, {"skip_lines": 1}, []),
         ("", 2, {}, []),
@@ -109,6 +122,92 @@ def test_encodings(read, encoding):
 )
 def test_values(read, content, dims, options, wanted):
     assert read(content, dims, **options) == wanted
+
+
+LABELLED = 'when|name|x|y\n1974Q1|"Al, ""A"";#1"|1.5|2\n2024-01-05|Apt#3|NA|4\n'
+
+
+@pytest.mark.parametrize("separator", [" ", "\t", ",", ";"])
+@pytest.mark.parametrize("top", ["", "x and y by date\n\n", "# made by x\n"])
+@pytest.mark.parametrize("columns", [["y", "x"], [3, 2], [-1, "x"], np.array([3, 2])], ids=str)
+def test_columns_are_chosen_past_dates_and_labels(read, separator, top, columns):
+    content = top + LABELLED.replace("|", separator)
+    assert read(content, 2, columns=columns, missing=-1) == [[2, 1.5], [4, -1]]
+
+
+@pytest.mark.parametrize(
+    ("content", "dims", "options", "wanted"),
+    [
+        ("period,x\n1974Q1,2.5\n", (), {"columns": ["x"]}, [2.5]),
+        ('"","a","b"\n"1",1.5,2.5\n', 2, {"columns": range(1, 3)}, [[1.5, 2.5]]),
+        ("# t x\n0 1\n2 3\n", (), {"columns": "x"}, [1, 3]),
+        ("Item #,x\n0,1\n", (), {"columns": {"x": "x"}}, [1]),
+        (",0,1\n0,5,6\n", (), {"columns": "1"}, [6]),
+        ("air temperature\n1,5\n", (), {"columns": "air temperature", "decimal": ","}, [1.5]),
+        ("d;x\n1.2.2024;1,5\n", (), {"columns": "x"}, [1.5]),
+        ("n\tx\na; b, c\t1\n", (), {"columns": "x"}, [1]),
+        ("n,c,x\nApt #3,#f00,1 # one\n", (), {"columns": 2}, [1]),
+        ("Al,1\nBo,2\n", (), {"columns": 1}, [1, 2]),
+        ("1,2,3\n4,5,6\n", 4, {"columns": [2, 0]}, [[3, 1, 6, 4]]),
+        ("a,b\n", (), {"columns": "b"}, []),
+        ("a,b\n1,2\nNA,4\n", 2, {"missing": 9}, [[1, 2], [9, 4]]),
+        ("value\n<NA>\n2.5\n", (), {"missing": 9}, [9, 2.5]),
+        ('a;b\n#N/A;\n"";n.a.\n;\n?;NULL\n', 2, {"missing": 9}, [[9, 9]] * 4),
+        (",2,\n4,,6\n", 3, {"missing": 9}, [[9, 2, 9], [4, 9, 6]]),
+        ("a\tb\n\t2\n3\t\n", 2, {"missing": 9}, [[9, 2], [3, 9]]),
+        ("NA 2\n3\n-\n", 2, {"missing": 9}, [[9, 2], [3, 9]]),
+        ("nan\nNA\n1\n", (), {"missing": -(2**62) - 1, "dtype": int}, [-(2**62) - 1] * 2 + [1]),
+    ],
+)
+def test_columns_and_missing(read, content, dims, options, wanted):
+    assert read(content, dims, **options) == wanted
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"columns": ["a", "z"]}, ValueError, "no column named 'z'.* 'a', 'b', 'b'"),
+        ({"columns": "b"}, ValueError, "several columns named 'b'"),
+        ({"columns": 3}, ValueError, "no column 3. Its columns are 0 to 2"),
+        ({"columns": ["a", 0]}, ValueError, "a column twice"),
+        ({"columns": [0, 1]}, ValueError, "would mix the rows"),
+        ({"columns": []}, ValueError, "columns is empty"),
+        ({"columns": {0, 1}}, TypeError, "a list of names or numbers"),
+        ({"missing": "NA"}, TypeError, "such as np.nan"),
+        ({"missing": np.nan, "dtype": int}, ValueError, "does not fit int64"),
+        ({"missing": 1e9, "dtype": "f2"}, ValueError, "does not fit float16"),
+    ],
+)
+def test_bad_columns_or_missing(read, options, error, words):
+    with pytest.raises(error, match=words):
+        read("a,b,b\n1,2,3\n", **options)
+
+
+@pytest.mark.parametrize("names", ["", "a,b\n"])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_row_of_empty_cells_never_shifts_one_file_against_another(tmp_path, names, place):
+    rows = ["1.5,2\n", "3,4\n"]
+    (tmp_path / "x").write_text("".join([names, *rows[:place], ",\n", *rows[place:]]))
+    (tmp_path / "y").write_text("".join([names, *rows, ",\n"]))
+    arguments = {name: tmp_path / name for name in "xy"}, {"x": 2, "y": 2}, 5
+    with pytest.raises(ValueError, match=f"x, line {1 + place + bool(names)}: .*only empty cells"):
+        list(feed(*arguments))
+    [batch] = feed(*arguments, missing=np.nan)
+    assert [np.isnan(batch[name]).all(1).argmax() for name in "xy"] == [place, 2]
+
+
+@pytest.mark.parametrize(
+    "content", ["x y\nm kg\n1 2\n", "x y\n-----\n1 2\n", "Air heat\nhigh\n1\n2"]
+)
+def test_what_is_skipped_below_the_names_gives_a_warning(read, content):
+    with pytest.warns(UserWarning, match="line 2: .* skipped.*skip_lines=2"):
+        assert read(content, 2) == [[1, 2]]
+
+
+def test_a_row_of_a_table_has_a_limit(read, monkeypatch):
+    monkeypatch.setattr(text_reader, "_LONGEST_ROW", 1 << 20)
+    with pytest.raises(ValueError, match=r"line 3: .* at most 1 MiB"):
+        read("n,x\na,1\n" + "b" * 3_000_000 + ",2\n", (), columns="x")
 
 
 def test_nan_on_the_first_line_is_data(read):
@@ -159,6 +258,40 @@ def test_nan_on_the_first_line_is_data(read):
         ("1 2\r\n3 4\r\nTotal 6\r\n", 2, {}, 3, "'Total' is not a number"),
         ("#N/A,2\n3,4\n", 2, {}, 1, "'#N/A' is not a number"),
         ("1 1.#INF\n", 2, {}, 1, "'1.#INF' is not a number"),
+        ('"","a","b"\n"1",1.5,2.5\n"2",3.5,4.5\n', 2, {}, 1, r"no name.*columns=range\(1, 3\)"),
+        ("\ta\tb\n0\t1.5\t2\n1\t3.5\t4\n", 2, {}, 1, "no name"),
+        ('"a" "b"\n"1" 1.5 2.5\n"2" 3.5 4.5\n', 2, {}, 2, "3 cells, but line 1 names 2"),
+        ("a,b,c\n1,2,3\n4,5\n6,7\n8,9\n", 3, {}, 3, "2 cells, but line 1 names 3"),
+        ("a b c\n1 2\n3 4 5\n6\n", 3, {}, 2, "2 cells"),
+        ("a\tb\tc\n1\t2\t3\n4\t5\n6\n", 3, {}, 3, "2 cells"),
+        ("a;b\n1;2\n3;4;5;6\n", 2, {}, 3, "4 cells"),
+        ("a,b,c\n1,2,3\n4,5,6\n", 2, {}, 1, "names 3 columns.*columns="),
+        ("a;b\n1,5;2,5\n#¡NUM!;7,5\n8,5;9,5\n", 2, {}, 3, "'#¡NUM!' is not a number"),
+        ("a;b\n#ДЕЛ/0!;7\n8;9\n", 2, {}, 2, "is not a number"),
+        ("1;2\n#YOK;7\n", 2, {}, 2, "'#YOK' is not a number"),
+        ("1\n#ÉRTÉK!\n", (), {}, 2, "is not a number"),
+        ("a,b\n1,2\n#Error,7\n", 2, {}, 3, "could begin a row or a comment"),
+        ("a,b\n1,2\n#####,7\n", 2, {}, 3, "could begin a row or a comment"),
+        ("a\n1\n#YOK\n", (), {}, 3, "could begin a row or a comment"),
+        ("a,b\n1,#Error\n", 2, {}, 2, "'#Error' is not a number"),
+        ("a,b\n1,1.#IND\n", 2, {}, 2, "'1.#IND' is not a number"),
+        ("value\n<NA>\n2.5\n", (), {}, 2, "'<NA>' is not a number. Pass missing=.*place.$"),
+        ("value\nfehlt\n2.5\n", (), {}, 2, "'fehlt' is not a number.*skip_lines=2"),
+        ("a,b\nleer,leer\n1,2\n", 2, {}, 2, "'leer' is not a number"),
+        ("a,b\noops\n1,2\n", 2, {}, 2, "'oops' is not a number"),
+        ("period,x\n1974Q1,2.5\n", 2, {}, 2, "'1974Q1' is not a number.*columns="),
+        ("1\n12d4\n", (), {}, 2, "'12d4' is not a number"),
+        ("a,b\n1,2\nNA,4\n", 2, {}, 3, "'NA' is not a number. Pass missing=.*place.$"),
+        ("a,b\n1,2\n3,TRUE\n", 2, {"missing": 0}, 3, "'TRUE' is not a number"),
+        ("1,2,3\n4,,6\n7\n", (), {"missing": 0}, 2, "a cell is empty"),
+        ("a,b\n1,2\n3\n", 2, {"missing": 0}, 3, "1 cell, but"),
+        ("n,x\nAl,oops\nBo,2\n", (), {"columns": "x"}, 2, "'oops' is not a number"),
+        ("n,x\nAl,oops\nBo,2\n", (), {"columns": 1}, 2, "'oops' is not a number"),
+        ("Al,\nBo,2\n", (), {"columns": 1}, 1, "a title, or a row"),
+        ("n,x,y\nAl,1,2\nBo, Jr,3,4\n", (), {"columns": "x"}, 3, "'Jr' is not a number"),
+        ("x,n\n1,Al\n2,Bo, Jr\n", (), {"columns": "x"}, 3, "3 cells"),
+        ('n,x\nAl,1\n"Bo\nJr",2\n', (), {"columns": "x"}, 3, "quote that is not closed"),
+        ("n,x\nAl,1\n#12,2\n", (), {"columns": "x"}, 3, "could begin a row or a comment"),
         ("1\n1.0-2.0\n", (), {}, 2, "is not a number"),
         ("1\n0x10\n", (), {}, 2, "is not a number"),
         ("1\n2\0\0\n", (), {}, 2, "is not a number"),
@@ -204,11 +337,12 @@ def test_short_decimals_round_correctly(read, point, separator):
 @pytest.mark.parametrize("block", range(5000, 5012))
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_numbers_comments_and_line_ends_that_straddle_blocks(read, monkeypatch, block, encoding):
+    names = ["a;b;c"] * (block % 3 == 0)
     monkeypatch.setattr(text_reader, "_BLOCK_BYTES", block)
     monkeypatch.setattr(text_reader, "_BLOCK_VALUES", 77)
     monkeypatch.setattr(_feed, "_CHUNK_VALUES", 500)
     x = np.arange(6000).reshape(-1, 3) / 8
-    lines = ["1 2 3"] * 1500 + ["9" * 12000] + [f"{a};{b};{c} # 1" for a, b, c in x]
+    lines = ["1 2 3"] * 1500 + ["9" * 12000, *names] + [f"{a};{b};{c} # 1" for a, b, c in x]
     lines.insert(2000, "#" + " 5" * 9000)
     assert read("\r\n".join(lines).encode(encoding), skip_lines=1501) == x.tolist()
     with pytest.raises(ValueError, match=f"line {len(lines) + 1}: 'oops'"):

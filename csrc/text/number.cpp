@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
 #include <cstring>
 
 namespace mpicoll::text {
@@ -74,7 +75,9 @@ bool split(string_view text, bool decimal_comma, Decimal& number) {
     if (number.whole.empty() && number.fraction.empty()) return false;
     if (text.empty()) return true;
 
-    const bool lettered = take_one_of(text, "eEdDqQ");
+    // Fortran prints a point. Without one, 1974Q1 and 12d4 are labels, though 1d0 is a number.
+    const bool is_short = number.whole.size() == 1 || (text.size() > 1 && !is_digit(text[1]));
+    const bool lettered = take_one_of(text, point ? "eEdDqQ" : is_short ? "eEdD" : "eE");
     const bool negative = take_sign(text);
     const string_view digits = take_digits(text);
     if (digits.empty() || !text.empty()) return false;
@@ -122,13 +125,15 @@ Verdict read_real(string_view token, bool decimal_comma, double& value) {
     if (Decimal number; split(text, decimal_comma, number)) {
         char spelled[kLongestNumber + 16];
         char* end = std::copy(number.whole.begin(), number.whole.end(), spelled);
-        *end++ = '.';
         end = std::copy(number.fraction.begin(), number.fraction.end(), end);
         *end++ = 'e';
-        end = std::to_chars(end, spelled + sizeof spelled, number.exponent).ptr;
+        const long exponent = number.exponent - static_cast<long>(number.fraction.size());
+        end = std::to_chars(end, spelled + sizeof spelled - 1, exponent).ptr;
         if (std::from_chars(spelled, end, value).ec != std::errc()) {
             if (!is_below_one(number)) return Verdict::kOutOfRange;
-            value = 0;
+            // GCC 11's from_chars refuses subnormals too. With no point, the locale has no say.
+            *end = '\0';
+            value = std::strtod(spelled, nullptr);
         }
     } else if (!read_nan_or_infinity(text, value)) {
         return Verdict::kNotANumber;
@@ -159,6 +164,39 @@ Verdict read_integer(string_view token, bool decimal_comma, Integer& value) {
         if (!append_digit(value.magnitude, 0)) return Verdict::kOutOfRange;
     }
     return Verdict::kGood;
+}
+
+bool is_missing(string_view cell) {
+    cell = unwrapped(cell);
+    if (cell.size() <= 2 && cell.find_first_not_of("?.-") == string_view::npos) return true;
+    char letters[8];
+    std::size_t count = 0;
+    for (const char c : cell) {
+        if (string_view("<>#/.").find(c) != string_view::npos) continue;
+        if (count == sizeof letters) return false;
+        letters[count++] = c;
+    }
+    const string_view word(letters, count);
+    return word == "NA" || word == "na" || word == "NULL" || word == "null" || word == "None" ||
+           word == "missing";
+}
+
+bool is_error_value(string_view text) {
+    constexpr std::size_t kLongest = 64;
+    text = text.substr(1, kLongest);
+    const string_view word = text.substr(0, text.find_first_of(" \t,;\r\n"));
+    const auto is_small = [](char c) { return c >= 'a' && c <= 'z'; };
+    if (word.empty() || std::any_of(word.begin(), word.end(), is_small)) return false;
+    if ((word[0] < 'A' || word[0] > 'Z') && static_cast<unsigned char>(word[0]) < 0x80) return false;
+    text.remove_prefix(word.size());
+    // After a blank a comment goes on with a word, and a row with a number.
+    const bool is_cell = take_one_of(text, "\t,;");
+    while (take_one_of(text, " \"")) continue;
+    const bool ends = text.empty() || text[0] == '\r' || text[0] == '\n';
+    const bool before_value =
+        !ends && (is_digit(text[0]) || string_view("+-.#").find(text[0]) != string_view::npos);
+    const bool is_marked = word.find_first_of("!?/") != string_view::npos || word == "NV";
+    return is_marked ? is_cell || ends || before_value : is_cell && before_value;
 }
 
 bool could_be_one_number(string_view text) {

@@ -46,6 +46,18 @@ Verdict read_real(std::string_view token, bool decimal_comma, double& value);
 // The same spellings, evaluated exactly: 1.20e+01 is 12, and 1.5 is not whole.
 Verdict read_integer(std::string_view token, bool decimal_comma, Integer& value);
 
+// Whether a cell is empty, or says that it has no value: NA, <NA>, #N/A, n.a., NULL, ? or --.
+bool is_missing(std::string_view cell);
+
+// Whether the '#' with which the text begins is that of a spreadsheet's error value, such as
+// #DIV/0!, and not of a comment. In every language those are one word without small letters.
+bool is_error_value(std::string_view text);
+
+// Whether a '#' that follows some text is as in 1.#INF, which old Windows programs print.
+inline bool is_in_number(const char* hash, const char* end) {
+    return hash[-1] == '.' && hash + 1 < end && hash[1] >= 'A' && hash[1] <= 'Z';
+}
+
 // Whether text with commas in it reads as 1,5 or 1,234.5 or 1.234,5 do: as one number.
 bool could_be_one_number(std::string_view text);
 

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mpicoll._api.methods import ArrayMethods
-from mpicoll._base import locations
+from mpicoll._base import locations, unfinished
 from mpicoll._base.wildcard import ANY, Wildcard
 from mpicoll._collectives import agreements, disputes, from_root, messages, objects, totals
 from mpicoll._collectives.messages import Message
@@ -226,6 +226,7 @@ class Communicator(ArrayMethods):
 
     def close(self) -> None:
         """Finishes started calls and frees the communicator. It never finalises MPI."""
+        unfinished.finish(self)
         self._close(f"closed the communicator at {locations.caller()}")
 
     def __enter__(self) -> Self:

@@ -10,7 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll._base import cpus, rank_sets
+from mpicoll._base import cpus, rank_sets, unfinished
 from mpicoll._collectives.disputes import summary
 from mpicoll._collectives.gate import Gate, open_gates
 from mpicoll._control.channel import channel_for
@@ -106,6 +106,7 @@ def _leave() -> None:
     if _pid != os.getpid() or hooks.failing():
         return
     _pid = 0
+    unfinished.finish()
     error = getattr(sys, "last_value", None)
     for gate in reversed(list(open_gates)):
         try:

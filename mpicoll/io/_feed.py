@@ -2,6 +2,7 @@
 
 A thread reads one *chunk* ahead: a whole number of rounds, in each of which every rank has a batch.
 The ranks compare notes once a chunk, so that all of them end, or raise, after the same batch.
+A file in which a rank cannot skip to its own samples is read by all as a team; see ``dealer``.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -17,8 +18,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from mpicoll._base import pieces, rank_sets
+from mpicoll.errors import Error
 from mpicoll.io import _fs, _together
-from mpicoll.io._readers import Piece, Reader, Share, Variable, open_reader, source
+from mpicoll.io._formats import source
+from mpicoll.io._readers import Piece, Reader, Share, Team, Variable, open_reader
+from mpicoll.io._readers.arguments import checked_count, variables_of
 
 if TYPE_CHECKING:
     from mpicoll._api.communicator import Communicator
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _Batch: TypeAlias = dict[str, NDArray[Any]]
 _Decimal: TypeAlias = Literal[".", ","] | None
+_Columns: TypeAlias = Sequence[int | str] | int | str | None
 
 _CALL = "feed"
 # The values that a rank takes in one chunk, of all variables together, unless a batch has more.
@@ -43,7 +48,7 @@ class _Chunk(NamedTuple):
 
 
 def feed(
-    files: Mapping[str, _fs.Path],
+    files: Mapping[str, _fs.Path | tuple[_fs.Path, str]],
     dims: Mapping[str, int | Sequence[int]],
     batch_size: int,
     *,
@@ -53,30 +58,33 @@ def feed(
     fs: _fs.FileSystem | None = None,
     skip_lines: int | Mapping[str, int] = 0,
     decimal: _Decimal | Mapping[str, _Decimal] = None,
+    columns: _Columns | Mapping[str, _Columns] = None,
+    missing: float | Mapping[str, float | None] | None = None,
 ) -> Generator[_Batch, None, None]:
     """Yields dicts of batches, of shape ``(batch_size, *dims[name])``, in constant memory.
 
-    Each file is ``.npy`` or text, compressed or not. Text is a stream of numbers, however its lines
-    break; a title or header above them is skipped. What is wrong or ambiguous raises with the file
-    and line, once the batches before it have been given. The last batch may be short, unless
-    ``drop_last`` leaves it out.
+    Each file is text, compressed or not, or any that ``read`` takes; ``(path, name)`` is one of its
+    arrays. Text with column names is a table, and other text a stream of numbers, however its lines
+    break. What is wrong or ambiguous raises with the file and line, once the batches before it have
+    been given. The last batch may be short, unless ``drop_last`` leaves it out.
 
     With ``comm``, this call and the loop over it are collective. Ranks get disjoint samples and the
     same number of batches. The samples of a short last round are spread evenly, so a last batch is
     empty if fewer samples than ranks were left.
 
-    These take one value, or a dict by name. ``dtype=None`` keeps that of a ``.npy`` file.
+    These take one value, or a dict by name. ``dtype=None`` keeps that of a stored array.
     ``skip_lines`` skips the top of a text file unseen. ``decimal`` is ``","`` for decimal commas,
-    or ``"."`` if every comma separates numbers.
+    or ``"."`` if every comma separates numbers. ``columns`` chooses columns by name or number.
+    ``missing`` is the value for the empty and NA cells of text.
     """
     rank, ranks = _together.place(comm)
     variables: dict[str, Variable] = {}
 
     def check() -> dict[str, str]:
-        variables.update(_variables(files, dims, dtype, skip_lines, decimal))
+        variables.update(variables_of(files, dims, dtype, skip_lines, decimal, columns, missing))
         settings = {
             "names": str(sorted(variables)),
-            "batch_size": str(_count("batch_size", batch_size, least=1)),
+            "batch_size": str(checked_count("batch_size", batch_size, least=1)),
             "drop_last": str(bool(drop_last)),
         }
         for name, variable in variables.items():
@@ -103,12 +111,12 @@ def _batches(
     sample_size = sum(variable.size for variable in variables.values())
     step = share.round_size * max(1, _CHUNK_VALUES // (share.batch_size * sample_size))
     with contextlib.closing(_ReadAhead()) as ahead:
-        _together.run(comm, _CALL, lambda: ahead.open(variables, share, fs))
+        ahead.join(comm, _together.gather(comm, _CALL, lambda: ahead.open(variables, share, fs)))
         start, stop = 0, step
         pending = ahead.read(start, stop)
         yield {}
         while True:
-            chunk = pending.result()
+            chunk = ahead.complete(pending.result(), start, stop)
             sound, failed = _agree_on_end(comm, chunk)
             last = failed or sound < stop
             if not last:
@@ -132,19 +140,36 @@ class _ReadAhead:
     def __init__(self) -> None:
         self._files = contextlib.ExitStack()
         self._readers: dict[str, Reader] = {}
+        self._joint: list[
+            str
+        ] = []  # Their reads are collective, so the caller's thread makes them.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mpicoll-feed")
-        self._latest: Future[_Chunk] | None = None
+        self._latest: Future[Any] | None = None
 
-    def open(self, variables: dict[str, Variable], share: Share, fs: _fs.FileSystem | None) -> None:
+    def open(
+        self, variables: dict[str, Variable], share: Share, fs: _fs.FileSystem | None
+    ) -> dict[str, object]:
+        """Gives each reader's signature."""
         for name, variable in variables.items():
             self._readers[name] = open_reader(variable, share, fs, self._files)
         known = {name: r.length for name, r in self._readers.items() if r.length is not None}
         if len(set(known.values())) > 1:
             raise self._unequal(known)
+        return {name: reader.signature() for name, reader in self._readers.items()}
 
-    def read(self, start: int, stop: int) -> Future[_Chunk]:
-        self._latest = self._thread.submit(self._read, start, stop)
-        return self._latest
+    def join(self, comm: Communicator | None, signatures: list[dict[str, object]]) -> None:
+        """Ranks that see the same file share the work. Others are found out as they read."""
+        if comm is None or comm.size == 1:
+            return
+        for name, own in sorted(signatures[0].items()):
+            if own is not None and all(each[name] == own for each in signatures):
+                team = Team(comm, _CALL, self._readers[name].variable.path, self._submit)
+                self._readers[name] = self._readers[name].join(team)
+                self._joint.append(name)
+
+    def read(self, start: int, stop: int) -> Future[dict[str, Piece | Exception]]:
+        names = [name for name in self._readers if name not in self._joint]
+        return self._submit(lambda: {name: self._read(name, start, stop) for name in names})
 
     def close(self) -> None:
         """Never waits: the garbage collector may call this, on any thread."""
@@ -155,14 +180,27 @@ class _ReadAhead:
         else:
             latest.add_done_callback(lambda _: self._files.close())
 
-    def _read(self, start: int, stop: int) -> _Chunk:
+    def _submit(self, work: Callable[[], _T]) -> Future[_T]:
+        self._latest = future = self._thread.submit(work)
+        return future
+
+    def _read(self, name: str, start: int, stop: int) -> Piece | Exception:
+        """A fault of this rank's file is given, to be raised once the others know of it."""
+        try:
+            return self._readers[name].read(start, stop)
+        except Exception as caught:
+            if isinstance(caught, Error) or _together.is_shared(caught):
+                raise
+            return source.named(self._readers[name].variable.path, caught)
+
+    def complete(self, read: dict[str, Piece | Exception], start: int, stop: int) -> _Chunk:
+        """Adds the variables that the ranks read together."""
+        read |= {name: self._read(name, start, stop) for name in self._joint}
         pieces: dict[str, Piece] = {}
-        for name, reader in self._readers.items():
-            try:
-                with source.naming(reader.variable.path):
-                    pieces[name] = reader.read(start, stop)
-            except Exception as caught:
-                return _Chunk({}, start, caught)
+        for name in self._readers:
+            if isinstance(piece := read[name], Exception):
+                return _Chunk({}, start, piece)
+            pieces[name] = piece
         first = min(pieces.values(), key=lambda piece: (piece.stop, piece.error is None))
         error = first.error
         if error is None and any(piece.stop > first.stop for piece in pieces.values()):
@@ -218,61 +256,3 @@ def _spread(comm: Communicator, tail: _Batch, samples: int, share: Share) -> _Ba
     sizes = np.diff(bounds.clip(first, first + share.among(samples))).tolist()
     spread = {name: comm.alltoall(tail[name], sizes=sizes) for name in sorted(tail)}
     return {name: spread[name].astype(x.dtype, copy=False) for name, x in tail.items()}
-
-
-def _variables(
-    files: Mapping[str, _fs.Path], dims: Any, dtype: Any, skip_lines: Any, decimal: Any
-) -> dict[str, Variable]:
-    for what, given in (("files", files), ("dims", dims)):
-        if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-            raise TypeError(f"{what} must be a dict by the variables' names, not {given!r:.80}")
-    if not files:
-        raise ValueError("files is empty. Name at least one variable and its file.")
-    if files.keys() != dims.keys():
-        raise ValueError(f"files names {sorted(files)}, but dims names {sorted(dims)}.")
-    dtypes = _by_name("dtype", dtype, files, "float64")
-    skips = _by_name("skip_lines", skip_lines, files, 0)
-    decimals = _by_name("decimal", decimal, files, None)
-    for mark in decimals.values():
-        if mark not in (None, ".", ","):
-            raise ValueError(f'decimal must be ".", "," or None, not {mark!r}')
-    return {
-        name: Variable(
-            _fs.spell(files[name]),
-            _dims(name, dims[name]),
-            _dtype(dtypes[name]),
-            _count("skip_lines", skips[name], least=0),
-            decimals[name],
-        )
-        for name in files
-    }
-
-
-def _by_name(
-    what: str, given: _T | Mapping[str, _T], files: Mapping[str, object], default: _T
-) -> dict[str, _T]:
-    if not isinstance(given, Mapping):
-        return dict.fromkeys(files, given)
-    if unknown := [name for name in given if name not in files]:
-        raise ValueError(f"{what} names {unknown}, but files names {sorted(files)}.")
-    return {name: given.get(name, default) for name in files}
-
-
-def _dims(name: str, dims: Any) -> tuple[int, ...]:
-    lengths = dims if np.iterable(dims) else [dims]
-    return tuple(_count(f"each length in dims[{name!r}]", length, least=1) for length in lengths)
-
-
-def _dtype(given: Any) -> np.dtype[Any] | None:
-    dtype = None if given is None else np.dtype(given)
-    if dtype is not None and dtype.kind not in "biufc":
-        raise TypeError(f"dtype must be one of NumPy's numbers or bool, not {dtype}")
-    return dtype
-
-
-def _count(what: str, given: Any, *, least: int) -> int:
-    if isinstance(given, bool) or not isinstance(given, int | np.integer):
-        raise TypeError(f"{what} must be an integer, not {given!r:.80}")
-    if given < least:
-        raise ValueError(f"{what} must be at least {least}, not {given}")
-    return int(given)

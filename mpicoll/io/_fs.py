@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 Path: TypeAlias = str | os.PathLike[str]
 FileSystem: TypeAlias = Any  # fsspec.AbstractFileSystem, which has no annotations
 
+_written: set[str] = set()
+
 
 def spell(path: object) -> str:
     """The path as the user wrote it."""
@@ -34,6 +36,17 @@ def resolve(path: Path, fs: FileSystem | None = None) -> tuple[FileSystem, str]:
     return fs, fs._strip_protocol(name)
 
 
+def note_written(name: str) -> None:
+    _written.add(name)
+
+
+def resolve_to_read(path: Path, fs: FileSystem | None) -> tuple[FileSystem, str]:
+    """Like ``resolve``, but past any cache if this process has written the file."""
+    fs, name = resolve(path, fs)
+    is_written = any(name[:at] in _written for at, mark in enumerate(name + "/") if mark == "/")
+    return uncached(fs) if is_written else fs, name
+
+
 def is_local(fs: FileSystem) -> bool:
     """Whether the operating system's own calls may stand in for those of ``fs``.
 
@@ -42,3 +55,22 @@ def is_local(fs: FileSystem) -> bool:
     from fsspec.implementations.local import LocalFileSystem
 
     return type(fs) is LocalFileSystem
+
+
+def uncached(fs: FileSystem) -> FileSystem:
+    """``fs`` without caches such as ``simplecache``, which serve a file after it has changed."""
+    from fsspec.implementations.cached import CachingFileSystem
+    from fsspec.implementations.dirfs import DirFileSystem
+
+    if isinstance(fs, CachingFileSystem):
+        return uncached(fs.fs)
+    if type(fs) is DirFileSystem and (inner := uncached(fs.fs)) is not fs.fs:
+        return DirFileSystem(fs.path, inner)
+    return fs
+
+
+def underneath(fs: FileSystem) -> FileSystem:
+    """The file system of which ``fs`` is a folder, or else ``fs``."""
+    from fsspec.implementations.dirfs import DirFileSystem
+
+    return underneath(fs.fs) if isinstance(fs, DirFileSystem) else fs

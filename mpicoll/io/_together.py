@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
+
+_NAMES_SHOWN = 20
 
 
 class _Failure(NamedTuple):
@@ -165,6 +167,18 @@ def mismatch(comm: Communicator | None, message: str) -> MismatchError:
     return raised
 
 
+def is_shared(error: BaseException) -> bool:
+    """Whether all ranks raise it at the same point, so that they can still act together."""
+    return hasattr(error, "_shared")
+
+
+def listing(names: Iterable[str]) -> str:
+    """The names that a file holds, for the message on one that it does not."""
+    held = [repr(name) for name in names]
+    more = f" and {len(held) - _NAMES_SHOWN} more" if len(held) > _NAMES_SHOWN else ""
+    return (", ".join(held[:_NAMES_SHOWN]) or "nothing") + more
+
+
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
     """Puts the path into errors that lack it, such as that of a write to a full disk."""
@@ -211,7 +225,7 @@ def _exception(
     raised: Exception = (error or (_from_peer(kind) if bystander else kind))(failure.text)
     if isinstance(raised, OSError):
         raised.errno = failure.errno
-    vars(raised)["_echo"] = place(comm)[0] != (failure.rank or 0)
+    vars(raised).update(_echo=place(comm)[0] != (failure.rank or 0), _shared=True)
     # The message tells all of an expected failure. Only another one needs its traceback shown.
     bad_argument = error is None and isinstance(cause, TypeError | ValueError)
     expected = bad_argument or isinstance(cause, Error | OSError)

@@ -17,6 +17,7 @@ from checkpoints import (
 )
 
 from mpicoll import CheckpointError, Layout, MismatchError, PeerError, io
+from mpicoll.io._checkpoint import reader
 
 one_transport = pytest.mark.transports("shm")
 several = pytest.mark.mpi(min_size=2)
@@ -79,6 +80,45 @@ def test_a_rank_reads_only_what_it_needs(comm, shared_path):
 
 
 @one_transport
+@pytest.mark.parametrize("layouts", [{"u": 1}, {}], ids=["inner axis", "whole"])
+def test_the_ranks_together_read_each_chunk_once(comm, shared_path, layouts):
+    whole = numbered(12 * comm.size, 4096)
+    io.save(comm, shared_path, {"u": io.Block(np.split(whole, comm.size)[comm.rank])})
+    fs = Watched()
+    found = io.load(comm, shared_path, layouts, fs=fs)["u"]
+    assert_same(found, np.array_split(whole, comm.size, 1)[comm.rank] if layouts else whole)
+    read = comm.allreduce(sum(stop - start for _, start, stop in fs.ranges))
+    assert read == whole.nbytes + 128 * comm.size
+
+
+@one_transport
+def test_every_chunk_is_checked_when_ranks_share_the_pages(comm, shared_path, meet, monkeypatch):
+    monkeypatch.setattr(reader, "_SLAB_BYTES", 50_000)
+    io.save(comm, shared_path, {"u": numbered(60, 600)})
+    [file] = blocks(shared_path)
+    for position in range(130, 288_128, 48_000):
+        for is_flipped in (True, False):
+            meet()
+            if comm.rank == 0:
+                flip(file, position)
+            if is_flipped:
+                with pytest.raises(CheckpointError, match=f"{file} is damaged"):
+                    io.load(comm, shared_path, {"u": 1})
+    found = io.load(comm, shared_path, {"u": 1})["u"]
+    assert_same(found, np.array_split(numbered(60, 600), comm.size, 1)[comm.rank])
+
+
+@one_transport
+def test_blocks_nested_in_a_value(comm, shared_path):
+    whole = numbered(comm.size, 5)
+    state = {"m": io.Block(whole[comm.rank, None]), "v": [whole]}
+    io.save(comm, shared_path, {"opt": dict(reversed(state.items())) if comm.rank else state})
+    found = io.load(comm, shared_path, {"opt": {"m": 1}})["opt"]
+    assert_same(found["m"], np.array_split(whole, comm.size, 1)[comm.rank])
+    assert_same(found["v"][0], whole)
+
+
+@one_transport
 def test_equal_values_are_stored_once_however_they_lie_in_memory(comm, shared_path):
     odd = comm.rank % 2
     record = np.dtype([("a", "u1"), ("b", "g")], align=True)
@@ -114,6 +154,7 @@ def grid(size, axis):
         (lambda odd, n: odd + 7, r"value 'v'\n.* 7 .*\n.* 8 "),
         (lambda odd, n: np.append(np.zeros(99_999), odd), r"float64\[100000\], checksum"),
         (lambda odd, n: np.zeros((2, 3) if odd else (3, 2)), r"float64\[2, 3\]"),
+        (lambda odd, n: {"a": [np.full(2, odd)]}, r"value 'v'\['a'\]\[0\]"),
         (lambda odd, n: np.zeros(2, "i4" if odd else "f4"), r"int32\[2\]"),
         (lambda odd, n: io.Block(np.zeros(2)) if odd else np.zeros(2), r"Block\(x, axis=0\)"),
         (lambda odd, n: io.Block(np.zeros((2, 2)), axis=odd), "axis=1"),

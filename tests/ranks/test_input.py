@@ -1,14 +1,18 @@
 """Input shared out among ranks: each file and each sample goes to exactly one."""
 
 import gzip
+import itertools
 
+import h5py
 import numpy as np
 import pytest
+from formats import bytes_read
 
 import mpicoll
 from mpicoll import io
 from mpicoll.io import _feed, feed
-from mpicoll.io._readers import npy
+from mpicoll.io._arrays import ranges
+from mpicoll.io._readers import arrays, shared_text, text
 
 pytestmark = pytest.mark.transports("shm", "cyclic")
 several = pytest.mark.mpi(min_size=2)
@@ -62,8 +66,8 @@ def test_different_sets_of_files_raise(comm):
 @pytest.mark.parametrize("length", [0, 1, 24, 25, 29, 47])
 def test_ranks_get_disjoint_samples_and_as_many_batches(comm, write, monkeypatch, length):
     monkeypatch.setattr(_feed, "_CHUNK_VALUES", 90)
-    monkeypatch.setattr(npy, "_WINDOW", 250)
-    monkeypatch.setattr(npy, "_GAP", 200 * (comm.rank % 2))
+    monkeypatch.setattr(arrays, "_WINDOW", 250)
+    monkeypatch.setattr(ranges, "LOCAL", ranges.LOCAL._replace(skip_bytes=200 * (comm.rank % 2)))
     x = np.arange(3.0 * length).reshape(-1, 3)
     files = {
         "c": write("c.npy", x),
@@ -82,6 +86,60 @@ def test_ranks_get_disjoint_samples_and_as_many_batches(comm, write, monkeypatch
             for name in files:
                 np.testing.assert_array_equal(batch[name], wanted, strict=True)
             assert comm.allreduce(len(wanted)) == len(x[at : at + size])
+
+
+def outcome(files, batch_size, comm=None):
+    """The samples of all ranks, and the error that ends them."""
+    samples = []
+    try:
+        for batch in feed(files, dict.fromkeys(files, 3), batch_size, comm=comm):
+            samples += (batch["x"] if comm is None else comm.allgather(batch["x"])).tolist()
+    except ValueError as error:
+        return samples, str(error).partition(": ")[2]
+    return samples, None
+
+
+@pytest.mark.transports("shm")
+@pytest.mark.parametrize("names", ["", "a,b,c"])
+@pytest.mark.parametrize(
+    "odd", ["", "# 1,2", "1,2,x", "1,2,", "1,2", ",,", "1," * 1500 + "1,2,3", "#" * 3000], ids=len
+)
+def test_text_read_in_shares_gives_what_one_process_reads(comm, write, monkeypatch, names, odd):
+    for name, value in [("_LARGEST_BLOCK", 64), ("_OVERHANG", 4), ("_LONGEST_LINE", 1000)]:
+        monkeypatch.setattr(shared_text, name, value)
+    monkeypatch.setattr(text, "_BLOCK_BYTES", 200)
+    monkeypatch.setattr(text, "_FIRST_BYTES", 200)
+    monkeypatch.setattr(_feed, "_CHUNK_VALUES", 60)
+    for place, end in zip(range(40, 47), itertools.cycle(["\n", "\r\n", "\r"])):
+        lines = [f"{row}.5,{row},{-row}" for row in range(70)]
+        lines.insert(place, odd)
+        files = {name: write(f"{name}{place}", end.join([names, *lines]).encode()) for name in "xy"}
+        samples, error = outcome(files, 2, comm)
+        alone, expected = outcome(files, 2 * comm.size)
+        assert error == expected
+        assert samples == alone[: len(samples) if error else None]
+        assert len(samples) >= len(alone) - 2 * comm.size
+
+
+@several
+@pytest.mark.transports("shm")
+@pytest.mark.parametrize("kind", ["csv", "hdf5 gzip"])
+def test_each_rank_reads_about_its_share(comm, shared_path, meet, monkeypatch, kind):
+    monkeypatch.setattr(arrays, "_WINDOW", 1 << 19)
+    x = np.random.default_rng(0).random((60_000, 4))
+    path = shared_path / "x"
+    if comm.rank == 0 and kind == "csv":
+        path.write_text("a,b,c,d\n" + "%r,%r,%r,%r\n" * len(x) % tuple(x.ravel().tolist()))
+    elif comm.rank == 0:
+        with h5py.File(path, "w") as file:
+            file.create_dataset("x", data=x, chunks=(1000, 4), compression=1)
+    meet()
+    for _ in range(2):  # The first time, modules are read too.
+        before = bytes_read()
+        batches = [batch["x"] for batch in feed({"x": path}, {"x": 4}, 500, comm=comm)]
+    assert bytes_read() - before < 1.4 * path.stat().st_size / comm.size
+    mine = x.reshape(-1, comm.size, 500, 4)[:, comm.rank]
+    np.testing.assert_array_equal(np.array(batches), mine)
 
 
 @pytest.mark.parametrize("kind", ["text", "npy"])

@@ -19,12 +19,13 @@ from rich.table import Table
 from rich.text import Text
 
 from mpicoll import io
-from mpicoll.errors import CheckpointError
-from mpicoll.io._checkpoint import dtypes, export, manifest
+from mpicoll.errors import CheckpointError, Error
+from mpicoll.io import _writers
+from mpicoll.io._arrays import dtypes, plain
+from mpicoll.io._arrays.plain import Key
+from mpicoll.io._checkpoint import export, manifest
 from mpicoll.io._checkpoint.reader import Reader
-from mpicoll.io._checkpoint.storage import locate
-
-_FORMS_BY_SUFFIX = {".h5": "hdf5", ".hdf": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr"}
+from mpicoll.io._storage import locate
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             _open(args)
             status: int = args.action(args)
-        except (CheckpointError, OSError, ImportError, ValueError) as error:
+        except (Error, OSError, ImportError, TypeError, ValueError) as error:
             print(f"mpicoll checkpoint: {error}", file=sys.stderr)
             return 1
     return status
@@ -80,13 +81,15 @@ def _show(args: argparse.Namespace) -> int:
     table = Table(box=None, pad_edge=False)
     for title in ("name", "type", "shape", "blocks", "size", "value"):
         table.add_column(title, overflow="fold")
-    for name, stored in content.values.items():
-        if isinstance(stored, manifest.Plain):
-            cells = [type(stored.value).__name__, "", "", "", _glimpse(stored.value)]
-        else:
-            size = filesize.decimal(stored.nbytes)
-            cells = [_spell(stored), str(stored.shape), str(len(stored.files)), size]
-        table.add_row(*map(Text, [name if name.isprintable() and name else repr(name), *cells]))
+    for name, value in content.values.items():
+        label = name if name.isprintable() and name else repr(name)
+        if not isinstance(value, manifest.Array):
+            outline = plain.map_arrays(value, Key(name), lambda *_: ...)
+            table.add_row(*map(Text, [label, type(value).__name__, "", "", "", _glimpse(outline)]))
+        for key, array in content.arrays([name]).items():
+            cells = [_spell(array), str(array.shape), str(len(array.files))]
+            row = [label + key.indices, *cells, filesize.decimal(array.nbytes)]
+            table.add_row(*map(Text, row))
     when = datetime.datetime.fromtimestamp(content.completed // 10**6, datetime.UTC)
     print(f"{args.path}: {_amount(content)}, completed {when:%Y-%m-%d %H:%M:%S} UTC")
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
@@ -96,7 +99,7 @@ def _show(args: argparse.Namespace) -> int:
 def _verify(args: argparse.Namespace) -> int:
     """Check every byte against its checksum, and name each damaged file."""
     content: manifest.Manifest = args.content
-    arrays = content.arrays.values()
+    arrays = content.arrays().values()
     faults = []
     with _progress("verifying", sum(array.nbytes for array in arrays)) as advance:
         for array in arrays:
@@ -116,11 +119,11 @@ def _export(args: argparse.Namespace) -> int:
     """Write each array whole, as .npy, HDF5 or Zarr."""
     content: manifest.Manifest = args.content
     content.require(args.name or (), args.path)
-    values = {name: content.values[name] for name in args.name or content.values}
-    form = args.format or _FORMS_BY_SUFFIX.get(args.target.suffix.lower(), "npy")
-    total = sum(array.nbytes for name, array in content.arrays.items() if name in values)
+    chosen = list(dict.fromkeys(args.name or content.values))
+    form = args.format or _writers.BY_SUFFIX.get(args.target.suffix.lower(), "npy")
+    total = sum(array.nbytes for array in content.arrays(chosen).values())
     with _progress("exporting", total) as advance:
-        export.export(args.reader, values, args.target, form, advance)
+        export.export(args.reader, content, chosen, args.target, form, advance)
     print(f"{args.path} is exported to {args.target}: {filesize.decimal(total)}")
     return 0
 
@@ -141,8 +144,8 @@ def _progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def _amount(content: manifest.Manifest) -> str:
-    files = sum(len(array.files) for array in content.arrays.values())
-    nbytes = sum(array.nbytes for array in content.arrays.values())
+    files = sum(len(array.files) for array in content.arrays().values())
+    nbytes = sum(array.nbytes for array in content.arrays().values())
     return f"{files} block{'s' * (files != 1)}, {filesize.decimal(nbytes)}"
 
 

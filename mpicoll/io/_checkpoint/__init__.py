@@ -1,6 +1,5 @@
 """Checkpoints. docs/checkpoint-format.md describes what is stored.
 
-From the bottom up: ``storage`` hides the file system; ``dtypes``, ``scalars`` and ``manifest`` are
-the format; ``writer`` and ``reader`` move one block; ``folder`` commits and removes; ``values`` and
-``plan`` turn what the ranks pass into files; ``save`` and ``load`` are the collective calls.
+From the bottom up: ``manifest`` is the format; ``writer`` and ``reader`` move blocks; ``folder``
+commits and removes; ``plan`` deals out the files; ``save`` and ``load`` are the collective calls.
 """

@@ -2,54 +2,76 @@
 
 from __future__ import annotations
 
+import atexit
+import concurrent.futures.thread  # noqa: F401 - see _prepare_to_exit
+import contextlib
+import ctypes
+import functools
 import logging
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable
 
+from mpicoll._base import unfinished
 from mpicoll._runtime.handles import Handle, seconds
-
-_running: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-_lock = threading.Lock()
-
-
-def wait_for_earlier() -> None:
-    """Saves finish in the order of their calls, and only one snapshot is held at a time."""
-    with _lock:
-        threads = list(_running)
-    for thread in threads:
-        thread.join()
 
 
 class _Outcome:
     """Logs a failure if it is about to be lost: nobody asked, and now nobody can."""
 
     error: Exception | None = None
-    seen = False
+    _is_logged = False
 
     def report(self) -> None:
-        if self.error and not self.seen and not getattr(self.error, "_echo", False):
+        if self in _unseen and not self._is_logged and not getattr(self.error, "_echo", False):
+            self._is_logged = True
             logging.getLogger("mpicoll").error(
                 "a save that nobody waited for failed: %s", self.error
             )
 
 
-class Saving(Handle):
-    """The rest of a save."""
+_unseen: set[_Outcome] = set()  # Failures that no ``wait`` has raised.
 
-    def __init__(self, path: str, finish: Callable[[], None]) -> None:
+
+@functools.cache
+def _prepare_to_exit() -> None:
+    os.register_at_fork(after_in_child=_unseen.clear)
+    atexit.register(_exit_with_failure)
+    # These run last to first, so saves end before the thread pools of remote clients shut down.
+    with contextlib.suppress(RuntimeError):  # Python is already exiting.
+        getattr(threading, "_register_atexit", atexit.register)(unfinished.finish)
+
+
+def _exit_with_failure() -> None:
+    """Makes the status 1 if a checkpoint was lost and the program never learned of it.
+
+    Python's exit handlers cannot set the status, and ``os._exit`` would skip the rest of them and
+    MPI_Finalize. So C's ``exit`` is called again from its own list of handlers, and resumes it.
+    """
+    unfinished.finish()
+    for outcome in list(_unseen):
+        outcome.report()  # Now, before another rank's exit can end the job.
+    if _unseen:
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)
+
+
+class Saving(Handle):
+    """The rest of a save. Closing ``owner``, the caller's communicator, waits for it."""
+
+    def __init__(self, path: str, owner: object, finish: Callable[[], None]) -> None:
         self._path = path
         self._outcome = _Outcome()
         self._done = threading.Event()
+        _prepare_to_exit()
         weakref.finalize(self, self._outcome.report)
         # Not a daemon, so a program that ends first still gets its checkpoint.
         thread = threading.Thread(
             target=self._run, args=[finish], name="mpicoll save", daemon=False
         )
-        with _lock:
-            thread.start()
-            _running.add(thread)
+        unfinished.start(thread, owner)
 
     def _run(self, finish: Callable[[], None]) -> None:
         try:
@@ -58,6 +80,7 @@ class Saving(Handle):
             # Its frames would keep the snapshot and this handle alive.
             self._outcome.error = error.with_traceback(None)
             error.__cause__ = error.__context__ = None
+            _unseen.add(self._outcome)
         finally:
             self._done.set()
 
@@ -69,5 +92,5 @@ class Saving(Handle):
         if not self._done.wait(None if math.isinf(limit) else min(limit, threading.TIMEOUT_MAX)):
             raise TimeoutError(f"the save to {self._path} is still running after {limit:g} s")
         if self._outcome.error:
-            self._outcome.seen = True
+            _unseen.discard(self._outcome)
             raise self._outcome.error

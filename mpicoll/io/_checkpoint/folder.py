@@ -4,15 +4,25 @@ A save owns a fresh subfolder, and holds a claim on it: an empty file, without w
 commit. Whoever would remove a subfolder first removes the claim, and then reads the manifest. So
 the manifest never points to removed data, even if two jobs save to one path, and there is no lock
 for a killed job to leave behind.
+
+These rules keep a save from losing anything:
+
+- It replaces only a manifest that mpicoll wrote (``_refuse_foreign``), and only with one that reads
+  back (``commit``).
+- In its own folder it removes only subfolders that were there before it began (``retire``), so
+  never the one that it has committed, whatever the file system says afterwards.
+- It removes only files that have the names of mpicoll's own (``Garbage``).
+- It prunes no checkpoint to which a link beside it leads (``_surplus``).
+- It marks data before it removes the manifest. So what a kill leaves can be told from a checkpoint
+  that is being copied in, and the next pruning removes it (``_prune``).
 """
 
 import contextlib
-import os
 import posixpath
+import re
 import secrets
 import time
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from posixpath import join
 from typing import NamedTuple
@@ -20,12 +30,20 @@ from typing import NamedTuple
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _together
 from mpicoll.io._checkpoint import manifest
-from mpicoll.io._checkpoint.storage import Storage
+from mpicoll.io._storage import Local, Storage, require_shared, tidying
 
 _CLAIM = "pending"
+_MARK = "pruned"
+_BLOCK = re.compile(r"\d+-[0-9A-Za-z_-]*\.\d+\.npy")
 
 # By parent folder, the last completion that this process has seen there.
 _newest: dict[str, int] = {}
+
+
+class Begun(NamedTuple):
+    subfolder: str
+    #: Those that were there before. Their claims have been ended.
+    earlier: list[str]
 
 
 class Found(NamedTuple):
@@ -36,6 +54,14 @@ class Found(NamedTuple):
     name: str
 
 
+class Survey(NamedTuple):
+    """The folders in a folder."""
+
+    complete: list[Found]  # Oldest first.
+    troubles: list[CheckpointError]  # With the manifests that cannot be read.
+    bare: list[str]  # The names of those without a manifest.
+
+
 @dataclass
 class Garbage:
     """What no manifest can come to use any more."""
@@ -44,57 +70,63 @@ class Garbage:
     files: list[str] = field(default_factory=list)  # Local ones in those, for all ranks to remove.
     pruned: list[str] = field(default_factory=list)  # These go if nothing else is in them.
 
-    def remove_share(self, rank: int, size: int) -> None:
-        for path in self.files[rank::size]:
-            with contextlib.suppress(OSError):  # The next step reports it.
-                os.unlink(path)
+    def add(self, storage: Storage, folder: str, subfolders: Iterable[str]) -> "Garbage":
+        for subfolder in subfolders:
+            self.subfolders.append(join(folder, subfolder))
+            if isinstance(storage, Local):  # Elsewhere one request removes many.
+                self.files += _blocks(storage, self.subfolders[-1])
+        return self
+
+    def remove_share(self, storage: Storage, rank: int, size: int) -> None:
+        with contextlib.suppress(OSError):  # The next step reports it.
+            storage.remove_many(self.files[rank::size])
 
     def remove_rest(self, storage: Storage) -> None:
         for path in self.subfolders:
-            with tidying(path), contextlib.suppress(FileNotFoundError):
-                storage.remove_tree(path)
+            with tidying(path):
+                storage.remove_many(_blocks(storage, path))
+                storage.remove(join(path, _MARK))
+                storage.remove_if_empty(path)
         for path in self.pruned:
             storage.remove_if_empty(path)
 
 
-def begin(storage: Storage, folder: str) -> str:
+def begin(storage: Storage, folder: str) -> Begun:
     """Makes and claims a fresh subfolder, after freeing the space that killed saves hold."""
     with _together.naming(folder):
-        if stale := _subfolders(storage, folder):
-            with tidying(folder), contextlib.suppress(CheckpointError):
-                sweep(storage, folder, stale)
-        else:
-            _refuse_foreign(storage, folder)
+        found, earlier = _subfolders(storage, folder), []
+        _refuse_foreign(storage, folder, found)
+        with tidying(folder):
+            _end_claims(storage, folder, found)
+            earlier = found
+            with contextlib.suppress(CheckpointError):
+                Garbage().add(storage, folder, _unused(storage, folder, found)).remove_rest(storage)
         subfolder = f"data-{secrets.token_hex(8)}"
         storage.make_folder(join(folder, subfolder))
         with storage.create(join(folder, subfolder, _CLAIM), 0):
-            return subfolder
+            return Begun(subfolder, earlier)
 
 
-def _refuse_foreign(storage: Storage, folder: str) -> None:
+def _refuse_foreign(storage: Storage, folder: str, subfolders: list[str]) -> None:
+    """A damaged checkpoint must not stand in the way of a new one, if it is plainly that."""
     try:
         manifest.read(storage, folder)
-    except manifest.Foreign as error:
-        raise CheckpointError(f"{error}. It was left alone; save to another folder.") from None
-    except CheckpointError:
-        pass  # Absent or damaged, which must not stand in the way of a new one.
+    except (manifest.Absent, manifest.Newer):
+        return
+    except CheckpointError as error:
+        for path in (join(folder, subfolder) for subfolder in subfolders):
+            if _blocks(storage, path) and not storage.exists(join(path, _CLAIM)):
+                return
+        with contextlib.suppress(OSError):
+            if manifest.begins_like_one(storage, folder):
+                return
+        raise CheckpointError(
+            f"{error}. It may be another program's, and was left alone; save to another folder."
+        ) from None
 
 
 def check_claim(storage: Storage, folder: str, subfolder: str) -> None:
-    """Raises unless this rank sees the subfolder that another has made."""
-    claim = join(folder, subfolder, _CLAIM)
-    with _together.naming(claim):
-        if storage.exists(claim):
-            return
-        # NFS remembers that a name was missing until the folder that holds it is listed.
-        for path in (posixpath.dirname(folder), folder):
-            with contextlib.suppress(OSError):
-                storage.folders(path)
-        if not storage.exists(claim):
-            raise CheckpointError(
-                f"{claim} has just been made, but is not there. All ranks must share the file "
-                "system, and only one job at a time may save to a path."
-            )
+    require_shared(storage, join(folder, subfolder, _CLAIM))
 
 
 def commit(storage: Storage, folder: str, subfolder: str, content: manifest.Manifest) -> None:
@@ -106,6 +138,10 @@ def commit(storage: Storage, folder: str, subfolder: str, content: manifest.Mani
             f"{manifest.MOST_BYTES >> 20} MiB. Spread the values over several checkpoints, and "
             "pass long lists as arrays."
         )
+    try:
+        manifest.parse(data, "the new manifest")
+    except CheckpointError as error:
+        raise CheckpointError(f"{target} was not written, since {error}") from None
     try:
         with _together.naming(target):
             storage.publish(data, join(folder, subfolder, _CLAIM), target)
@@ -127,47 +163,90 @@ def completion(storage: Storage, folder: str) -> int:
     return _newest[parent]
 
 
-def sweep(storage: Storage, folder: str, subfolders: Iterable[str]) -> None:
-    """Removes those of these subfolders that the manifest does not use."""
-    Garbage(_condemn(storage, folder, subfolders)).remove_rest(storage)
+def abandon(storage: Storage, folder: str, begun: Begun) -> None:
+    """Removes a failed save's data, unless its commit went through all the same."""
+    with tidying(folder):
+        _end_claims(storage, folder, [begun.subfolder])
+        with contextlib.suppress(manifest.Absent, manifest.Damaged, manifest.Foreign):
+            if begun.subfolder in manifest.read(storage, folder).subfolders:
+                return
+        Garbage().add(storage, folder, [begun.subfolder]).remove_rest(storage)
 
 
-def retire(storage: Storage, folder: str, completed: int, keep: int | None) -> Garbage:
+def retire(
+    storage: Storage, folder: str, begun: Begun, completed: int, keep: int | None
+) -> Garbage:
     """What a new checkpoint makes obsolete: the data that it replaces, and those past ``keep``."""
     garbage = Garbage()
-
-    def add(path: str) -> None:
-        for subfolder in _condemn(storage, path, _subfolders(storage, path)):
-            garbage.subfolders.append(subfolder)
-            garbage.files += storage.files_to_unlink(subfolder)
-
     with tidying(folder):
-        add(folder)
-    with tidying(posixpath.dirname(folder)):
-        for path in _surplus(storage, folder, completed, keep) if keep else ():
-            with tidying(path):
-                # The manifest goes first, so a half-removed checkpoint never looks complete.
-                storage.remove(join(path, manifest.NAME))
-                garbage.pruned.append(path)
-                add(path)
+        _end_claims(storage, folder, [begun.subfolder])
+        storage.remove_if_empty(join(folder, begun.subfolder))  # As with plain values alone.
+        garbage.add(storage, folder, begun.earlier)
+    if keep:
+        parent, own = posixpath.split(folder)
+        with tidying(parent):
+            complete, _, bare = survey(storage, parent)
+            for name in _surplus(complete, own, completed, keep):
+                with tidying(join(parent, name)):
+                    _mark(storage, join(parent, name))
+                    garbage.pruned.append(join(parent, name))
+                    bare.append(name)
+            for name in bare:
+                with tidying(join(parent, name)):
+                    _prune(storage, join(parent, name), garbage)
     return garbage
 
 
-def _surplus(storage: Storage, folder: str, completed: int, keep: int) -> list[str]:
-    parent, own = posixpath.split(folder)
-    found, _ = survey(storage, parent)
-    older = [f.name for f in found if f.is_real and f.completed < completed and f.name != own]
-    return [join(parent, name) for name in older[::-1][keep - 1 :]]
+def _surplus(complete: list[Found], own: str, completed: int, keep: int) -> list[str]:
+    # A link shows its target's manifest, however many links lie between them.
+    linked = {each.completed for each in complete if not each.is_real}
+    older = [f for f in complete if f.is_real and f.completed < completed and f.name != own]
+    return [each.name for each in older[::-1][keep - 1 :] if each.completed not in linked]
 
 
-def _condemn(storage: Storage, folder: str, subfolders: Iterable[str]) -> list[str]:
-    """Ends the claims on these subfolders, and gives the paths of those that are unused."""
-    doomed = set(subfolders)
-    for subfolder in doomed:
+def _mark(storage: Storage, folder: str) -> None:
+    """The manifest goes before the data, so a half-removed checkpoint never looks complete."""
+    for subfolder in _subfolders(storage, folder):
+        path = join(folder, subfolder)
+        if _blocks(storage, path) or storage.exists(join(path, _CLAIM)):
+            with contextlib.suppress(FileExistsError), storage.create(join(path, _MARK), 0):
+                storage.sync_folder(path)
+    storage.remove(join(folder, manifest.NAME))
+
+
+def _prune(storage: Storage, folder: str, garbage: Garbage) -> None:
+    """Adds what is marked in a folder without a manifest. The mark is the last file to go."""
+    with contextlib.suppress(PermissionError):  # The folder is someone else's.
+        names = {name: storage.names(join(folder, name)) for name in _subfolders(storage, folder)}
+        if marked := [name for name, files in names.items() if _MARK in files or not files]:
+            _end_claims(storage, folder, marked)
+            garbage.add(storage, folder, _unused(storage, folder, marked))
+            garbage.pruned.append(folder)
+
+
+def _end_claims(storage: Storage, folder: str, subfolders: Iterable[str]) -> None:
+    for subfolder in subfolders:
         storage.remove(join(folder, subfolder, _CLAIM))
-    with contextlib.suppress(manifest.Absent):
-        doomed -= manifest.read(storage, folder).subfolders
-    return [join(folder, subfolder) for subfolder in doomed]
+
+
+def _unused(storage: Storage, folder: str, unclaimed: list[str]) -> list[str]:
+    try:
+        used = manifest.read(storage, folder).subfolders if unclaimed else set()
+    except manifest.Absent:
+        return unclaimed
+    # A manifest whose data is gone is an old one out of some cache, and tells nothing.
+    if not all(storage.exists(join(folder, subfolder)) for subfolder in used):
+        return []
+    return [subfolder for subfolder in unclaimed if subfolder not in used]
+
+
+def _blocks(storage: Storage, subfolder: str) -> list[str]:
+    try:
+        return [
+            join(subfolder, name) for name in storage.names(subfolder) if _BLOCK.fullmatch(name)
+        ]
+    except FileNotFoundError:
+        return []
 
 
 def _subfolders(storage: Storage, folder: str) -> list[str]:
@@ -178,21 +257,20 @@ def _subfolders(storage: Storage, folder: str) -> list[str]:
     return [name for name in listed if manifest.SUBFOLDER.fullmatch(name) and not listed[name]]
 
 
-def survey(storage: Storage, parent: str) -> tuple[list[Found], list[CheckpointError]]:
-    """The complete checkpoints in a folder, oldest first, and the trouble with unreadable ones."""
+def survey(storage: Storage, parent: str) -> Survey:
     try:
         with _together.naming(parent):
             listed = storage.folders(parent) if parent else {}  # "" would list every bucket.
     except FileNotFoundError:
-        return [], []
-    found = []
+        return Survey([], [], [])
+    found, bare = [], []
     troubles: list[CheckpointError] = []
     for name, is_link in sorted(listed.items()):
         folder = join(parent, name)
         try:
             found.append(Found(manifest.read(storage, folder).completed, not is_link, name))
         except manifest.Absent:
-            pass
+            bare += [] if is_link else [name]
         except manifest.Foreign as error:
             if _subfolders(storage, folder):
                 troubles.append(manifest.Damaged(str(error)))
@@ -204,13 +282,4 @@ def survey(storage: Storage, parent: str) -> tuple[list[Found], list[CheckpointE
     found.sort()
     if found and parent in _newest:
         _newest[parent] = max(_newest[parent], found[-1].completed)
-    return found, troubles
-
-
-@contextlib.contextmanager
-def tidying(path: str) -> Iterator[None]:
-    """Files that cannot be removed are worth a warning, but not the failure of a save."""
-    try:
-        yield
-    except Exception as error:
-        warnings.warn(f"save could not tidy {path}: {error}", RuntimeWarning, stacklevel=1)
+    return Survey(found, troubles, bare)

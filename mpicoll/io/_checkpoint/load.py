@@ -2,42 +2,33 @@
 
 from __future__ import annotations
 
-import operator
+import contextlib
 import posixpath
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from mpicoll._base.arrays import Array, as_output, native
-from mpicoll._base.pieces import checked_axis
-from mpicoll._layout import Box, Layout
 from mpicoll.errors import CheckpointError
-from mpicoll.io import _fs, _together
-from mpicoll.io._checkpoint import dtypes, folder, manifest
-from mpicoll.io._checkpoint.reader import Reader
-from mpicoll.io._checkpoint.storage import Storage, locate
-from mpicoll.io._checkpoint.values import check_layout
+from mpicoll.io import _formats, _fs, _together
+from mpicoll.io._arrays import blocks, exchange, plain
+from mpicoll.io._arrays.dataset import Info
+from mpicoll.io._arrays.plain import Key
+from mpicoll.io._checkpoint import folder, manifest
+from mpicoll.io._checkpoint.reader import Reader, Stored, dtype_of
+from mpicoll.io._storage import Storage, locate
 
 if TYPE_CHECKING:
     from mpicoll._api.communicator import Communicator
 
 _T = TypeVar("_T")
-_REMEDY = "Pass the same on every rank. To read something on one rank alone, pass comm=None."
-
-
-class Info(NamedTuple):
-    """A stored value's whole shape and its dtype. A plain Python value has ``()`` and None."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any] | None
 
 
 def load(
     comm: Communicator | None,
     path: _fs.Path,
-    layouts: Mapping[str, Layout | int] | None = None,
+    layouts: Mapping[str, Any] | None = None,
     *,
     names: Iterable[str] | None = None,
     out: Mapping[str, Any] | None = None,
@@ -48,70 +39,83 @@ def load(
     Collective. For a name in ``layouts`` the result is this rank's block, and for any other the
     whole value. In place of a layout, an axis cuts the array as ``np.array_split`` does. ``out``
     gives arrays to fill, which may be strided or on a GPU; if a file turns out to be damaged, they
-    may have been partly overwritten.
+    may have been partly overwritten. For arrays nested in a value, ``layouts`` and ``out`` are
+    nested alike.
     """
-    rank, size = _together.place(comm)
-    cuts: dict[str, Layout | int] = {}
-    given: dict[str, Any] = {}
+    place = _together.place(comm)
+    cuts: dict[Key, blocks.Cut] = {}
+    given: dict[Key, Any] = {}
     wanted: list[str] = []
 
     def check() -> dict[str, Hashable]:
-        for name, cut in _by_name(layouts, "layouts").items():
-            cuts[name] = _checked_cut(name, cut, size)
-        given.update(_by_name(out, "out"))
-        wanted.extend(_checked_names(names, given))
+        for key, cut in _by_key(layouts, "layouts").items():
+            cuts[key] = blocks.checked_cut(str(key), cut, place[1])
+        given.update(_by_key(out, "out"))
+        wanted.extend(_checked_names(names, [key.name for key in given]))
         return {
             "names": "all" if names is None else str(sorted(wanted)),
-            **{f"layout of {name!r}": _setting(cut) for name, cut in cuts.items()},
+            **{f"layout of {key}": blocks.setting(cut) for key, cut in cuts.items()},
         }
 
     def read(storage: Storage, where: str) -> manifest.Manifest:
-        content = manifest.read(storage, where)
-        content.require([*wanted, *cuts, *given], where)
+        try:
+            content = manifest.read(storage, where)
+        except manifest.Absent:
+            if kind := _formats.kind_of(path, fs):
+                message = f"{where} is {kind}, not a checkpoint. Read it with io.read."
+                raise CheckpointError(message) from None
+            raise
+        content.require([*wanted, *(key.name for key in (*cuts, *given))], where)
         return content
 
     storage, where, content = _open(comm, "load", path, fs, check, read)
-    chosen = {name: content.values[name] for name in (content.values if names is None else wanted)}
+    chosen = list(content.values) if names is None else wanted
 
-    def allocate() -> dict[str, tuple[Array, Box]]:
-        targets = {}
-        for name, stored in chosen.items():
-            if isinstance(stored, manifest.Array):
-                box = _box(name, stored.shape, cuts.get(name), rank, size)
-                targets[name] = _target(name, stored, box, given.get(name)), box
-            elif name in cuts or name in given:
-                kind = type(stored.value).__name__
-                raise TypeError(f"{name!r} is a plain {kind}, so it takes no layout and no out")
-        return targets
-
-    def fill() -> None:
+    def allocate() -> dict[Key, exchange.Wanted]:
+        # In the manifest's order, since the ranks' lists of names may differ in theirs.
+        listed = set(chosen)
+        arrays = content.arrays(name for name in content.values if name in listed)
+        for key in (*cuts, *given):
+            if key.name in listed and key not in arrays:
+                raise _no_array(key, content)
         reader = Reader(storage, where, content.chunk_bytes)
-        for name, stored in chosen.items():
-            if isinstance(stored, manifest.Array):
-                reader.fill(targets[name][0], stored, targets[name][1])
+        return {key: want(key, Stored(reader, key, array)) for key, array in arrays.items()}
 
-    def result(name: str, stored: manifest.Array | manifest.Plain) -> Any:
-        if isinstance(stored, manifest.Plain):
-            return stored.value
-        x = targets[name][0]
-        return given.get(name, x[()] if stored.is_scalar else x)
+    def want(key: Key, stored: Stored) -> exchange.Wanted:
+        out_label = f"out[{key.name!r}]{key.indices}"
+        return blocks.want(
+            "load", stored, str(key), cuts.get(key), given.get(key), out_label, place
+        )
+
+    def result(key: Key, array: manifest.Array) -> Any:
+        x = targets[key].out
+        return given.get(key, x[()] if array.is_scalar else x)
 
     targets = _together.run(comm, "load", allocate)
-    _together.run(comm, "load", fill, error=CheckpointError)
-    return {name: result(name, stored) for name, stored in chosen.items()}
+    exchange.read(comm, "load", list(targets.values()), CheckpointError)
+    return {name: plain.map_arrays(content.values[name], Key(name), result) for name in chosen}
 
 
 def info(
     comm: Communicator | None, path: _fs.Path, *, fs: _fs.FileSystem | None = None
 ) -> dict[str, Info]:
-    """The ``.shape`` and ``.dtype`` of each value, from the manifest alone. Collective."""
+    """The ``.shape`` and ``.dtype`` of each value in a checkpoint, or in a file for ``read``.
+
+    Collective. No data is read.
+    """
 
     def describe(storage: Storage, where: str) -> dict[str, Info]:
+        try:
+            content = manifest.read(storage, where)
+        except manifest.Absent:
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                return _formats.describe(path, fs)
+            raise
         return {
-            name: Info(stored.shape, _dtype(name, stored))
+            name: Info(stored.shape, dtype_of(Key(name), stored))
             if isinstance(stored, manifest.Array)
             else Info((), None)
-            for name, stored in manifest.read(storage, where).values.items()
+            for name, stored in content.values.items()
         }
 
     return _open(comm, "info", path, fs, dict, describe)[2]
@@ -138,7 +142,7 @@ def latest(
 def _newest(storage: Storage, parent: str) -> str | None:
     """A name in the folder, or "" if it has no checkpoints but is one."""
     try:
-        found, troubles = folder.survey(storage, parent)
+        found, troubles, _ = folder.survey(storage, parent)
     except Exception as error:
         raise CheckpointError(str(error)) from error
     for trouble in troubles:
@@ -171,22 +175,40 @@ def _open(
         return _together.opening(call, {"path": located[0][1], **check()})
 
     def conclude(openings: list[_together.Opening]) -> _T:
-        _together.compare(openings, _REMEDY)
+        _together.compare(openings, blocks.REMEDY)
         return read(*located[0])
 
     found = _together.decide(comm, call, say, conclude)
     return *located[0], found
 
 
-def _by_name(mapping: Any, what: str) -> dict[str, Any]:
+def _by_key(mapping: Any, what: str) -> dict[Key, Any]:
     if mapping is None:
         return {}
     if not isinstance(mapping, Mapping):
         raise TypeError(f"{what} must be a dict by name, not a {type(mapping).__name__}")
-    return {name: value for name, value in mapping.items() if value is not None}
+    found = {}
+    pending = [(Key(name), value) for name, value in mapping.items()]
+    for key, value in pending:
+        if isinstance(value, Mapping | list | tuple) and len(key.path) <= plain.DEEPEST:
+            parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+            pending += [(Key(key.name, (*key.path, index)), part) for index, part in parts]
+        elif value is not None:
+            found[key] = value
+    return found
 
 
-def _checked_names(names: Any, out: Mapping[str, Any]) -> list[str]:
+def _no_array(key: Key, content: manifest.Manifest) -> TypeError:
+    if arrays := content.arrays([key.name]):
+        return TypeError(
+            f"{key} is not one of the saved arrays, such as {next(iter(arrays))}, so it takes no "
+            "layout and no out. Nest those as the value is nested."
+        )
+    kind = type(content.values[key.name]).__name__
+    return TypeError(f"{key.name!r} is a plain {kind}, so it takes no layout and no out")
+
+
+def _checked_names(names: Any, out: list[str]) -> list[str]:
     if names is None:
         return []
     listed = [names] if isinstance(names, str) or not np.iterable(names) else list(names)
@@ -197,51 +219,3 @@ def _checked_names(names: Any, out: Mapping[str, Any]) -> list[str]:
             f"out has {unused[0]!r}, which names leaves out, so it would not be filled"
         )
     return list(dict.fromkeys(map(str.__str__, listed)))
-
-
-def _checked_cut(name: str, cut: Any, size: int) -> Layout | int:
-    if isinstance(cut, int | np.integer) and not isinstance(cut, bool):
-        return operator.index(cut)
-    check_layout(name, cut, size)
-    return cut  # type: ignore[no-any-return]
-
-
-def _setting(cut: Layout | int) -> Hashable:
-    return f"axis {cut}" if isinstance(cut, int) else _together.Shown(cut._digest, repr(cut))
-
-
-def _box(name: str, shape: tuple[int, ...], cut: Layout | int | None, rank: int, size: int) -> Box:
-    if cut is None:
-        return tuple((0, length) for length in shape)
-    if isinstance(cut, int):
-        axis = checked_axis(cut, len(shape), repr(name))
-        cut = Layout(shape, [size if at == axis else 1 for at in range(len(shape))])
-    leading = max(len(shape) - len(cut.shape), 0)
-    if shape[leading:] != cut.shape:
-        raise ValueError(
-            f"{name!r} was saved with shape {shape}, but its layout is {cut!r}. "
-            "io.info tells the shapes in a checkpoint."
-        )
-    return tuple((0, length) for length in shape[:leading]) + cut._box(rank)
-
-
-def _dtype(name: str, stored: manifest.Array) -> dtypes.DType:
-    try:
-        return dtypes.decode(stored.dtype)
-    except (ImportError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{name!r} cannot be read: {error}") from error
-
-
-def _target(name: str, stored: manifest.Array, box: Box, out: Any) -> Array:
-    shape, dtype = tuple(stop - start for start, stop in box), _dtype(name, stored)
-    if out is None:
-        return np.empty(shape, dtype)
-    x = as_output(out, "load", f"out[{name!r}]")
-    if x.shape != shape:
-        raise ValueError(f"out[{name!r}] has shape {x.shape}, but this rank loads {shape}")
-    if native(x.dtype) != native(dtype) and x.size:
-        raise TypeError(
-            f"out[{name!r}] has dtype {x.dtype}, but {dtype} was saved; load it without out, "
-            "and convert it"
-        )
-    return x

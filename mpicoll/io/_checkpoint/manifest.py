@@ -16,14 +16,15 @@ from crc32c import crc32c
 from mpicoll._layout import Table, check_tiling, checked_shape, table_of
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _together
-from mpicoll.io._checkpoint import dtypes, scalars
-from mpicoll.io._checkpoint.storage import Storage
+from mpicoll.io._arrays import dtypes, plain
+from mpicoll.io._arrays.plain import Key
+from mpicoll.io._storage import Storage
 
 _T = TypeVar("_T")
 
 NAME = "manifest.json"
 FORMAT = "mpicoll-checkpoint"
-VERSION = 1
+VERSION = 2  # The latest. Version 1 is written unless a value has arrays nested in it.
 MOST_BYTES = 128 << 20
 LARGEST_CHUNK = 1 << 20
 SUBFOLDER = re.compile(r"data-[0-9a-f]{16}")
@@ -31,7 +32,7 @@ SUBFOLDER = re.compile(r"data-[0-9a-f]{16}")
 _FILE = re.compile(SUBFOLDER.pattern + r"/[0-9][0-9A-Za-z_.-]{0,200}\.npy")
 _LONGEST_HEADER = 1 << 16
 _MOST_AXES = 64
-_NAMES_SHOWN = 20
+_START = json.dumps({"format": FORMAT})[:-1].encode()
 
 
 class Absent(CheckpointError):
@@ -44,6 +45,10 @@ class Foreign(CheckpointError):
 
 class Damaged(CheckpointError):
     """The manifest is not as it was written."""
+
+
+class Newer(CheckpointError):
+    """The manifest is sound, but of a later version."""
 
 
 class File(NamedTuple):
@@ -61,6 +66,7 @@ class Array:
     is_scalar: bool  # A NumPy scalar, and not a 0-d array.
     boxes: Table
     files: list[File]  # One for each box.
+    long_double: str | None = None  # Their format, if it has any and the manifest says.
 
     @property
     def nbytes(self) -> int:
@@ -74,33 +80,27 @@ class Array:
 
 
 @dataclass(frozen=True)
-class Plain:
-    """A value that lives in the manifest itself."""
-
-    value: Any
-
-
-@dataclass(frozen=True)
 class Manifest:
     completed: int  # Microseconds since 1970.
     chunk_bytes: int
-    values: dict[str, Array | Plain]
+    #: Each is an ``Array``, a plain value, or lists, tuples and dicts with both in them.
+    values: dict[str, Any]
 
-    @property
-    def arrays(self) -> dict[str, Array]:
-        return {name: each for name, each in self.values.items() if isinstance(each, Array)}
+    def arrays(self, names: Iterable[str] | None = None) -> dict[Key, Array]:
+        found: dict[Key, Array] = {}
+        for name in self.values if names is None else names:
+            found |= plain.arrays_in(self.values[name], Key(name))
+        return found
 
     @property
     def subfolders(self) -> set[str]:
-        return {posixpath.dirname(f.path) for each in self.arrays.values() for f in each.files}
+        return {posixpath.dirname(f.path) for each in self.arrays().values() for f in each.files}
 
     def require(self, names: Iterable[str], folder: str) -> None:
         if missing := [name for name in dict.fromkeys(names) if name not in self.values]:
-            held = [repr(name) for name in self.values]
-            more = f" and {len(held) - _NAMES_SHOWN} more" if len(held) > _NAMES_SHOWN else ""
             raise CheckpointError(
                 f"{folder} has no value named {' or '.join(map(repr, missing))}. "
-                f"It holds {', '.join(held[:_NAMES_SHOWN]) or 'nothing'}{more}."
+                f"It holds {_together.listing(self.values)}."
             )
 
 
@@ -109,7 +109,7 @@ def dump(manifest: Manifest) -> bytes:
     values = [_dump_value(name, each) for name, each in manifest.values.items()]
     head = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 2 if any(value["kind"] == "nested" for value in values) else 1,
         "completed": manifest.completed,
         "chunk_bytes": manifest.chunk_bytes,
     }
@@ -128,16 +128,21 @@ def dump(manifest: Manifest) -> bytes:
     return f"{with_list(head, 'values', lines, '')}\n".encode()
 
 
-def _dump_value(name: str, stored: Array | Plain) -> dict[str, Any]:
-    if isinstance(stored, Plain):
-        return {"name": name, "kind": "plain", "value": scalars.encode(stored.value)}
+def _dump_value(name: str, stored: Any) -> dict[str, Any]:
+    if isinstance(stored, Array):
+        return {"name": name, **_dump_array(stored)}
+    kind = "nested" if plain.arrays_in(stored, Key(name)) else "plain"
+    return {"name": name, "kind": kind, "value": plain.encode(stored, _dump_array)}
+
+
+def _dump_array(stored: Array) -> dict[str, Any]:
     blocks = [
         {"file": path, "box": box, "offset": offset, "crc32c": base64.b64encode(sums).decode()}
         for box, (path, offset, sums) in zip(stored.boxes.tolist(), stored.files, strict=True)
     ]
     kind = "scalar" if stored.is_scalar else "array"
-    shape = list(stored.shape)
-    return {"name": name, "kind": kind, "dtype": stored.dtype, "shape": shape, "blocks": blocks}
+    fields = {"kind": kind, "dtype": stored.dtype, "shape": list(stored.shape), "blocks": blocks}
+    return fields | ({"long_double": stored.long_double} if stored.long_double else {})
 
 
 def _checksum(document: dict[str, Any]) -> int:
@@ -158,6 +163,15 @@ def read(storage: Storage, folder: str) -> Manifest:
         raise CheckpointError(str(error)) from error
     if data is None:
         raise Damaged(f"{path} has {size} bytes; a manifest has at most {MOST_BYTES >> 20} MiB")
+    return parse(data, path)
+
+
+def begins_like_one(storage: Storage, folder: str) -> bool:
+    """Whether a manifest that cannot be read has at least the first words of one."""
+    return storage.read(posixpath.join(folder, NAME), len(_START)) == _START
+
+
+def parse(data: bytes, path: str) -> Manifest:
     try:
         return _parse(json.loads(data), path)
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
@@ -168,38 +182,47 @@ def read(storage: Storage, folder: str) -> Manifest:
 def _parse(document: Any, path: str) -> Manifest:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise Foreign(f'{path} is not the manifest of a checkpoint: its "format" is not "{FORMAT}"')
+    # Before any field is believed, the version included: all versions have this checksum.
+    if document.pop("crc32c") != _checksum(document):
+        raise ValueError("its content does not match its checksum")
     if (version := _integer(document, "version", 1)) > VERSION:
-        raise CheckpointError(
+        raise Newer(
             f"{path} has format version {version}, which is newer than this mpicoll, whose "
             f"version is {VERSION}. Upgrade mpicoll to read it."
         )
     chunk_bytes = _integer(document, "chunk_bytes", 1, LARGEST_CHUNK)
-    values: dict[str, Array | Plain] = {}
+    values: dict[str, Any] = {}
     for value in _field(document, "values", list):
         if (name := _field(value, "name", str)) in values:
             raise ValueError(f"it lists {name!r} twice")
         values[name] = _parse_value(value, chunk_bytes)
     manifest = Manifest(_integer(document, "completed", 0, 2**53), chunk_bytes, values)
-    if document.pop("crc32c") != _checksum(document):
-        raise ValueError("its content does not match its checksum")
-    for name, array in manifest.arrays.items():
+    for key, array in manifest.arrays().items():
         # This comes first because it is cheap, however many axes a false shape has.
         if (held := sum(array.sizes())) != array.nbytes:
-            raise ValueError(f"the blocks of {name!r} hold {held} bytes, not {array.nbytes}")
+            raise ValueError(f"the blocks of {key} hold {held} bytes, not {array.nbytes}")
         if array.files:
-            check_tiling(array.shape, array.boxes, repr(name), "block")
+            check_tiling(array.shape, array.boxes, str(key), "block")
     return manifest
 
 
-def _parse_value(value: dict[str, Any], chunk_bytes: int) -> Array | Plain:
-    kind = value["kind"]
-    if kind == "plain":
-        return Plain(scalars.decode(value["value"]))
+def _parse_value(value: dict[str, Any], chunk_bytes: int) -> Any:
+    if value["kind"] == "plain":
+        return plain.decode(value["value"])
+    if value["kind"] == "nested":
+        return plain.decode(value["value"], lambda array: _parse_array(array, chunk_bytes))
+    return _parse_array(value, chunk_bytes)
+
+
+def _parse_array(value: dict[str, Any], chunk_bytes: int) -> Array:
+    kind = _field(value, "kind", str)
     shape = checked_shape(_field(value, "shape", list), "shape")
     dtype = dtypes.decode(value["dtype"], opaque=True)
     known = kind == "array" or (kind == "scalar" and not shape)
     if not known or len(shape) > _MOST_AXES or dtype.shape:
-        raise ValueError(f"{value['name']!r} is a {kind!r} of {dtype} with shape {shape}")
+        raise ValueError(
+            f"{value.get('name', 'an array')!r} is a {kind!r} of {dtype} with shape {shape}"
+        )
     boxes, files = [], []
     for block in _field(value, "blocks", list):
         box = [checked_shape(pair, "box") for pair in _field(block, "box", list)]
@@ -208,7 +231,9 @@ def _parse_value(value: dict[str, Any], chunk_bytes: int) -> Array | Plain:
         nbytes = math.prod(stop - start for start, stop in box) * dtype.itemsize
         boxes.append(box)
         files.append(_parse_file(block, -(-nbytes // chunk_bytes)))
-    return Array(value["dtype"], shape, kind == "scalar", table_of(boxes, len(shape)), files)
+    long_double = _field(value, "long_double", str) if "long_double" in value else None
+    table = table_of(boxes, len(shape))
+    return Array(value["dtype"], shape, kind == "scalar", table, files, long_double)
 
 
 def _parse_file(block: dict[str, Any], chunks: int) -> File:

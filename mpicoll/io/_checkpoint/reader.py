@@ -6,87 +6,155 @@ import contextlib
 import math
 import posixpath
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from crc32c import crc32c
 
-from mpicoll._layout import Box, intersect, slices_within
+from mpicoll._base.arrays import Array, on_device, segments
+from mpicoll._layout import Box, Table, intersect
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _together
-from mpicoll.io._checkpoint import dtypes, manifest, memory
-from mpicoll.io._checkpoint.storage import ReadInto, Storage
+from mpicoll.io._arrays import dtypes, long_doubles, memory, ranges, tiles
+from mpicoll.io._arrays.dataset import Dataset
+from mpicoll.io._arrays.plain import Key
+from mpicoll.io._checkpoint import manifest
+from mpicoll.io._storage import Local, Storage
 
+_SLAB_BYTES = 16 << 20  # Mapped at a time.
 _REMEDY = "Restore the file from a copy, or use an earlier checkpoint."
+_OTHER_PROCESSOR = "Load it on the kind of processor that saved it, and save it as float64."
 
 
 class Reader:
-    """The arrays of one checkpoint."""
+    """The files of one checkpoint."""
 
     def __init__(self, storage: Storage, folder: str, chunk_bytes: int) -> None:
+        self.access = storage.access._replace(
+            skip_bytes=max(chunk_bytes, storage.access.skip_bytes)
+        )
+        self.is_local = isinstance(storage, Local)
         self._storage = storage
         self._folder = folder
         self._chunk_bytes = chunk_bytes
         self._buffer = memoryview(b"")
 
-    def fill(self, out: Any, array: manifest.Array, box: Box, *, opaque: bool = False) -> None:
-        """Copies a box of the array into ``out``, which has its shape."""
-        dtype = dtypes.decode(array.dtype, opaque=opaque)
-        hits, overlaps = intersect(array.boxes, box)
-        parts = slices_within(overlaps, (start for start, _ in box))
-        for hit, overlap, part in zip(hits.tolist(), overlaps, parts, strict=True):
-            starts, stops = array.boxes[hit].T
-            shape = (stops - starts).tolist()
-            strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
-            first = int((overlap[:, 0] - starts) @ np.array(strides, np.int64))
-            nbytes = math.prod(shape) * dtype.itemsize
-            with self._open(array.files[hit], nbytes, dtype.itemsize) as chunks:
-                self._copy(out[(*part, ...)], chunks, first, strides, dtype)
-
     def verify(self, file: manifest.File, nbytes: int, advance: Callable[[int], object]) -> None:
         """Checks a whole file with this much data, and reports the bytes done as it goes."""
-        with self._open(file, nbytes, 1) as chunks:
-            for start in range(0, nbytes, self._storage.window_bytes):
-                advance(len(chunks.view(start, min(start + self._storage.window_bytes, nbytes))))
+        with self.open(file, nbytes, 1) as chunks:
+            for start in range(0, nbytes, self.access.window_bytes):
+                advance(len(chunks.view(start, min(start + self.access.window_bytes, nbytes))))
             if extra := self._storage.size(chunks.path) - file.offset - nbytes:
                 raise CheckpointError(f"{chunks.path} is damaged: it is {extra} bytes too long.")
 
     @contextlib.contextmanager
-    def _open(self, file: manifest.File, nbytes: int, itemsize: int) -> Iterator[_Chunks]:
-        widest = max(self._storage.window_bytes, itemsize) + 2 * self._chunk_bytes
+    def open(self, file: manifest.File, nbytes: int, itemsize: int) -> Iterator[_Chunks]:
+        widest = max(self.access.window_bytes, itemsize) + 2 * self._chunk_bytes
         if len(self._buffer) < min(widest, nbytes):
             self._buffer = memory.bytes_of(np.empty(min(widest, nbytes), np.uint8))
         path = posixpath.join(self._folder, file.path)
         try:
             with _together.naming(path), self._storage.open(path) as read_into:
-                yield _Chunks(read_into, path, file, nbytes, self._chunk_bytes, self._buffer)
+                yield _Chunks(
+                    read_into, self.access, path, file, nbytes, self._chunk_bytes, self._buffer
+                )
         except FileNotFoundError as error:
             raise CheckpointError(f"{path} is missing. {_REMEDY}") from error
 
-    def _copy(
-        self, out: Any, chunks: _Chunks, first: int, strides: list[int], dtype: dtypes.DType
-    ) -> None:
-        """Fills ``out`` from items that lie at these strides from byte ``first`` of the data.
 
-        A part that is too wide for the buffer, or has gaps worth skipping, is cut along its
-        outermost axis, where the gaps are widest.
-        """
-        extents = [(length - 1) * stride for length, stride in zip(out.shape, strides, strict=True)]
-        span = sum(extents) + dtype.itemsize
-        if span == out.nbytes and self._storage.reads_in_place and memory.is_flat(out, dtype):
-            chunks.read(memory.bytes_of(out), first, self._storage.window_bytes)
+class Stored(Dataset):
+    """One array of a checkpoint. With ``opaque``, ml_dtypes' types are void."""
+
+    def __init__(
+        self, reader: Reader, key: Key, array: manifest.Array, *, opaque: bool = False
+    ) -> None:
+        self._reader, self._key, self._array = reader, key, array
+        self.shape, self.dtype = array.shape, dtype_of(key, array, opaque=opaque)
+        if array.long_double not in (None, long_doubles.NATIVE):
+            raise CheckpointError(
+                f"{key} holds long doubles in the {array.long_double!r:.40} format, but this "
+                f"processor's is {long_doubles.NATIVE!r}. {_OTHER_PROCESSOR}"
+            )
+
+    def fill(self, out: Array, box: Box) -> None:
+        for hit, shape, overlap, local in self._overlaps(box):
+            with self._open(hit, shape) as chunks:
+                part = out[(*tiles.within(overlap, box), ...)]
+                ranges.read_box(part, chunks, shape, local, self.dtype)
+        self._check_long_doubles(out)
+
+    def cost(self, box: Box) -> int:
+        itemsize, request_bytes = self.dtype.itemsize, self._reader.access.skip_bytes
+        found = self._overlaps(box)
+        return sum(ranges.cost(shape, part, itemsize, request_bytes) for _, shape, _, part in found)
+
+    def tiles(self, nbytes: int) -> Table:
+        tables = [
+            tiles.slabs((stops - starts).tolist(), nbytes // self.dtype.itemsize) + starts[:, None]
+            for starts, stops in self._array.boxes.transpose(0, 2, 1)
+        ]
+        return np.concatenate(tables)
+
+    def can_map(self, box: Box) -> bool:
+        return self._reader.is_local and all(
+            ranges.is_worth_mapping(shape, part, self.dtype.itemsize)
+            for _, shape, _, part in self._overlaps(box)
+        )
+
+    def fill_mapped(self, out: Array, box: Box, rank: int, size: int) -> None:
+        """The ranks check the files' slabs in turn, and each copies its part of every slab."""
+        itemsize, turn = self.dtype.itemsize, 0
+        for index, (starts, stops) in enumerate(self._array.boxes.transpose(0, 2, 1)):
+            shape = tuple((stops - starts).tolist())
+            strides = np.array(tiles.byte_strides(shape, itemsize), np.int64)
+            slabs = tiles.slabs(shape, _SLAB_BYTES // itemsize)
+            edges = [*(slabs[..., 0] @ strides).tolist(), int(strides[0]) * shape[0]]
+            hits, overlaps = intersect(slabs + starts[:, None], box)
+            parts = dict(zip(hits.tolist(), tiles.boxes_in(overlaps), strict=True))
+            checked = range((rank - turn) % size, len(slabs), size)
+            turn += len(slabs)
+            if not parts and not checked:
+                continue
+            with self._open(index, shape) as chunks:
+                for at in sorted({*parts, *checked}):
+                    slab = chunks.map(edges[at], edges[at + 1], check=at in checked)
+                    if at in parts:
+                        held = tiles.box_at(slabs[at, None] + starts[:, None], 0)
+                        items = np.ndarray(tiles.shape_of(held), self.dtype, slab)
+                        part = tiles.within(parts[at], box)
+                        memory.copy(out[part], items[tiles.within(parts[at], held)])
+        self._check_long_doubles(out)
+
+    def _overlaps(self, box: Box) -> Iterator[tuple[int, tuple[int, ...], Box, Box]]:
+        """Each file that meets the box: its index, its shape, and their overlap in both frames."""
+        hits, overlaps = intersect(self._array.boxes, box)
+        files = self._array.boxes[hits]
+        shapes = map(tiles.shape_of, tiles.boxes_in(files))
+        local = tiles.boxes_in(overlaps - files[..., :1])
+        return zip(hits.tolist(), shapes, tiles.boxes_in(overlaps), local, strict=True)
+
+    def _open(
+        self, index: int, shape: tuple[int, ...]
+    ) -> contextlib.AbstractContextManager[_Chunks]:
+        itemsize = self.dtype.itemsize
+        return self._reader.open(self._array.files[index], math.prod(shape) * itemsize, itemsize)
+
+    def _check_long_doubles(self, out: Array) -> None:
+        """For manifests that do not name their format."""
+        if self._array.long_double or not long_doubles.occur_in(self.dtype) or on_device(out):
             return
-        axis = next((axis for axis, extent in enumerate(extents) if extent), None)
-        if axis is not None:
-            stride, row = strides[axis], span - extents[axis]
-            skips = stride - row > max(self._chunk_bytes, self._storage.skip_bytes)
-            if skips or span > self._storage.window_bytes:
-                step = 1 if skips else max(self._storage.window_bytes // stride, 1)
-                for at in range(0, out.shape[axis], step):
-                    part = out[(slice(None),) * axis + (slice(at, at + step),)]
-                    self._copy(part, chunks, first + at * stride, strides, dtype)
-                return
-        memory.copy(out, np.ndarray(out.shape, dtype, chunks.view(first, first + span), 0, strides))
+        for segment in segments(out.shape, tiles.TILE_BYTES // self.dtype.itemsize):
+            if long_doubles.are_foreign(out[segment]):
+                raise CheckpointError(
+                    f"{self._key} holds long doubles that are not in this processor's format, "
+                    f"{long_doubles.NATIVE!r}. {_OTHER_PROCESSOR}"
+                )
+
+
+def dtype_of(key: Key, array: manifest.Array, *, opaque: bool = False) -> dtypes.DType:
+    try:
+        return dtypes.decode(array.dtype, opaque=opaque)
+    except (ImportError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{key} cannot be read: {error}") from error
 
 
 class _Chunks:
@@ -94,14 +162,15 @@ class _Chunks:
 
     def __init__(
         self,
-        read_into: ReadInto,
+        read_into: ranges.ReadInto,
+        access: ranges.Access,
         path: str,
         file: manifest.File,
         nbytes: int,
         chunk_bytes: int,
         buffer: memoryview,
     ) -> None:
-        self.path = path
+        self.path, self.access = path, access
         self._read_into = read_into
         self._offset = file.offset
         self._nbytes = nbytes
@@ -125,32 +194,48 @@ class _Chunks:
             self._start, self._stop = first, last
         return self._buffer[start - self._start : stop - self._start]
 
-    def read(self, into: memoryview, start: int, window_bytes: int) -> None:
+    def read(self, into: memoryview, start: int) -> None:
         """Whole chunks go straight to their destination, and the ragged ends through the buffer."""
         stop = start + len(into)
         first = min(start + -start % self._chunk, stop)
         last = stop if stop == self._nbytes else max(stop - stop % self._chunk, first)
         if start < first:
             into[: first - start] = self.view(start, first)
-        step = max(window_bytes // self._chunk, 1) * self._chunk
+        step = max(self.access.window_bytes // self._chunk, 1) * self._chunk
         for at in range(first, last, step):
             self._read_whole(into[at - start : min(at + step, last) - start], at)
         if last < stop:
             into[last - start :] = self.view(last, stop)
 
+    def map(self, start: int, stop: int, *, check: bool) -> memoryview:
+        """These bytes of a local file, in place. ``check`` is for the chunks that begin in them."""
+        assert isinstance(self._read_into, ranges.File)
+        last = min(stop + -stop % self._chunk, self._nbytes)
+        data = self._read_into.view(self._offset + start, self._offset + last)
+        if len(data) < last - start:
+            raise self._cut_short()
+        if check:
+            ragged = -start % self._chunk
+            self._check(data[ragged:], start + ragged)
+        return data[: stop - start]
+
     def _read_whole(self, into: memoryview, start: int) -> None:
         self._read_raw(into, self._offset + start)
-        for index, at in enumerate(range(0, len(into), self._chunk), start // self._chunk):
-            chunk = into[at : at + self._chunk]
+        self._check(into, start)
+
+    def _check(self, data: memoryview, start: int) -> None:
+        for index, at in enumerate(range(0, len(data), self._chunk), start // self._chunk):
+            chunk = data[at : at + self._chunk]
             if crc32c(chunk, gil_release_mode=0) != self._checksums[index]:
                 raise self._damaged(self._offset + start + at, len(chunk))
 
     def _read_raw(self, into: memoryview, position: int) -> None:
         if self._read_into(into, position) < len(into):
-            size = self._offset + self._nbytes
-            raise CheckpointError(
-                f"{self.path} is cut short: it should have {size} bytes. {_REMEDY}"
-            )
+            raise self._cut_short()
+
+    def _cut_short(self) -> CheckpointError:
+        size = self._offset + self._nbytes
+        return CheckpointError(f"{self.path} is cut short: it should have {size} bytes. {_REMEDY}")
 
     def _damaged(self, position: int, count: int) -> CheckpointError:
         return CheckpointError(

@@ -7,24 +7,23 @@ import posixpath
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from mpicoll._base import unfinished
 from mpicoll._layout import Table
 from mpicoll._runtime.handles import Handle
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _fs, _together
-from mpicoll.io._checkpoint import background, dtypes, folder, manifest, memory, plan, writer
-from mpicoll.io._checkpoint.storage import locate
-from mpicoll.io._checkpoint.values import Values
+from mpicoll.io._arrays import dtypes, joining, long_doubles, memory, plain
+from mpicoll.io._arrays.plain import Key
+from mpicoll.io._arrays.values import REMEDY, Values
+from mpicoll.io._checkpoint import background, folder, manifest, plan, writer
+from mpicoll.io._storage import locate
 
 if TYPE_CHECKING:
     from mpicoll._api.communicator import Communicator
 
 _CALL = "save"
-_REMEDY = (
-    "All ranks pass the same path, options and names, and a value outside a Block must be equal on "
-    "all of them. For an array that is split among ranks, pass io.Block(x, axis=0)."
-)
 
-_Written = dict[str, manifest.File]
+_Written = dict[Key, manifest.File]
 
 
 @overload
@@ -58,21 +57,21 @@ def save(
 ) -> Handle | None:
     """Writes ``values`` to the folder ``path``, replacing a checkpoint there in one step.
 
-    Collective. Each value is a ``Block``, or is equal on all ranks: an array, a NumPy scalar, or
-    None, a bool, a number, a string, bytes, or lists, tuples and dicts of those. If the save fails
-    or is killed, a checkpoint that was at ``path`` is still there.
+    Collective. Each value is a ``Block``, or is equal on all ranks: an array, a NumPy scalar, None,
+    a bool, a number, a string or bytes. Or it is lists, tuples and dicts of all those. If the save
+    fails or is killed, a checkpoint that was at ``path`` is still there.
 
     ``keep=N`` then removes all but the newest N checkpoints in the parent of ``path``.
     ``wait=False`` returns a ``Handle`` as soon as the arrays have been copied.
     """
-    background.wait_for_earlier()
+    unfinished.finish()  # So saves end in the order of their calls, and one copy is held at a time.
     job = _Save(comm, path, values, fs, keep, bool(wait))
     if wait:
         job.finish(comm, writer.WINDOW_BYTES)
         return None
     if comm is not None and not job.has_threads:
         job.finish(comm, writer.WINDOW_BYTES)
-        finished = background.Saving(job.path, lambda: None)
+        finished = background.Saving(job.path, comm, lambda: None)
         finished.wait()
         return finished
 
@@ -86,7 +85,7 @@ def save(
             if private is not None:
                 private.close()
 
-    return background.Saving(job.path, finish)
+    return background.Saving(job.path, comm, finish)
 
 
 class _Save:
@@ -102,57 +101,54 @@ class _Save:
         wait: bool,
     ) -> None:
         self._rank, size = _together.place(comm)
-        self._boxes: dict[str, Table] = {}  # On rank 0.
+        self._boxes: dict[Key, Table] = {}  # On rank 0.
 
         def check() -> _together.Opening:
             self._storage, self.path = locate(path, fs)
             self._keep = _checked_keep(keep)
-            self._values = Values(values, self._rank, size)
+            self._values = Values(_CALL, values, self._rank, size)
             settings = {"path": self.path, "keep": self._keep, "wait": wait}
             return _together.opening(_CALL, settings | self._values.settings, self._values.parts)
 
         def conclude(openings: list[_together.Opening]) -> plan.Plan:
-            _together.compare(openings, _REMEDY)
-            made, self._boxes = plan.make(openings, self._values)
+            _together.compare(openings, REMEDY)
+            made, self._boxes = plan.make(joining.join(openings, self._values), size)
             return made
 
         self._plan = _together.decide(comm, _CALL, check, conclude)
         self._mine = {
-            name: self._values.arrays[name]
-            for name, planned in self._plan.arrays.items()
+            key: self._values.arrays[key]
+            for key, planned in self._plan.arrays.items()
             if self._rank in planned.writers
         }
         self._values.arrays.clear()
         self.has_threads = wait or comm is None or _together.decide(comm, _CALL, _has_threads, all)
 
     def snapshot(self) -> None:
-        for name, x in self._mine.items():
-            self._mine[name] = memory.snapshot(x, self._plan.arrays[name].dtype)
+        for key, x in self._mine.items():
+            self._mine[key] = memory.snapshot(x, self._plan.arrays[key].dtype)
 
     def finish(self, comm: Communicator | None, window_bytes: int) -> None:
         storage, path = self._storage, self.path
-        subfolder = _together.lead(
+        begun = _together.lead(
             comm, _CALL, lambda: folder.begin(storage, path), error=CheckpointError
         )
-
-        def abandon() -> None:
-            with folder.tidying(path):
-                folder.sweep(storage, path, [subfolder])
-
         try:
             garbage = _together.decide(
                 comm,
                 _CALL,
-                lambda: self._write(subfolder, window_bytes),
-                lambda written: self._commit(subfolder, written),
+                lambda: self._write(begun.subfolder, window_bytes),
+                lambda written: self._commit(begun, written),
                 error=CheckpointError,
             )
         except CheckpointError:
             # Before any rank raises, since that may end the job.
-            _together.lead(comm, _CALL, abandon)
+            _together.lead(comm, _CALL, lambda: folder.abandon(storage, path, begun))
             raise
         if garbage.files:
-            _together.run(comm, _CALL, lambda: garbage.remove_share(*_together.place(comm)))
+            _together.run(
+                comm, _CALL, lambda: garbage.remove_share(storage, *_together.place(comm))
+            )
         if garbage.subfolders or garbage.pruned:
             _together.lead(comm, _CALL, lambda: garbage.remove_rest(storage))
 
@@ -160,38 +156,40 @@ class _Save:
         if self._mine:
             folder.check_claim(self._storage, self.path, subfolder)
         written = {}
-        for name in list(self._mine):
-            planned = self._plan.arrays[name]
+        for key in list(self._mine):
+            planned = self._plan.arrays[key]
             file = f"{subfolder}/{planned.stem}.{self._rank}.npy"
             offset, checksums = writer.write(
                 self._storage,
                 posixpath.join(self.path, file),
-                self._mine.pop(name),  # Frees a snapshot as it goes.
+                self._mine.pop(key),  # Frees a snapshot as it goes.
                 planned.dtype,
                 self._plan.chunk_bytes,
                 window_bytes,
             )
-            written[name] = manifest.File(file, offset, checksums)
+            written[key] = manifest.File(file, offset, checksums)
         return written
 
-    def _commit(self, subfolder: str, written: list[_Written]) -> folder.Garbage:
+    def _commit(self, begun: folder.Begun, written: list[_Written]) -> folder.Garbage:
         storage, path = self._storage, self.path
-        values = {name: self._entry(name, written) for name in self._values.names}
+        values = {
+            name: plain.map_arrays(outline, Key(name), lambda key, _: self._entry(key, written))
+            for name, outline in self._values.outlines.items()
+        }
         completed = folder.completion(storage, path)
         content = manifest.Manifest(completed, self._plan.chunk_bytes, values)
-        folder.commit(storage, path, subfolder, content)
-        return folder.retire(storage, path, completed, self._keep)
+        folder.commit(storage, path, begun.subfolder, content)
+        return folder.retire(storage, path, begun, completed, self._keep)
 
-    def _entry(self, name: str, written: list[_Written]) -> manifest.Array | manifest.Plain:
-        if name in self._values.plain:
-            return manifest.Plain(self._values.plain[name])
-        planned = self._plan.arrays[name]
+    def _entry(self, key: Key, written: list[_Written]) -> manifest.Array:
+        planned = self._plan.arrays[key]
         return manifest.Array(
             dtypes.encode(planned.dtype),
             planned.shape,
-            self._values.parts[name].kind == "scalar",
-            self._boxes[name],
-            [written[rank][name] for rank in planned.writers],
+            self._values.parts[key].kind == "scalar",
+            self._boxes[key],
+            [written[rank][key] for rank in planned.writers],
+            long_doubles.NATIVE if long_doubles.occur_in(planned.dtype) else None,
         )
 
 

@@ -1,6 +1,5 @@
 """Writes one block as a ``.npy`` file, and checksums it on the way."""
 
-import struct
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,40 +7,21 @@ import numpy as np
 from crc32c import crc32c
 
 from mpicoll.io import _together
-from mpicoll.io._checkpoint import dtypes, memory
-from mpicoll.io._checkpoint.storage import Storage
+from mpicoll.io._arrays import dtypes, memory
+from mpicoll.io._formats import npy
+from mpicoll.io._storage import Storage
 
 # This much is checksummed and then written, while it is still in the cache.
 WINDOW_BYTES = 1 << 20
 # After each write a background thread waits for its turn at the GIL, so it makes fewer.
 BACKGROUND_WINDOW_BYTES = 16 << 20
 
-_MAGIC = b"\x93NUMPY\x01\x00"
-_LONGEST_HEADER = 9900  # np.load refuses more than 10,000 characters.
-
-
-def header(dtype: dtypes.DType, shape: tuple[int, ...]) -> bytes:
-    """Of version 1.0. Where the format cannot describe the dtype, items are opaque bytes."""
-
-    def spell(descr: object) -> bytes:
-        return ascii({"descr": descr, "fortran_order": False, "shape": shape}).encode()
-
-    plain = dtypes.decode(dtypes.encode(dtype), opaque=True)
-    try:
-        text = spell(plain.descr if plain.names else plain.str)
-    except ValueError:  # Fields that overlap or are out of order.
-        text = b""
-    if not 0 < len(text) <= _LONGEST_HEADER:
-        text = spell(f"|V{dtype.itemsize}")
-    text += b" " * (-(len(_MAGIC) + 2 + len(text) + 1) % 64) + b"\n"
-    return _MAGIC + struct.pack("<H", len(text)) + text
-
 
 def write(
     storage: Storage, path: str, x: Any, dtype: dtypes.DType, chunk_bytes: int, window_bytes: int
 ) -> tuple[int, bytes]:
     """Gives the length of the header, and the checksums."""
-    head = header(dtype, x.shape)
+    head = npy.header(dtype, x.shape)
     checksums = [crc32c(head)]
     room = 0  # In the last chunk.
     with _together.naming(path), storage.create(path, len(head) + x.nbytes) as put:

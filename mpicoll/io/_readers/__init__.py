@@ -1,20 +1,36 @@
-"""Reads one variable's samples from a file, for ``feed``."""
+"""Reads one variable's samples from a file, for ``feed``.
+
+``arrays`` reads stored arrays. ``text`` reads text, once ``form`` has made out its top with
+``lines``, ``header`` and ``dialect``. Ranks share the work through ``dealer``.
+"""
 
 import contextlib
 
-from mpicoll.io import _fs
-from mpicoll.io._readers import npy, source, text
-from mpicoll.io._readers.reader import Piece, Reader, Share, Variable
+from mpicoll.io import _formats, _fs
+from mpicoll.io._formats import source
+from mpicoll.io._readers import arrays, text
+from mpicoll.io._readers.reader import Piece, Reader, Share, Team, Variable
 
-__all__ = ["Piece", "Reader", "Share", "Variable", "open_reader"]
+__all__ = ["Piece", "Reader", "Share", "Team", "Variable", "open_reader"]
 
 
 def open_reader(
     variable: Variable, share: Share, fs: _fs.FileSystem | None, files: contextlib.ExitStack
 ) -> Reader:
     """The reader for what the file holds, whatever its name. ``files`` closes what it opens."""
-    with source.naming(variable.path):
-        opened = source.open_source(variable.path, fs, files)
-        if opened.starts_with(npy.MAGIC):
-            return npy.NpyReader(variable, share, opened, files)
-        return text.TextReader(variable, share, opened)
+    path = variable.path
+    with source.naming(path):
+        opened = _formats.open_any(path, fs, files, source.STREAMING)
+        if not isinstance(opened, source.Source):
+            dataset = opened.open(variable.name, "(path, name)", warn=share.rank == 0)
+            return arrays.ArrayReader(variable, share, dataset, files)
+        if variable.name is not None:
+            raise ValueError(
+                f"{path} is text, so it has no array named {variable.name!r}. "
+                "Choose its columns with columns=."
+            )
+
+        def reopen() -> source.Source:
+            return opened if opened.file else source.open_source(path, fs, files, source.SEEKING)
+
+        return text.TextReader(variable, share, opened, reopen)

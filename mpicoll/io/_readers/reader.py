@@ -1,11 +1,20 @@
 """What a reader is asked for, and what it gives."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mpicoll.io import _together
+
+if TYPE_CHECKING:
+    from mpicoll._api.communicator import Communicator
 
 
 @dataclass(frozen=True)
@@ -13,15 +22,45 @@ class Variable:
     """The arguments of ``feed`` for one name, checked."""
 
     path: str
+    #: Of the array, in a file that can hold several.
+    name: str | None
     dims: tuple[int, ...]
     dtype: np.dtype[Any] | None
     skip_lines: int
     decimal: str | None
+    columns: tuple[int | str, ...] | None
+    missing: float | None
+    #: Whether its samples go with those of another file, so that a row's place matters.
+    is_paired: bool
 
     @property
     def size(self) -> int:
         """The values in a sample."""
         return math.prod(self.dims)
+
+    def places(self, names: Sequence[str], width: int) -> tuple[int, ...]:
+        """The numbers of its ``columns`` in a table of this width, which may have no names."""
+        places = []
+        for column in self.columns or ():
+            if isinstance(column, int) and -width <= column < width:
+                places.append(column % width)
+            elif isinstance(column, str) and names.count(column) == 1:
+                places.append(names.index(column))
+            else:
+                problem = "several columns named" if column in names else "no column"
+                held = f", or named {_together.listing(names)}" if names else ""
+                raise ValueError(
+                    f"{self.path} has {problem} {column!r}. Its columns are 0 to {width - 1}"
+                    f"{held}. columns can be a dict, with entries for the variables that need it."
+                )
+        if len(set(places)) < len(places):
+            raise ValueError(f"columns is {list(self.columns or ())}, which has a column twice.")
+        if self.size % len(places) and len(places) % self.size:
+            raise ValueError(
+                f"columns chooses {len(places)} of {self.path}, but dims is {self.dims}, so "
+                "samples would mix the rows."
+            )
+        return tuple(places)
 
 
 class Share(NamedTuple):
@@ -57,6 +96,16 @@ class Piece(NamedTuple):
     error: Exception | None = None
 
 
+class Team(NamedTuple):
+    """What a reader needs in order to work with the other ranks."""
+
+    comm: Communicator
+    call: str
+    path: str
+    #: Runs work on the thread that reads ahead.
+    submit: Callable[[Callable[[], Any]], Future[Any]]
+
+
 class Reader(Protocol):
     variable: Variable
     #: The number of samples, if it is known before they are read.
@@ -67,3 +116,25 @@ class Reader(Protocol):
 
     def ending(self) -> str:
         """The file and the place of its last sample, for a message."""
+
+    def signature(self) -> object:
+        """What must be equal on all ranks for them to ``join``, or None if they should not."""
+
+    def join(self, team: Team) -> Reader:
+        """A reader that shares the work with the other ranks, and whose reads are collective."""
+
+
+def convert(stored: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], int | None]:
+    """The values as ``dtype``, and the index of the first that more than rounding has changed."""
+    with np.errstate(all="ignore"):
+        values = stored.astype(dtype, copy=False)
+        if np.can_cast(stored.dtype, dtype):
+            return values, None
+        if dtype.kind in "fc":
+            changed = np.isfinite(stored) & ~np.isfinite(values)
+        else:
+            changed = values != stored
+            if stored.dtype.kind == "f" and dtype.kind != "b":
+                # A cast that saturates at 2**63 - 1 compares equal to the float 2**63.
+                changed |= stored >= np.float64(np.iinfo(dtype).max + 1)
+    return values, int(changed.argmax()) if changed.any() else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from mpicoll import strided
 from mpicoll._base.arrays import Array, cupy, on_device, segments
-from mpicoll.io._checkpoint.dtypes import DType
+from mpicoll.io._arrays.dtypes import DType
 
 # An array that is strided, on a GPU or in another byte order is written through a buffer this big.
 _STAGING_BYTES = 8 << 20

@@ -1,11 +1,11 @@
-"""What one rank passes to ``save``: checked, and summed up for comparison with the others'."""
+"""What one rank passes to be stored: checked, and summed up for comparison with the others'."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import reprlib
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,8 +14,15 @@ from crc32c import crc32c
 from mpicoll._base.arrays import Array, as_array, native
 from mpicoll._base.pieces import checked_axis
 from mpicoll._layout import Layout
-from mpicoll.io._checkpoint import dtypes, memory, scalars
+from mpicoll.io._arrays import dtypes, memory, plain
+from mpicoll.io._arrays.blocks import check_layout
+from mpicoll.io._arrays.plain import Key
 from mpicoll.io._together import Shown
+
+REMEDY = (
+    "All ranks pass the same path, options and names, and a value outside a Block must be equal on "
+    "all of them. For an array that is split among ranks, pass io.Block(x, axis=0)."
+)
 
 
 class Block:
@@ -30,7 +37,7 @@ class Block:
     __slots__ = ("axis", "layout", "x")
 
     def __init__(self, x: Any, layout: Layout | None = None, *, axis: int | None = None) -> None:
-        # Checked by save, where one rank's mistake can be reported to all.
+        # Checked by the call, where one rank's mistake can be reported to all.
         self.x = x
         self.layout = layout
         self.axis = 0 if layout is None and axis is None else axis
@@ -50,81 +57,81 @@ class Part(NamedTuple):
 
 
 class Values:
-    """One rank's values by kind, each in the order given."""
+    """One rank's values, in the order given."""
 
-    def __init__(self, values: Any, rank: int, size: int) -> None:
+    def __init__(self, call: str, values: Any, rank: int, size: int) -> None:
         if not isinstance(values, Mapping):
             raise TypeError(f"values must be a dict by name, not a {type(values).__name__}")
-        self._rank, self._size = rank, size
-        self.names: list[str] = []
-        self.plain: dict[str, Any] = {}
-        self.arrays: dict[str, Array] = {}
-        self.parts: dict[str, Part] = {}
-        self.layouts: dict[str, Layout] = {}
+        self._call, self._rank, self._size = call, rank, size
+        #: A copy of each value, with a ``Key`` in place of each array.
+        self.outlines: dict[str, Any] = {}
+        self.arrays: dict[Key, Array] = {}
+        self.parts: dict[Key, Part] = {}
+        self.layouts: dict[Key, Layout] = {}
         self.settings: dict[str, Hashable] = {}  # These must be equal on all ranks.
         for name, value in values.items():
             if not isinstance(name, str):
                 raise TypeError(f"the name {name!r} is not a string")
-            name = str.__str__(name)
-            self.names.append(name)
-            if isinstance(value, Block):
-                setting = self._add_block(name, value)
-            elif isinstance(value, scalars.KINDS) and not isinstance(value, np.generic):
-                setting = self._add_plain(name, value)
-            else:
-                setting = self._add_whole(name, value)
-            self.settings[f"value {name!r}"] = setting
+            if (name := plain.checked_text(name)) in self.outlines:
+                raise ValueError(f"the name {name!r} is given twice")
+            self.outlines[name] = plain.map_arrays(self._outline(name, value), Key(name), self._add)
 
-    def _add_plain(self, name: str, value: Any) -> Hashable:
+    def _outline(self, name: str, value: Any) -> Any:
+        """A copy, which the caller may go on changing while a background save runs."""
+        # The wrapping keeps arrays and NumPy's scalars apart from the plain values.
+        value = plain.map_arrays(value, Key(name), lambda _, leaf: _Leaf(leaf))
+        if isinstance(value, _Leaf):
+            return value
         try:
-            # A copy, which the caller may go on changing while a background save runs.
-            self.plain[name] = scalars.decode(scalars.encode(value))
+            text = json.dumps(plain.encode(value, lambda _: "array", ordered=False))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name!r} cannot be stored: {error}") from None
-        text = json.dumps(scalars.encode(value, ordered=False))
         digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-        return Shown(digest, text if len(text) <= 60 else f"{text[:40]}... checksum {digest[:8]}")
+        shown = text if len(text) <= 60 else f"{text[:40]}... checksum {digest[:8]}"
+        self.settings[f"value {name!r}"] = Shown(digest, shown)
+        return plain.decode(plain.encode(value, lambda leaf: leaf), lambda leaf: leaf)
 
-    def _add_whole(self, name: str, value: Any) -> Hashable:
-        x = self._add_array(name, value)
+    def _add(self, key: Key, leaf: _Leaf) -> Key:
+        add = self._add_block if isinstance(leaf.value, Block) else self._add_whole
+        self.settings[f"value {key}"] = add(key, leaf.value)
+        return key
+
+    def _add_whole(self, key: Key, value: Any) -> Hashable:
+        x = self._add_array(key, value)
         is_scalar = isinstance(value, np.generic)
-        self.parts[name] = Part("scalar" if is_scalar else "array", x.shape, x.dtype)
+        self.parts[key] = Part("scalar" if is_scalar else "array", x.shape, x.dtype)
         checksum = _fingerprint(x) if self._size > 1 else 0
         text = repr(value) if is_scalar else f"{x.dtype}{list(x.shape)}, checksum {checksum:08x}"
         return Shown((is_scalar, x.shape, native(x.dtype), checksum), text)
 
-    def _add_block(self, name: str, block: Block) -> Hashable:
-        x, layout = self._add_array(name, block.x), block.layout
+    def _add_block(self, key: Key, block: Block) -> Hashable:
+        x, layout = self._add_array(key, block.x), block.layout
         if layout is None:
-            axis = checked_axis(block.axis, x.ndim, repr(name))
-            self.parts[name] = Part("block", x.shape, x.dtype, axis)
+            axis = checked_axis(block.axis, x.ndim, str(key))
+            self.parts[key] = Part("block", x.shape, x.dtype, axis)
             return f"Block(x, axis={axis})"
         if block.axis is not None:
-            raise TypeError(f"the Block {name!r} has both a layout and an axis; give only one")
-        check_layout(name, layout, self._size)
+            raise TypeError(f"the Block {key} has both a layout and an axis; give only one")
+        check_layout(str(key), layout, self._size)
         local = layout.local_shape(self._rank)
         if x.shape[max(x.ndim - len(local), 0) :] != local:
             raise ValueError(
-                f"{name!r} has shape {x.shape}, but {layout!r} gives this rank a block of shape "
+                f"{key} has shape {x.shape}, but {layout!r} gives this rank a block of shape "
                 f"{local}. If the array has halos, pass a view without them."
             )
-        self.parts[name] = Part("block", x.shape, x.dtype)
-        self.layouts[name] = layout
+        self.parts[key] = Part("block", x.shape, x.dtype)
+        self.layouts[key] = layout
         return Shown(layout._digest, f"Block(x, {layout!r})")
 
-    def _add_array(self, name: str, value: Any) -> Array:
-        x = self.arrays[name] = as_array(value, "save", repr(name))
+    def _add_array(self, key: Key, value: Any) -> Array:
+        x = self.arrays[key] = as_array(value, self._call, str(key))
         dtypes.encode(x.dtype)
         return x
 
 
-def check_layout(name: str, layout: Any, size: int) -> None:
-    if not isinstance(layout, Layout):
-        raise TypeError(f"the layout of {name!r} is {reprlib.repr(layout)}, not a mpicoll.Layout")
-    if layout.size != size:
-        raise ValueError(
-            f"the layout of {name!r} is {layout!r}, which is for {layout.size} ranks, not {size}"
-        )
+@dataclass
+class _Leaf:
+    value: Any
 
 
 def _fingerprint(x: Array) -> int:

@@ -8,6 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from mpicoll.io._arrays import long_doubles
+from mpicoll.io._arrays.plain import checked_text
+
 DType: TypeAlias = np.dtype[Any]
 
 _SIMPLE = re.compile(r"[<>|][biufcmMSUV]\d+(\[\w+\])?")
@@ -22,9 +25,9 @@ def encode(dtype: DType) -> Any:
         fields = []
         for name in dtype.names:
             kind, offset, *title = dtype.fields[name]
-            fields.append({"name": name, "dtype": encode(kind), "offset": offset})
+            fields.append({"name": checked_text(name), "dtype": encode(kind), "offset": offset})
             if title and isinstance(title[0], str):
-                fields[-1]["title"] = title[0]
+                fields[-1]["title"] = checked_text(title[0])
         return {"fields": fields, "itemsize": dtype.itemsize, "aligned": dtype.isalignedstruct}
     if dtype.type.__module__.partition(".")[0] == "ml_dtypes":
         order = _NATIVE if dtype.byteorder in "=|" else dtype.byteorder
@@ -75,7 +78,7 @@ def significant(dtype: DType) -> npt.NDArray[np.uint8]:
     if dtype.fields is not None:
         for kind, offset, *_ in dtype.fields.values():
             mask[offset : offset + kind.itemsize] |= significant(kind)
-    elif dtype.type in (np.longdouble, np.clongdouble) and np.finfo(np.longdouble).nmant == 63:
+    elif dtype.type in (np.longdouble, np.clongdouble) and long_doubles.NATIVE == "x87":
         mask.reshape(-1, np.dtype(np.longdouble).itemsize)[:, :_X87_BYTES] = 0xFF
     else:
         mask[:] = 0xFF

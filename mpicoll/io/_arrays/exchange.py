@@ -1,0 +1,212 @@
+"""Two-phase I/O: ranks read or write the tiles that suit the file, and exchange parts of them.
+
+The tiles are dealt out in runs, one to each rank. In a *round* each rank handles its next tile. If
+some rank's block has too large a share in those tiles, the round's exchange takes several *steps*,
+each with every so-manyth tile. So the memory needed depends on neither the array nor the layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpicoll._base.arrays import Array
+from mpicoll._layout import Box, Table, intersect
+from mpicoll.errors import Error
+from mpicoll.io import _together
+from mpicoll.io._arrays import memory, tiles
+from mpicoll.io._arrays.dataset import Dataset
+from mpicoll.io._arrays.dtypes import DType
+
+if TYPE_CHECKING:
+    from mpicoll._api.communicator import Communicator
+
+_STEP_BYTES = 24 << 20  # Of a rank's block, in one step.
+_MOST_WASTE = (
+    1.1  # Ranks read for themselves if together they fetch at most this much of the whole.
+)
+
+_Parts = dict[int, Array]  # By peer.
+
+
+class Wanted(NamedTuple):
+    """A rank's part in reading one array."""
+
+    dataset: Dataset
+    out: Array
+    #: Each rank's box, or None if all want the whole.
+    boxes: Table | None
+
+    def box(self, rank: int) -> Box:
+        if self.boxes is None:
+            return tiles.whole(self.dataset.shape)
+        return tiles.box_at(self.boxes, rank)
+
+
+def read(
+    comm: Communicator | None, call: str, arrays: list[Wanted], error: type[Error] | None = None
+) -> None:
+    """Fills each ``out``, and reads each part of a file about once across the job. Collective."""
+    rank, size = _together.place(comm)
+    one_node = comm is None or comm.node_count == 1
+
+    def estimate() -> list[tuple[int, bool]]:
+        boxes = [(each.dataset, each.box(rank)) for each in arrays]
+        return [(data.cost(box), one_node and data.can_map(box)) for data, box in boxes]
+
+    def choose(estimates: list[list[tuple[int, bool]]]) -> list[str]:
+        ways = []
+        for (dataset, *_), said in zip(arrays, zip(*estimates, strict=True), strict=True):
+            costs, can_map = zip(*said, strict=True)
+            frugal = sum(costs) <= _MOST_WASTE * dataset.cost(tiles.whole(dataset.shape))
+            if all(can_map) and (dataset.prefers_maps or not frugal) and dataset.shape:
+                ways.append("mapped")
+            else:  # A scalar cannot be cut into tiles.
+                ways.append("alone" if frugal or not dataset.shape else "exchanged")
+        return ways
+
+    def read_own_blocks() -> None:
+        for each, way in zip(arrays, ways, strict=True):
+            if way == "alone":
+                each.dataset.fill(each.out, each.box(rank))
+            elif way == "mapped":
+                each.dataset.fill_mapped(each.out, each.box(rank), rank, size)
+
+    ways = _together.decide(comm, call, estimate, choose, error=error)
+    _together.run(comm, call, read_own_blocks, error=error)
+    for each, way in zip(arrays, ways, strict=True):
+        if way == "exchanged":
+            assert comm is not None
+            _read_tiles(comm, call, each, error)
+
+
+def _read_tiles(comm: Communicator, call: str, wanted: Wanted, error: type[Error] | None) -> None:
+    dataset, out, boxes = wanted
+    table = dataset.tiles(tiles.size_for(dataset.nbytes, comm.size))
+    exchange = _Exchange(comm, out, wanted.box(comm.rank), boxes, dataset.dtype)
+    for held in _rounds(table, comm.size, dataset.in_order):
+        box, tile = exchange.tile(held)
+        step = partial(dataset.fill, tile, box) if tile.size else lambda: None
+        _together.run(comm, call, step, error=error)
+        for of_tile, of_block in exchange.steps(held, box, tile):
+            if boxes is None:
+                exchange.share(of_tile.get(comm.rank), of_block)
+            else:
+                exchange.swap(of_tile, of_block)
+
+
+def write(
+    comm: Communicator,
+    call: str,
+    x: Array,
+    boxes: Table,
+    dtype: DType,
+    table: Table,
+    put: Callable[[Array, Box], None],
+    in_order: bool,
+) -> None:
+    """Brings each tile of the table together on one rank, which calls ``put``. Collective.
+
+    ``x`` is this rank's box of ``boxes``. With ``in_order``, rank 0 gets every tile.
+    """
+    exchange = _Exchange(comm, x, tiles.box_at(boxes, comm.rank), boxes, dtype)
+    for held in _rounds(table, comm.size, in_order):
+        box, tile = exchange.tile(held)
+        for of_tile, of_block in exchange.steps(held, box, tile):
+            exchange.swap(of_block, of_tile)
+        _together.run(comm, call, partial(put, tile, box) if tile.size else lambda: None)
+
+
+def runs(count: int, size: int, in_order: bool = False) -> NDArray[np.int64]:
+    """Where each rank's run of tiles begins, and where the last one ends."""
+    edges = np.arange(size + 1, dtype=np.int64)
+    return np.minimum(edges, 1) * count if in_order else -(-edges * count // size)
+
+
+def _rounds(table: Table, size: int, in_order: bool) -> Iterator[Table]:
+    """Each rank's tile in each round. It is empty once the rank's run has ended."""
+    edges = runs(len(table), size, in_order)
+    for number in range(int(np.diff(edges).max())):
+        busy = edges[:-1] + number < edges[1:]
+        held = np.zeros((size, *table.shape[1:]), np.int64)
+        held[busy] = table[edges[:-1][busy] + number]
+        yield held
+
+
+class _Exchange:
+    """Moves the parts that tiles and blocks have in common, as bytes, through reused buffers."""
+
+    def __init__(
+        self, comm: Communicator, block: Array, box: Box, boxes: Table | None, dtype: DType
+    ) -> None:
+        self._comm, self._boxes, self._dtype = comm, boxes, dtype
+        self._block, self._box = block, box
+        self._buffers: dict[str, Array] = {}
+
+    def tile(self, held: Table) -> tuple[Box, Array]:
+        box = tiles.box_at(held, self._comm.rank)
+        shape = tiles.shape_of(box)
+        return box, self._buffer("tile", int(np.prod(shape))).reshape(shape)
+
+    def steps(self, held: Table, box: Box, tile: Array) -> Iterator[tuple[_Parts, _Parts]]:
+        """For each step, the parts of this rank's tile and of its block, by the other's owner."""
+        of_block = _parts(self._block, self._box, held)
+        if self._boxes is None:
+            of_tile = {self._comm.rank: tile} if tile.size else {}
+        else:
+            of_tile = _parts(tile, box, self._boxes)
+        count = 1
+        loads = [part.nbytes for part in of_block.values()]
+        most = max([_STEP_BYTES, *loads])
+        while loads and np.bincount(np.array([*of_block]) % count, loads).max() > most:
+            count *= 2
+        count = int(self._comm.allreduce(count, "max"))
+        for step in range(count):
+            peers = {peer: part for peer, part in of_block.items() if peer % count == step}
+            yield of_tile if self._comm.rank % count == step else {}, peers
+
+    def swap(self, sends: _Parts, receives: _Parts) -> None:
+        rank = self._comm.rank
+        if rank in sends:
+            memory.copy(receives[rank], sends[rank])
+        packed, rooms = self._lay_out("sent", {p: x for p, x in sends.items() if p != rank})
+        for peer, room in rooms.items():
+            memory.copy(room, sends[peer])
+        sizes = [rooms[peer].nbytes if peer in rooms else 0 for peer in range(self._comm.size)]
+        arrived, rooms = self._lay_out("received", {p: x for p, x in receives.items() if p != rank})
+        self._comm.alltoall(packed, sizes=sizes, out=arrived)
+        for peer, room in rooms.items():
+            memory.copy(receives[peer], room)
+
+    def share(self, tile: Array | None, receives: _Parts) -> None:
+        """Like ``swap``, where every rank wants all of each tile."""
+        packed = np.empty(0, np.uint8) if tile is None else tile.reshape(-1).view(np.uint8)
+        arrived, rooms = self._lay_out("received", receives)
+        self._comm.allgather(packed, out=arrived)
+        for peer, room in rooms.items():
+            memory.copy(receives[peer], room)
+
+    def _lay_out(self, use: str, parts: _Parts) -> tuple[Array, _Parts]:
+        """Bytes with room for these parts one after another, and a view of each one's room."""
+        items = self._buffer(use, sum(part.size for part in parts.values()))
+        rooms, at = {}, 0
+        for peer, part in parts.items():
+            rooms[peer] = items[at : at + part.size].reshape(part.shape)
+            at += part.size
+        return items.view(np.uint8), rooms
+
+    def _buffer(self, use: str, count: int) -> Array:
+        if use not in self._buffers or len(self._buffers[use]) < count:
+            self._buffers[use] = np.zeros(count, self._dtype)  # Records' padding is never set.
+        return self._buffers[use][:count]
+
+
+def _parts(x: Array, box: Box, table: Table) -> _Parts:
+    """The views of ``x``, which holds ``box``, that lie in each rank's box of the table."""
+    peers, overlaps = intersect(table, box)
+    found = zip(peers.tolist(), tiles.boxes_in(overlaps), strict=True)
+    return {peer: x[tiles.within(overlap, box)] for peer, overlap in found}

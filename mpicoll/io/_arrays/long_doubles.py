@@ -1,0 +1,40 @@
+"""Processors disagree on the bits of a long double, and NumPy calls them all ``<f16``."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_BY_MANTISSA = {63: "x87", 112: "binary128", 105: "double-double", 52: "binary64"}
+#: This machine's format.
+NATIVE = _BY_MANTISSA.get(np.finfo(np.longdouble).nmant, "unknown")
+
+
+def occur_in(dtype: np.dtype[Any]) -> bool:
+    return any(True for _ in _fields(np.empty(0, dtype)))
+
+
+def are_foreign(x: NDArray[Any]) -> bool:
+    """Whether some have bits that only the other of the two common formats gives a number.
+
+    An x87 number reads as a subnormal binary128, below 1e-4931. A binary128 often lacks the leading
+    one that x87 stores.
+    """
+    for field in _fields(x):
+        if field.itemsize == 16 and field.size:
+            little = np.ascontiguousarray(field, field.dtype.newbyteorder("<"))
+            words = little.reshape(-1).view("<u2").reshape(-1, 8)
+            has_exponent, has_one = words[:, 4] & 0x7FFF != 0, words[:, 3] >> 15 != 0
+            if NATIVE == "x87" and (has_exponent & ~has_one).any():
+                return True
+            if NATIVE == "binary128" and (has_exponent & has_one & (words[:, 7] == 0)).any():
+                return True
+    return False
+
+
+def _fields(x: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    for name in x.dtype.names or ():
+        yield from _fields(x[name])
+    if x.dtype.type in (np.longdouble, np.clongdouble):
+        yield from (x.real, x.imag) if x.dtype.kind == "c" else (x,)

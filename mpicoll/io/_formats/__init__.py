@@ -1,0 +1,110 @@
+"""Files of arrays that other programs write and read. A file is known by its content."""
+
+import contextlib
+import posixpath
+import zipfile
+
+from mpicoll.io import _fs
+from mpicoll.io._arrays.dataset import Info
+from mpicoll.io._formats import hdf5, npy, source, zarr
+from mpicoll.io._formats.container import Container
+from mpicoll.io._formats.source import Source
+
+_ZIP = (b"PK\3\4", b"PK\5\6")
+_FOREIGN = {
+    (b"CDF\1", b"CDF\2", b"CDF\5"): "classic netCDF. Convert it: nccopy -k netCDF-4 OLD NEW",
+    (b"\x0e\x03\x13\x01",): "HDF4. Convert it with h4toh5.",
+    (b"MATLAB 5.0",): "a MAT-file that is not HDF5. Save it with -v7.3, or use scipy.io.loadmat.",
+    (b"\x28\xb5\x2f\xfd",): "compressed with Zstandard. Unpack it first.",
+    (b"\xd0\xcf\x11\xe0",): "an Excel workbook. Save its numbers as .npy or as text.",
+    (b"PAR1\x15",): "a Parquet file. Save its numbers as .npy or as text.",
+}
+
+
+def open_any(
+    path: str, fs: _fs.FileSystem | None, files: contextlib.ExitStack, read_ahead: int
+) -> Container | Source:
+    """The bytes of a file that is in no format known here. ``files`` closes what it opens."""
+    found, name = _fs.resolve_to_read(path, fs)
+    if _is_zarr(found, name):
+        return zarr.Zarr(path, found, name.rstrip("/"))
+    opened = source.open_source(path, fs, files, read_ahead)
+    kind = _kind(opened)
+    if kind is None:
+        for magics, what in _FOREIGN.items():
+            if opened.head().startswith(magics):
+                raise ValueError(f"{path} is {what}")
+        return opened
+    if kind == "a .npy file":
+        return npy.Npy(opened)
+    if opened.size is None:
+        raise ValueError(f"{path} is {kind}, which cannot be read as a stream. Unpack it first.")
+    if opened.is_remote and read_ahead != source.SEEKING:
+        opened = source.open_source(path, fs, files, source.SEEKING)
+    return hdf5.Hdf5(opened, fs, files) if kind == "an HDF5 file" else _archive(opened, files)
+
+
+def open_container(path: str, fs: _fs.FileSystem | None, files: contextlib.ExitStack) -> Container:
+    opened = open_any(path, fs, files, source.SEEKING)
+    if isinstance(opened, Source):
+        raise ValueError(f"{path} is not .npy, .npz, HDF5 or Zarr. For text, use io.feed.")
+    return opened
+
+
+def describe(path: _fs.Path, fs: _fs.FileSystem | None) -> dict[str, Info]:
+    with source.naming(spelled := _fs.spell(path)), contextlib.ExitStack() as files:
+        return open_container(spelled, fs, files).describe()
+
+
+def kind_of(path: _fs.Path, fs: _fs.FileSystem | None) -> str | None:
+    """For a message: what is at the path, if ``read`` takes it."""
+    with contextlib.suppress(Exception), contextlib.ExitStack() as files:
+        found, name = _fs.resolve(path, fs)
+        if _is_zarr(found, name):
+            return "a Zarr store"
+        if found.isfile(name):
+            return _kind(source.open_source(_fs.spell(path), fs, files, source.SEEKING))
+    return None
+
+
+def _kind(opened: Source) -> str | None:
+    if opened.head().startswith(npy.MAGIC):
+        return "a .npy file"
+    if opened.head().startswith(_ZIP):
+        return "a zip archive"
+    return "an HDF5 file" if hdf5.has_signature(opened) else None
+
+
+def _is_zarr(fs: _fs.FileSystem, name: str) -> bool:
+    """Raises for another kind of folder."""
+    is_folder = False
+    # A web server shows a folder as a page or not at all, so there only the name can tell.
+    if not name.rstrip("/").endswith(".zarr"):
+        with contextlib.suppress(FileNotFoundError):
+            if not (is_folder := fs.info(name)["type"] == "directory"):
+                return False
+    if any(fs.exists(posixpath.join(name, each)) for each in zarr.METADATA):
+        return True
+    if is_folder or fs.isdir(name):
+        is_checkpoint = fs.exists(posixpath.join(name, "manifest.json"))
+        what = "a checkpoint. Read it with io.load" if is_checkpoint else "a folder, but not Zarr"
+        raise IsADirectoryError(f"{name!r} is {what}.")
+    return False
+
+
+def _archive(opened: Source, files: contextlib.ExitStack) -> Container:
+    try:
+        archive = files.enter_context(zipfile.ZipFile(opened.stream))
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{opened.path} is a zip archive, but damaged or cut short.") from error
+    names = archive.namelist()
+    if any(name in zarr.METADATA for name in names):
+        from fsspec.implementations.zip import ZipFileSystem
+
+        return zarr.Zarr(opened.path, ZipFileSystem(opened.stream), "")
+    if names and not any(name.endswith(".npy") for name in names):
+        raise ValueError(
+            f"{opened.path} is a zip archive without .npy files, as .xlsx files are. Save its "
+            "numbers as .npy or as text, or name a member: zip://MEMBER::ARCHIVE"
+        )
+    return npy.Npz(opened.path, archive, files)

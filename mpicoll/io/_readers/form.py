@@ -1,0 +1,208 @@
+"""Decides from the top of a text file whether it is a table or a stream, and where its rows begin.
+
+It is a table if it has column names, or if the caller chooses columns or fills gaps.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mpicoll.io import _together
+from mpicoll.io._readers import dialect, faults, header, lines
+from mpicoll.io._readers.lines import Line
+from mpicoll.io._readers.reader import Variable
+
+_SEPARATORS = (";", "\t", ",")
+
+
+class Table(NamedTuple):
+    width: int
+    separator: str
+    #: Those to read. There are none in a stream, whose ``width`` is that of a full line, or 0.
+    columns: tuple[int, ...]
+
+
+class Form(NamedTuple):
+    dialect: dialect.Dialect
+    table: Table
+    #: Of all that lies above the rows.
+    header_bytes: int
+    header_lines: int
+    names_line: int | None
+
+
+class _Found(NamedTuple):
+    separator: str | None
+    last: Line | None  # Of the header.
+    names_line: int | None
+    names: list[str]
+    rows: list[Line]
+
+
+def is_enough(head: bytes) -> bool:
+    """Whether so many of these lines have numbers that the rest of the file would add nothing."""
+    rows = (line for line in lines.split(head, False, 1) if any(map(lines.is_value, line.tokens)))
+    found = list(itertools.islice(rows, 2 * lines.SAMPLE_ROWS))
+    if len(found) < 2:  # One line of numbers may be all that there is.
+        return bool(found) and found[0].number == 1 and all(map(lines.is_value, found[0].tokens))
+    first, last = found[0], found[-2]
+    is_long = len(found) == 2 * lines.SAMPLE_ROWS or last.end - first.end > lines.SAMPLE_BYTES
+    return is_long and 2 * sum(map(lines.is_value, last.tokens)) >= len(last.tokens)
+
+
+def detect(variable: Variable, head: bytes, final: bool) -> Form:
+    """``head`` is the text that follows the skipped lines: all of it, if ``final``."""
+    text = lines.split(head, final, variable.skip_lines + 1, has_labels=bool(variable.columns))
+    if variable.columns is None:
+        found = _find_numbers(variable, text)
+    elif any(isinstance(column, str) for column in variable.columns):
+        found = _find_by_name(variable, text)
+    else:
+        found = _find_by_number(variable, text)
+    separator, last, names_line, _, rows = found
+    if width := _width(variable, found):
+        table = Table(width, separator or " ", _choose(variable, found, width))
+        whole_rows = [cells for row in rows if len(cells := row.cells(separator)) >= width]
+        cells = [each[column] for each in whole_rows for column in table.columns]
+        spelling = dialect.of_table(variable, cells, separator)
+    else:
+        # Rows as wide as a sample lack their last value if they end with a separator.
+        widths = {len(row.cells(separator)) for row in rows}
+        table = Table(
+            variable.size if widths == {variable.size} and variable.size > 2 else 0, " ", ()
+        )
+        spelling = dialect.of_stream(variable, rows, separator)
+    ends = (last.end, last.number) if last else (0, variable.skip_lines)
+    return Form(spelling, table, *ends, names_line)
+
+
+def _find_numbers(variable: Variable, text: Iterator[Line]) -> _Found:
+    above, rows = lines.sample(text, lambda line: all(map(lines.is_value, line.tokens)))
+    separator = dialect.separator_of(variable, rows)
+    header.check(variable, above, rows, separator)
+    if separator == "\t" and not dialect.is_tab_table(variable, rows):
+        # The tabs align, unless some line has one name above each cell.
+        width = len(rows[0].cells("\t"))
+        if not any(len(names := line.filled("\t")) == width and all(names) for line in above):
+            separator = None
+    found = _with_names(variable, above, rows, separator)
+    if separator == "\t" and found.names and len(found.names) > len(rows[0].cells("\t")):
+        return found._replace(names=[name for name in found.names if name])
+    return found
+
+
+def _find_by_number(variable: Variable, text: Iterator[Line]) -> _Found:
+    top = list(itertools.islice((line for line in text if line.tokens), 5 * lines.SAMPLE_ROWS))
+    lower = [lines.unquoted(line.text) for line in top[len(top) // 2 :]]
+    common = (each for each in _SEPARATORS if 2 * sum(each in row for row in lower) > len(lower))
+    separator = next(common, None)
+    if separator == "," and variable.decimal == "," and not any('"' in row.text for row in top):
+        separator = None
+    above, rows = lines.sample(top, lambda line: _has_values(variable, line, separator, []))
+    if above and not rows:  # The parser tells what is wrong with the first line after the names.
+        above, rows = above[:-1], above[-1:]
+    header.check(variable, above, rows, separator)
+    found = _with_names(variable, above, rows, separator)
+    if (
+        above
+        and not found.names
+        and len(above[-1].cells(separator)) == len(rows[0].cells(separator))
+    ):
+        reason = f"{faults.show(above[-1].text)} could be a title, or a row with gaps"
+        remedy = f"If it is a title, pass skip_lines={above[-1].number}."
+        raise faults.at(variable, above[-1].number, f"{reason}. {remedy}")
+    return found
+
+
+def _find_by_name(variable: Variable, text: Iterator[Line]) -> _Found:
+    """The last line above the rows that has all the names, also if it is a comment."""
+    wanted = {column for column in variable.columns or () if isinstance(column, str)}
+    found = None
+    seen: list[list[str]] = []
+    for line in text:
+        if found and _has_values(variable, line, found.separator, found.names):
+            return found._replace(
+                rows=lines.sample(itertools.chain([line], text), lambda _: True)[1]
+            )
+        names = re.split(r"\s#\s", re.sub(r"\A\s*# ?", "", line.whole))[0]
+        for separator in (*(each for each in _SEPARATORS if each in names), None):
+            cells = line._replace(text=names).filled(separator)
+            cells = [names.strip()] if {names.strip()} == wanted else cells
+            if wanted <= set(cells):
+                found = _Found(separator, line, line.number, cells, [])
+                break
+            if len(seen) < lines.SAMPLE_ROWS and not all(map(lines.is_value, line.tokens or cells)):
+                seen.append(cells)
+    if found:
+        return found
+    likeliest = max(seen, key=lambda cells: (len(wanted & set(cells)), len(cells)), default=[])
+    absent = " or ".join(map(repr, sorted(wanted - set(likeliest))))
+    held = f"Its names seem to be {_together.listing(likeliest)}." if seen else "It has no names."
+    raise ValueError(
+        f"{variable.path} has no column named {absent}. {held} Columns have numbers too."
+    )
+
+
+def _has_values(variable: Variable, line: Line, separator: str | None, names: list[str]) -> bool:
+    """Whether the chosen cells are all numbers or missing, and not all empty."""
+    cells = line.cells(separator)
+    places = [
+        names.index(each) if isinstance(each, str) else each for each in variable.columns or ()
+    ]
+    chosen = [cells[at] if -len(cells) <= at < len(cells) else "absent" for at in places]
+    return any(chosen) and all(map(lines.is_value, chosen))
+
+
+def _with_names(
+    variable: Variable, above: list[Line], rows: list[Line], separator: str | None
+) -> _Found:
+    at = header.find_names(variable, above, rows, separator) if above else None
+    if at is None:
+        return _Found(separator, above[-1] if above else None, None, [], rows)
+    last = header.last_line(variable, above, at, separator)
+    return _Found(separator, last, above[at].number, header.names_in(above[at], separator), rows)
+
+
+def _width(variable: Variable, found: _Found) -> int:
+    """The cells in each row of a table, or 0 for a stream."""
+    separator, _, _, names, rows = found
+    chosen = variable.columns is not None
+    if separator == "," and not chosen and not dialect.is_comma_table(variable, rows, len(names)):
+        return 0
+    if names or not rows:
+        return len(names)
+    counts = {len(row.cells(separator)) for row in rows}
+    if chosen:
+        return len(rows[0].cells(separator)) if len(counts) == 1 else len(rows[0].filled(separator))
+    if variable.missing is None or separator is None or len(counts) > 1:
+        return 0
+    filled = max(len(row.filled(separator)) for row in rows)
+    return variable.size if counts == {variable.size} else filled
+
+
+def _choose(variable: Variable, found: _Found, width: int) -> tuple[int, ...]:
+    """The columns to read, which must make whole samples, or samples whole rows."""
+    names, size, line = found.names, variable.size, found.names_line or 0
+    if variable.columns is not None:
+        return variable.places(names, width)
+    if names and not names[0] and size % width:
+        raise faults.at(
+            variable,
+            line,
+            "the first column has no name, so it looks like an index. Leave it out with "
+            f"columns=range(1, {width}), or count it in dims.",
+        )
+    if (
+        names
+        and size % width
+        and width % size
+        and len(found.rows[0].filled(found.separator)) == width
+    ):
+        raise faults.at(
+            variable,
+            line,
+            f"it names {width} columns, but dims is {variable.dims}, so samples would mix rows. "
+            f"Choose some with columns=. If the line is a title, pass skip_lines={line}.",
+        )
+    return tuple(range(width))

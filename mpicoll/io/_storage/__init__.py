@@ -1,0 +1,45 @@
+"""The few file operations that checkpoints and ``write`` need, by system calls or by fsspec."""
+
+import contextlib
+import posixpath
+import warnings
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from mpicoll.io import _fs, _together
+from mpicoll.io._storage.local import Local
+from mpicoll.io._storage.remote import Remote
+
+__all__ = ["Local", "Remote", "Storage", "locate", "require_shared", "tidying"]
+
+Storage: TypeAlias = Local | Remote
+
+
+def locate(path: _fs.Path, fs: _fs.FileSystem | None) -> tuple[Storage, str]:
+    fs, name = _fs.resolve(path, fs)
+    return Local() if _fs.is_local(fs) else Remote(fs), name.rstrip("/") or name
+
+
+def require_shared(storage: Storage, claim: str) -> None:
+    """Raises unless this rank sees a file that another has made, in up to three new folders."""
+    with _together.naming(claim):
+        if storage.exists(claim):
+            return
+        # NFS remembers that a name was missing until the folder that holds it is listed.
+        for depth in (3, 2):
+            with contextlib.suppress(OSError):
+                storage.folders(posixpath.normpath(claim + "/.." * depth))
+        if not storage.exists(claim):
+            raise OSError(
+                f"{claim} has just been made, but is not there. All ranks must share the file "
+                "system, and only one job at a time may write to a path."
+            )
+
+
+@contextlib.contextmanager
+def tidying(path: str) -> Iterator[None]:
+    """Files that cannot be removed are worth a warning, but not the failure of the call."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"mpicoll could not tidy {path}: {error}", RuntimeWarning, stacklevel=1)

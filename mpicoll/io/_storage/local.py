@@ -1,0 +1,160 @@
+"""A local or shared POSIX file system."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import posixpath
+import shutil
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from io import FileIO
+
+from mpicoll.io._arrays.ranges import LOCAL, File
+
+_WRITEBACK_BYTES = 8 << 20  # The disk is set to work each time that this much has been written.
+_SYNC_FILE_RANGE_WRITE = 2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+class Local:
+    access = LOCAL
+    holds_objects = False
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(path)
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def size(self, path: str) -> int:
+        return os.stat(path).st_size
+
+    def folders(self, path: str) -> dict[str, bool]:
+        """The names of the folders in this one, and whether each is a link."""
+        with os.scandir(path) as entries:
+            return {entry.name: entry.is_symlink() for entry in entries if os.path.isdir(entry)}
+
+    def names(self, path: str) -> list[str]:
+        """Of all that is in a folder."""
+        return os.listdir(path)
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[File]:
+        with _open_regular(path) as file:
+            yield File(file.fileno())
+
+    def read(self, path: str, most: int | None = None) -> bytes:
+        with _open_regular(path) as file:
+            return file.readall() if most is None else file.read(most)
+
+    @contextlib.contextmanager
+    def create(self, path: str, size: int) -> Iterator[Callable[[memoryview], object]]:
+        """A new file, which is on the disk once the block has ended."""
+        with FileIO(path, "x") as file:
+            yield _Writer(file.fileno()).write
+            os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def update(self, path: str) -> Iterator[Callable[[memoryview, int], object]]:
+        """Writes at offsets in a file that other processes write too, and then syncs it."""
+        # Not for reading too, or NFS would fetch whole pages and write others' bytes back.
+        with FileIO(os.open(path, os.O_WRONLY), "w") as file:
+            yield _Writer(file.fileno()).write
+            os.fsync(file.fileno())
+
+    def make_folder(self, path: str) -> None:
+        parent = posixpath.dirname(path)
+        if not os.path.lexists(parent):
+            self.make_folder(parent)
+        os.makedirs(path, exist_ok=True)
+        self.sync_folder(parent)
+
+    def sync_folder(self, path: str) -> None:
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        except PermissionError:  # One may write in a folder that one may not list.
+            return
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not all file systems can.
+                raise
+        finally:
+            os.close(descriptor)
+
+    def publish(self, data: bytes, claim: str, target: str) -> None:
+        """Replaces ``target`` in one step, unless the file ``claim`` is gone."""
+        with open(claim, "r+b") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        self.sync_folder(posixpath.dirname(claim))
+        self.move(claim, target)
+
+    def move(self, source: str, target: str) -> None:
+        """A file at ``target`` is replaced in one step."""
+        os.replace(source, target)
+        self.sync_folder(posixpath.dirname(target))
+
+    def swap(self, source: str, target: str) -> bool:
+        """Exchanges two folders in one step. False if the file system cannot, as NFS cannot."""
+        if not (call := getattr(_LIBC, "renameat2", None)):
+            return False
+        if call(_AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), _RENAME_EXCHANGE):
+            if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+                return False
+            raise OSError(code, os.strerror(code), target)
+        self.sync_folder(posixpath.dirname(target))
+        return True
+
+    def remove(self, path: str) -> None:
+        """Removes a file for good, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+            self.sync_folder(posixpath.dirname(path))
+
+    def remove_many(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def remove_tree(self, path: str) -> None:
+        shutil.rmtree(path)
+
+    def remove_if_empty(self, path: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(path)
+
+
+class _Writer:
+    """Keeps the disk busy while the data is still being copied, so that little is left to sync."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._start = self._stop = 0  # The run of bytes that the disk has not been told of.
+
+    def write(self, data: memoryview, offset: int | None = None) -> None:
+        if offset is not None and offset != self._stop:
+            self._start_writeback(self._stop)
+            self._start = self._stop = offset
+        while data:
+            count = os.pwrite(self._descriptor, data, self._stop)
+            data, self._stop = data[count:], self._stop + count
+        if self._stop - self._start >= _WRITEBACK_BYTES:
+            self._start_writeback(self._stop - self._stop % _WRITEBACK_BYTES)  # No half page.
+
+    def _start_writeback(self, edge: int) -> None:
+        """Does not wait for the disk. It is only a hint: fsync reports what went wrong."""
+        if edge > self._start and (call := getattr(_LIBC, "sync_file_range", None)):
+            span = ctypes.c_int64(self._start), ctypes.c_int64(edge - self._start)
+            call(self._descriptor, *span, _SYNC_FILE_RANGE_WRITE)
+        self._start = edge
+
+
+def _open_regular(path: str) -> FileIO:
+    """Refuses a pipe or a device, which might never end."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise OSError(f"{path} is not a regular file")
+    return FileIO(path)

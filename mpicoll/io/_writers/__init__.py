@@ -1,0 +1,54 @@
+"""Writes ordinary files from all ranks at once, for ``write`` and for ``checkpoint export``.
+
+A ``draft`` hides the file until it is whole. ``content`` brings each array's parts to a *sink*:
+``flat`` has the one for ``.npy`` and ``hdf5``, and ``zarr`` its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from mpicoll.io import _together
+from mpicoll.io._storage import Storage, require_shared
+from mpicoll.io._writers import flat, hdf5, zarr
+from mpicoll.io._writers.content import Content, Job
+from mpicoll.io._writers.draft import Draft
+
+if TYPE_CHECKING:
+    from mpicoll._api.communicator import Communicator
+
+BY_SUFFIX = {".npy": "npy", ".h5": "hdf5", ".hdf": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr"}
+
+_FORMS: dict[str, tuple[Callable[[Job], None], bool]] = {  # And whether each makes a folder.
+    "npy": (flat.write_npy, False),
+    "npy folder": (flat.write_npy_folder, True),
+    "hdf5": (hdf5.write, False),
+    "zarr": (zarr.write, True),
+}
+
+
+def store(
+    comm: Communicator | None,
+    call: str,
+    storage: Storage,
+    target: str,
+    form: str,
+    arrays: Mapping[str, Content],
+    attributes: Mapping[str, Any],
+) -> None:
+    """Collective. The attributes are JSON values, and all names are known to suit the format."""
+    write, is_folder = _FORMS[form]
+    draft = _together.lead(comm, call, lambda: Draft.begin(storage, target, is_folder))
+    try:
+        # What cannot be written in parts is written by rank 0 alone.
+        if is_folder or flat.has_offsets(storage):
+            _together.run(comm, call, lambda: require_shared(storage, draft.claim))
+        write(Job(comm, call, storage, draft, arrays, attributes))
+        _together.lead(comm, call, lambda: draft.commit(storage))
+    except Exception as error:
+        # Before any rank raises, since that may end the job.
+        if comm is None or _together.is_shared(error):
+            _together.lead(comm, call, lambda: draft.remove(storage))
+        raise
+    _together.lead(comm, call, lambda: draft.remove(storage))

@@ -1,0 +1,123 @@
+"""Brings the parts of an array to the ranks that write them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from mpicoll._base.arrays import Array
+from mpicoll._layout import Box, Table
+from mpicoll.io import _together
+from mpicoll.io._arrays import exchange, tiles
+from mpicoll.io._arrays.dataset import Dataset
+from mpicoll.io._arrays.dtypes import DType
+from mpicoll.io._storage import Storage
+from mpicoll.io._writers.draft import Draft
+
+if TYPE_CHECKING:
+    from mpicoll._api.communicator import Communicator
+
+_T = TypeVar("_T")
+
+
+class Job(NamedTuple):
+    """What a format's writer is given."""
+
+    comm: Communicator | None
+    call: str
+    storage: Storage
+    draft: Draft
+    arrays: Mapping[str, Content]
+    attributes: Mapping[str, Any]
+
+    def lead(self, step: Callable[[], _T]) -> _T:
+        return _together.lead(self.comm, self.call, self.naming(step))
+
+    def run(self, step: Callable[[], _T]) -> _T:
+        return _together.run(self.comm, self.call, self.naming(step))
+
+    def naming(self, step: Callable[..., _T]) -> Callable[..., _T]:
+        """Errors name the target, and not only its draft."""
+        return _together.naming(self.draft.target)(step)
+
+
+class Sink(Protocol):
+    """The place of one array in a file."""
+
+    #: Whether rank 0 must be given all tiles, in order.
+    in_order: bool
+
+    def tiles(self, nbytes: int) -> Table:
+        """A tiling with boxes of at most about this size, which are cheap to write."""
+
+    def suits(self, box: Box) -> bool:
+        """Whether this box is about as cheap, and shares nothing in the file with other boxes."""
+
+    def put(self, x: Array, box: Box) -> None:
+        """``x`` may be strided, on a GPU or in another byte order."""
+
+
+class Content(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> DType: ...
+    def deliver(self, job: Job, sink: Sink) -> None:
+        """Collective, and only called if the array has bytes."""
+
+
+class Held(NamedTuple):
+    """An array in the ranks' memory. Without ``boxes``, each rank has all of it."""
+
+    x: Array
+    shape: tuple[int, ...]
+    dtype: DType
+    boxes: Table | None
+
+    def deliver(self, job: Job, sink: Sink) -> None:
+        rank, size = _together.place(job.comm)
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        table = sink.tiles(tiles.size_for(nbytes, size))
+        held = tiles.whole(self.shape)
+        mine: Iterable[Box]
+        if self.boxes is None or job.comm is None:
+            first, last = exchange.runs(len(table), size, sink.in_order)[rank : rank + 2]
+            mine = tiles.boxes_in(table[first:last])
+        else:
+            held = tiles.box_at(self.boxes, rank)
+            mine = [held] if self.x.size else []
+            if sink.in_order or not job.comm.allreduce(all(map(sink.suits, mine)), "and"):
+                put = job.naming(sink.put)
+                exchange.write(
+                    job.comm, job.call, self.x, self.boxes, self.dtype, table, put, sink.in_order
+                )
+                return
+
+        def put_own() -> None:
+            for box in mine:
+                sink.put(self.x[(*tiles.within(box, held), ...)], box)
+
+        job.run(put_own)
+
+
+class Copied(NamedTuple):
+    """An array that one process reads from elsewhere, a tile at a time."""
+
+    source: Dataset
+    #: The source's, or one with the same bytes.
+    dtype: DType
+    advance: Callable[[int], object]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def deliver(self, job: Job, sink: Sink) -> None:
+        for box in tiles.boxes_in(sink.tiles(4 * tiles.TILE_BYTES)):
+            tile = np.zeros(tiles.shape_of(box), self.source.dtype)
+            self.source.fill(tile, box)
+            job.naming(sink.put)(tile.view(self.dtype), box)
+            self.advance(tile.nbytes)

@@ -1,0 +1,93 @@
+"""Turns named values into a file's arrays and attributes, at paths that the format can hold."""
+
+import hashlib
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from mpicoll.io._arrays import plain
+from mpicoll.io._arrays.plain import Key
+
+_LONGEST = 200
+_UNSAFE = re.compile(r"[\x00-\x1f%\\\ud800-\udfff]|^\.|^_(?=_)|^z(?=arr\.json$)")
+_REFUSED = {
+    "hdf5": re.compile(r"[\0\ud800-\udfff]|\A\.{0,2}\Z"),
+    "zarr": re.compile(r"[\0\\\ud800-\udfff]|\A(\.*|__.*|zarr\.json|\.z(array|group|attrs))\Z"),
+}
+
+
+def path_of(key: Key) -> str:
+    """Each level of nesting makes a group, as a slash in a name does."""
+    return "/".join([key.name, *map(str, key.path)])
+
+
+def checked(keys: Iterable[Key], form: str) -> dict[Key, str]:
+    """Each array's path as it is given. Raises if the format cannot hold one."""
+    paths: dict[str, Key] = {}
+    for key in keys:
+        path = path_of(key).removeprefix("/")
+        for part in path.split("/"):
+            if _REFUSED[form].search(part) or (form == "zarr" and len(part.encode()) > 255):
+                raise ValueError(f"{key} cannot be stored: the format has no such name as {part!r}")
+        if (other := paths.setdefault(path, key)) is not key:
+            raise ValueError(f"{other} and {key} would both be stored as {path!r}")
+    for path, key in paths.items():
+        if outer := next((group for group in groups(path) if group in paths), None):
+            raise ValueError(f"{key} needs a group {outer!r}, but {paths[outer]} is an array")
+    return {key: path for path, key in paths.items()}
+
+
+def check_attribute(name: str, form: str) -> str:
+    if form == "hdf5" and (not name or re.search(r"[\0\ud800-\udfff]", name)):
+        raise ValueError(f"{name!r} cannot be stored: the format has no such name")
+    return name
+
+
+def escaped(keys: Iterable[Key]) -> dict[Key, str]:
+    """A path for each array, whatever its name."""
+    paths: dict[Key, str] = {}
+    taken: set[str] = set()
+    for key in sorted(keys, key=lambda key: len(key.path)):
+        path = path_of(key)
+        while path in taken:  # As with "a/b" beside {"a": {"b": ...}}.
+            path += "'"
+        taken.add(paths.setdefault(key, path))
+    return {key: escape(path, taken) for key, path in paths.items()}
+
+
+def escape(name: str, others: Collection[str] = ()) -> str:
+    """Slashes make groups where they can, and what is unsafe becomes ``%XX``."""
+
+    def safe(part: str) -> str:
+        text = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", part)
+        if len(text.encode()) <= _LONGEST:
+            return text
+        return f"{text[:40]}%%{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+
+    parts = name.split("/")
+    nests = all(parts) and not any(group in others for group in groups(name))
+    return ("/" if nests else "%2F").join(map(safe, parts)) or "%"
+
+
+def attributes(
+    values: Mapping[str, Any], paths: Mapping[Key, str], spell: Callable[[str], str]
+) -> dict[str, Any]:
+    """The values that hold more than arrays, as JSON. An array among them is given by its path."""
+    found = {}
+    for name, value in values.items():
+        marked = plain.map_arrays(value, Key(name), lambda key, _: key)
+        if not _only_arrays(marked):
+            found[spell(name)] = plain.encode(marked, paths.__getitem__)
+    return found
+
+
+def _only_arrays(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return bool(value) and all(map(_only_arrays, parts))
+    return isinstance(value, Key)
+
+
+def groups(path: str) -> list[str]:
+    """Those that hold an array, from the outside in."""
+    return [path[:at] for at, letter in enumerate(path) if letter == "/"]
