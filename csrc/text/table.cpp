@@ -12,9 +12,10 @@ const char* find(const char* at, const char* end, char c) {
     return found ? static_cast<const char*>(found) : end;
 }
 
-bool is_number(string_view cell, bool decimal_comma) {
+bool is_number(string_view cell) {
     double ignored;
-    return read_real(cell, decimal_comma, ignored) != Verdict::kNotANumber;
+    return read_real(cell, false, ignored) != Verdict::kNotANumber ||
+           read_real(cell, true, ignored) != Verdict::kNotANumber;
 }
 
 }  // namespace
@@ -119,7 +120,7 @@ bool TableParser::could_be_row(const char* at, const char* end) const {
     const char* next = cell_end(at + 1, end, false);
     if (!next) return false;
     const string_view word = between(at + 1, next);
-    if (slots_[0] != kUnused && is_number(word, dialect_.decimal_comma)) return false;
+    if (slots_[0] != kUnused && is_number(word)) return false;
     if (slots_.size() == 1) {
         const auto is_prose = [](char c) { return c == ' ' || (c >= 'a' && c <= 'z'); };
         return next == end && (word.empty() || word.back() == '!' ||
@@ -129,7 +130,7 @@ bool TableParser::could_be_row(const char* at, const char* end) const {
     while (next && next < end && (at = skip_blanks(next + 1, end)) < end) {
         if (!(next = cell_end(at, end, false))) break;
         ++cells;
-        numbers += is_number(between(at, next), dialect_.decimal_comma);
+        numbers += is_number(between(at, next));
     }
     // Words and blanks are what comments are made of, so there all the rest must be numbers.
     return cells == slots_.size() && numbers >= (separator_ == ' ' ? cells - 1 : 1);

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mpicoll._core.text import is_number
 from mpicoll.io import _together
 from mpicoll.io._readers import dialect, faults, header, lines
 from mpicoll.io._readers.lines import Line
@@ -99,7 +100,14 @@ def _find_by_number(variable: Variable, text: Iterator[Line]) -> _Found:
     separator = next(common, None)
     if separator == "," and variable.decimal == "," and not any('"' in row.text for row in top):
         separator = None
-    above, rows = lines.sample(top, lambda line: _has_values(variable, line, separator, []))
+    width = len(top[len(top) // 2].cells(separator)) if top else 0
+
+    def is_row(line: Line) -> bool:
+        cells = line.cells(separator)
+        is_alike = len(cells) == width and any(map(is_number, cells))
+        return is_alike or _has_values(variable, line, separator, [])
+
+    above, rows = lines.sample(top, is_row)
     if above and not rows:  # The parser tells what is wrong with the first line after the names.
         above, rows = above[:-1], above[-1:]
     header.check(variable, above, rows, separator)

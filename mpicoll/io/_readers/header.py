@@ -10,6 +10,7 @@ from mpicoll.io._readers.reader import Variable
 
 _BINARY = re.compile(r"[\0-\x08\x0e-\x19]")
 _NOTE = re.compile(r"\s*(?:[%!@]|//|\"?[^\W\d][^:=,;\t]*[:=])")  # "% made by", "grid: 3 4"
+_REMARK = re.compile(r"\s*(?:[%!@]|//|[^\W\d][\w ]*(?:: | = ))")  # Unlike Err:502, never a cell.
 _RULE = re.compile(r"[-=_+|,;\s]*[-=_]{3}[-=_+|,;\s]*")
 _DATE_OR_TIME = re.compile(r"\W?(?:\d{1,4}([-/])\d\d?\1\d+|\d\d?\.\d\d?\.\d{4}\b|\d\d?:\d\d)")
 _NUMBER_START = re.compile(r"\W*\d|[^\W\d]\d+\.\d\d")
@@ -62,7 +63,7 @@ def find_names(
 def last_line(variable: Variable, above: list[Line], at: int, separator: str | None) -> Line:
     """Of a header whose names are at this index. All that follows is rows, or is refused.
 
-    Only rules and lines of different words, as units are, can follow the names, and with a warning.
+    Only rules, notes and lines of different words, as units are, can follow, and with a warning.
     """
     is_lone = len(names_in(above[at], separator)) == 1
     follows_words = at and above[at - 1].number == above[at].number - 1
@@ -71,7 +72,8 @@ def last_line(variable: Variable, above: list[Line], at: int, separator: str | N
     for line in above[at + 1 :]:
         words = set(line.cells(separator)) - {""}
         are_units = len(words) > 1 and not any(map(_resembles_value, words))
-        if not (_RULE.fullmatch(line.text) or (are_units and variable.columns is None)):
+        is_note = _REMARK.match(line.text)
+        if not (_RULE.fullmatch(line.text) or ((are_units or is_note) and not variable.columns)):
             break
         doubtful.append(line)
         at += 1

@@ -82,7 +82,8 @@ def _unwrapped(cell: str) -> str:
 
 
 def unquoted(text: str) -> str:
-    return _QUOTED.sub("", text)
+    """With a bare pair of quotes for each quoted cell."""
+    return _QUOTED.sub('""', text)
 
 
 def is_value(token: str) -> bool:

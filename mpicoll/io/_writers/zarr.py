@@ -79,6 +79,8 @@ class _Sink:
             dtype=self.encoding.stored,
             chunks=tuple(max(length, 1) for length in encoding.shape(self._chunks)),
             chunk_key_encoding={"name": "default", "separator": "."},  # One folder for an array.
+            # xarray opens no array without them, and gives each name one length.
+            dimension_names=[f"axis{at}_{n}" for at, n in enumerate(encoding.shape(array.shape))],
             attributes=self.encoding.attributes(),
             config={"write_empty_chunks": True},
             zarr_format=3,

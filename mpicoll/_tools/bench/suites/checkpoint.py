@@ -7,20 +7,24 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import math
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mpicoll import Layout, io
+from mpicoll import io
 from mpicoll._tools.bench import EXTRA_MEMORY, Bench, Case, Contender, MiB
+from mpicoll._tools.bench.suites._field import Field
 
 _TORCH = "torch.distributed.checkpoint"
-_LOADS = [("load", 2, 0), ("load on axis 1 of 2", 2, 1), ("load on axis 1 of 3", 3, 1)]
+_LOADS = [
+    ("load", 2, 0),
+    ("load on axis 1 of 2", 2, 1),
+    ("load on axis 1 of 3", 3, 1),
+    ("load on axis 2 of 3", 3, 2),
+]
 
 
 def cases(bench: Bench) -> Iterator[Case]:
@@ -35,28 +39,13 @@ def cases(bench: Bench) -> Iterator[Case]:
             yield Case(f"{name}, extra memory", nbytes, measured, meter=EXTRA_MEMORY)
 
 
-class _Field:
-    """A float64 array that is split on its first axis, and in which no two elements are alike."""
+class _Field(Field):
+    """It is saved split on its first axis."""
 
     def __init__(self, bench: Bench, nbytes: int, ndim: int) -> None:
-        # torch cuts an axis as NumPy does only where the cut is even.
-        side = max(round((nbytes / 8) ** (1 / ndim) / bench.size), 1) * bench.size
-        self.shape = (side,) * ndim
-        self.bench = bench
+        super().__init__(bench, nbytes, ndim)
         self.x = self.block(0)
-        self.folder = bench.folder / "checkpoint"
         self.file = self.folder / f"{bench.rank}.npy"
-        self.folder.mkdir(exist_ok=True)
-
-    def layout(self, axis: int) -> Layout:
-        grid = [self.bench.size if at == axis else 1 for at in range(len(self.shape))]
-        return Layout(self.shape, grid)
-
-    def block(self, axis: int) -> Any:
-        indices = np.ogrid[self.layout(axis).slices(self.bench.rank)]
-        return sum(
-            cells * float(math.prod(self.shape[at + 1 :])) for at, cells in enumerate(indices)
-        )
 
     def save(self) -> None:
         io.save(self.bench.comm, self.folder / "mpicoll", {"u": io.Block(self.x, self.layout(0))})
@@ -70,15 +59,6 @@ class _Field:
             np.save(file, self.x)
             file.flush()
             os.fsync(file.fileno())
-
-    def clear(self) -> None:
-        """Untimed, so that no contender pays for freeing an earlier file."""
-        self.bench.mpi.Barrier()
-        if self.bench.rank == 0:
-            shutil.rmtree(self.folder)
-            self.folder.mkdir()
-            os.sync()
-        self.bench.mpi.Barrier()
 
 
 class _Torch:
@@ -148,16 +128,16 @@ def _load(
     bench: Bench, nbytes: int, ndim: int, axis: int, for_memory: bool
 ) -> Iterator[list[Contender]]:
     field = _Field(bench, nbytes, ndim)
-    expected = field.block(axis)
+    index = field.layout(axis).slices(bench.rank)
     # Timed loads allocate their result, as np.load does. Extra memory is what comes on top of it.
-    out = np.ones_like(expected) if for_memory else None
+    out = field.x.reshape(field.layout(axis).local_shape(bench.rank)) if for_memory else None
 
     def contender(name: str, load: Callable[[int, Any], Any]) -> Contender:
         def prepare(span: int) -> None:
             if out is not None:
                 out.fill(-1)
 
-        return Contender(name, partial(load, axis, out), partial(np.array_equal, expected), prepare)
+        return Contender(name, partial(load, axis, out), partial(field.holds, index), prepare)
 
     field.save()
     contenders = [contender("mpicoll", field.load)]

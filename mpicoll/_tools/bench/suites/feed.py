@@ -20,6 +20,7 @@ _BATCH_SIZE = 256
 _TEXTS = {
     "text": (".txt", "%.18e", None),
     "csv": (".csv", "%.4f", ","),
+    "csv with names": (".csv", "%.4f", ","),
     "csv of integers": (".csv", "%d", ","),
     "gzipped csv": (".csv.gz", "%.4f", ","),
 }
@@ -40,9 +41,10 @@ def _read(bench: Bench, nbytes: int, kind: str) -> Iterator[list[Contender]]:
     shape = (max(1, nbytes // (8 * _COLUMNS)), _COLUMNS)
     x = np.random.default_rng(0).normal(scale=100, size=shape).round(0 if spelling == "%d" else 4)
     sums = x.sum(axis=0)
+    names = ",".join(f"x{at}" for at in range(_COLUMNS)) if "names" in kind else ""
     if bench.rank == 0:
         if spelling:
-            np.savetxt(path, x, spelling, delimiter or " ")
+            np.savetxt(path, x, spelling, delimiter or " ", header=names, comments="")
         else:
             np.save(path, np.asfortranarray(x) if "Fortran" in kind else x)
     del x
@@ -50,7 +52,8 @@ def _read(bench: Bench, nbytes: int, kind: str) -> Iterator[list[Contender]]:
     def verify(result: NDArray[Any]) -> bool:
         return np.allclose(result, sums, rtol=0, atol=1e-5)
 
-    load = partial(np.loadtxt, delimiter=delimiter, ndmin=2) if spelling else np.load
+    loadtxt = partial(np.loadtxt, delimiter=delimiter, ndmin=2, skiprows=int(bool(names)))
+    load = loadtxt if spelling else np.load
     yield [
         Contender("mpicoll", partial(_column_sums, path), verify),
         Contender("np.loadtxt" if spelling else "np.load", lambda: load(path).sum(axis=0), verify),
