@@ -275,9 +275,11 @@ def test_it_reads_ahead_and_leaves_nothing_behind(saved, ending):
 def test_an_unfinished_feed_neither_blocks_exit_nor_starts_mpi(saved, tmp_path):
     program = f"""
         import sys
-        from mpicoll.io import feed
+        from mpicoll.io import feed, write
         batches = feed({{"x": {str(saved(np.ones(10**6)))!r}}}, {{"x": 1}}, 2)
-        print(next(batches)["x"].tolist(), "mpi4py.MPI" in sys.modules)
+        write(None, "memory://x.h5", {{"x": next(batches)["x"]}})
+        remote = feed({{"x": "memory://x.h5"}}, {{"x": 1}}, 2)
+        print(next(remote)["x"].tolist(), "mpi4py.MPI" in sys.modules)
     """
     done = jobs.run([jobs.BIN / "python", jobs.script(tmp_path, program)])
     assert (done.stdout, done.stderr) == ("[[1.0], [1.0]] False\n", "")

@@ -182,10 +182,11 @@ def test_a_store_that_a_killed_job_left_in_an_object_store_is_cleared(tmp_path, 
     url = f"memory://{tmp_path.name}/x.zarr"
 
     def die(*_):
-        raise KeyboardInterrupt  # Nothing is tidied after it.
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Draft, "check", die)
+        patch.setattr(Draft, "remove", die)
         io.write(None, url, {"old": numbered(2)})
     with pytest.raises(OSError, match="not Zarr"):
         io.read(None, url)
@@ -202,7 +203,7 @@ def test_a_kill_at_every_moment_leaves_the_old_file_or_the_new(tmp_path):
         def write(path, value, die_at=-1):
             def count(frame, event, function):
                 nonlocal die_at
-                if event == "c_call" and function.__name__ in ("pwrite", "fsync", "rmdir"):
+                if event == "c_call" and function.__name__ in ("pwrite", "replace", "rmdir"):
                     if (die_at := die_at - 1) == -1:
                         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -242,7 +243,9 @@ def test_a_store_that_a_kill_left_aside_is_put_back(tmp_path, monkeypatch):
     monkeypatch.setattr(Local, "swap", lambda *_: False)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Local, "move", die_between)
+        patch.setattr(Draft, "remove", lambda *_: None)
         written(path, numbered(3))
+    assert not path.exists()
     monkeypatch.setitem(sys.modules, "zarr", None)
     with pytest.raises(ImportError):
         written(path, numbered(3))

@@ -21,7 +21,7 @@ from mpicoll._base import pieces, rank_sets
 from mpicoll.errors import Error
 from mpicoll.io import _fs, _together
 from mpicoll.io._formats import source
-from mpicoll.io._readers import Piece, Reader, Share, Team, Variable, open_reader
+from mpicoll.io._readers import Piece, Reader, Samples, Share, Team, Variable, open_reader
 from mpicoll.io._readers.arguments import checked_count, variables_of
 
 if TYPE_CHECKING:
@@ -139,7 +139,8 @@ class _ReadAhead:
 
     def __init__(self) -> None:
         self._files = contextlib.ExitStack()
-        self._readers: dict[str, Reader] = {}
+        self._opened: dict[str, Reader] = {}
+        self._readers: dict[str, Samples] = {}
         self._joint: list[
             str
         ] = []  # Their reads are collective, so the caller's thread makes them.
@@ -151,11 +152,11 @@ class _ReadAhead:
     ) -> dict[str, object]:
         """Gives each reader's signature."""
         for name, variable in variables.items():
-            self._readers[name] = open_reader(variable, share, fs, self._files)
+            self._readers[name] = self._opened[name] = open_reader(variable, share, fs, self._files)
         known = {name: r.length for name, r in self._readers.items() if r.length is not None}
         if len(set(known.values())) > 1:
             raise self._unequal(known)
-        return {name: reader.signature() for name, reader in self._readers.items()}
+        return {name: reader.signature() for name, reader in self._opened.items()}
 
     def join(self, comm: Communicator | None, signatures: list[dict[str, object]]) -> None:
         """Ranks that see the same file share the work. Others are found out as they read."""
@@ -164,7 +165,7 @@ class _ReadAhead:
         for name, own in sorted(signatures[0].items()):
             if own is not None and all(each[name] == own for each in signatures):
                 team = Team(comm, _CALL, self._readers[name].variable.path, self._submit)
-                self._readers[name] = self._readers[name].join(team)
+                self._readers[name] = self._opened[name].join(team)
                 self._joint.append(name)
 
     def read(self, start: int, stop: int) -> Future[dict[str, Piece | Exception]]:

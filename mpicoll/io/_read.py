@@ -46,7 +46,11 @@ def read(
     def prepare() -> dict[str, Hashable]:
         spelled = _fs.spell(path)
         with source.naming(spelled):
-            container = _formats.open_container(spelled, fs, files)
+            container = _formats.open_any(spelled, fs, files, source.SEEKING)
+            if isinstance(container, source.Source):
+                raise ValueError(
+                    f"{spelled} is not .npy, .npz, HDF5 or Zarr. For text, use io.feed."
+                )
             dataset = container.open(name, "name=", warn=rank == 0)
         label = spelled if name is None else f"{name!r} in {spelled}"
         # A scalar has no first axis for the default to cut.

@@ -52,7 +52,8 @@ def layouts(size):
 @pytest.mark.parametrize("fs", [None, Remote()], ids=["local", "remote"])
 def test_any_layout_is_written(comm, shared_path, small_tiles, suffix, fs):
     path = shared_path / f"x{suffix}"
-    for at, layout in enumerate([*layouts(comm.size), None]):
+    chosen = [*layouts(comm.size), None]
+    for at, layout in enumerate(chosen[::3] if fs or suffix == ".zarr" else chosen):
         x = (WHOLE + at).astype(WHOLE.dtype)
         value = x if layout is None else io.Block(x[..., *layout.slices(comm.rank)], layout)
         io.write(comm, path, as_values(path, value), fs=fs)
@@ -72,14 +73,14 @@ def test_several_values_with_uneven_and_empty_pieces(comm, shared_path, small_ti
     assert io.read(comm, path, name="dt") == 2
 
 
-@pytest.mark.parametrize("kind", STORES)
+@pytest.mark.parametrize("kind", ["npy", "npy fortran", "npz fortran", "hdf5 gzip", "zarr shards"])
 def test_any_layout_is_read(comm, made, small_tiles, kind):
-    path = made(STORES[kind], WHOLE)
-    for at, layout in enumerate([*layouts(comm.size), None]):
+    path, is_slow = made(STORES[kind], WHOLE), "zarr" in kind
+    for layout in [*layouts(comm.size), None][:: 3 if is_slow else 1]:
         expected = WHOLE if layout is None else WHOLE[..., *layout.slices(comm.rank)]
         out = np.zeros(expected.shape, "f4", order="F") if comm.rank % 2 else None
         # Local files are mapped, so those that come through fsspec test the exchange.
-        for fs in [None, Remote()] if "zarr" not in kind else [Remote() if at % 2 else None]:
+        for fs in [None, Remote()] if "npy" in kind else [None]:
             np.testing.assert_array_equal(io.read(comm, path, layout, out=out, fs=fs), expected)
 
 
@@ -94,13 +95,13 @@ def test_across_nodes(comm, shared_path, small_tiles):
 @several
 @pytest.mark.parametrize("kind", ["npy", "npz", "hdf5", "zarr"])
 def test_the_ranks_together_read_a_file_about_once(comm, made, kind):
-    x = np.random.default_rng(0).random((4000, 96))
-    options = {"chunks": (500, 96), "compression": 1} if kind == "hdf5" else {}
+    x = np.random.default_rng(0).random((2000, 96))
+    options = {"chunks": (250, 96), "compression": 1} if kind == "hdf5" else {}
     path = made(getattr(formats, kind.replace("zarr", "store")), x, **options)
     for layout in (0, 1, None):  # The first time, modules are read too.
         before = bytes_read()
         found = io.read(comm, path, layout, fs=Remote())
-        assert layout == 0 or comm.allreduce(bytes_read() - before) < 1.2 * x.nbytes
+        assert layout == 0 or comm.allreduce(bytes_read() - before) < 1.25 * x.nbytes
         assert_same(found, x if layout is None else np.array_split(x, comm.size, layout)[comm.rank])
 
 

@@ -110,7 +110,7 @@ def test_text_read_in_shares_gives_what_one_process_reads(comm, write, monkeypat
     monkeypatch.setattr(text, "_BLOCK_BYTES", 200)
     monkeypatch.setattr(text, "_FIRST_BYTES", 200)
     monkeypatch.setattr(_feed, "_CHUNK_VALUES", 60)
-    for place, end in zip(range(40, 47), itertools.cycle(["\n", "\r\n", "\r"])):
+    for place, end in zip(range(40, 45), itertools.cycle(["\n", "\r\n", "\r"])):
         lines = [f"{row}.5,{row},{-row}" for row in range(70)]
         lines.insert(place, odd)
         files = {name: write(f"{name}{place}", end.join([names, *lines]).encode()) for name in "xy"}

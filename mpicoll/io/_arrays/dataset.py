@@ -50,4 +50,4 @@ class Dataset(ABC):
 
     def fill_mapped(self, out: Array, box: Box, rank: int, size: int) -> None:
         """Like ``fill``, from pages that the ranks of one node share. All must call it."""
-        raise NotImplementedError
+        self.fill(out, box)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import posixpath
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -107,10 +106,10 @@ def info(
     def describe(storage: Storage, where: str) -> dict[str, Info]:
         try:
             content = manifest.read(storage, where)
-        except manifest.Absent:
-            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-                return _formats.describe(path, fs)
-            raise
+        except (manifest.Absent, manifest.Foreign):
+            if (described := _formats.describe(path, fs)) is None:
+                raise
+            return described
         return {
             name: Info(stored.shape, dtype_of(Key(name), stored))
             if isinstance(stored, manifest.Array)

@@ -44,16 +44,13 @@ def open_any(
     return hdf5.Hdf5(opened, fs, files) if kind == "an HDF5 file" else _archive(opened, files)
 
 
-def open_container(path: str, fs: _fs.FileSystem | None, files: contextlib.ExitStack) -> Container:
-    opened = open_any(path, fs, files, source.SEEKING)
-    if isinstance(opened, Source):
-        raise ValueError(f"{path} is not .npy, .npz, HDF5 or Zarr. For text, use io.feed.")
-    return opened
-
-
-def describe(path: _fs.Path, fs: _fs.FileSystem | None) -> dict[str, Info]:
-    with source.naming(spelled := _fs.spell(path)), contextlib.ExitStack() as files:
-        return open_container(spelled, fs, files).describe()
+def describe(path: _fs.Path, fs: _fs.FileSystem | None) -> dict[str, Info] | None:
+    """None if there is no file of arrays at the path."""
+    absent = contextlib.suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError)
+    with source.naming(spelled := _fs.spell(path)), contextlib.ExitStack() as files, absent:
+        if not isinstance(opened := open_any(spelled, fs, files, source.SEEKING), Source):
+            return opened.describe()
+    return None
 
 
 def kind_of(path: _fs.Path, fs: _fs.FileSystem | None) -> str | None:
@@ -80,9 +77,13 @@ def _is_zarr(fs: _fs.FileSystem, name: str) -> bool:
     is_folder = False
     # A web server shows a folder as a page or not at all, so there only the name can tell.
     if not name.rstrip("/").endswith(".zarr"):
-        with contextlib.suppress(FileNotFoundError):
+        try:
             if not (is_folder := fs.info(name)["type"] == "directory"):
                 return False
+        except FileNotFoundError:
+            pass
+        except (NotImplementedError, OSError):  # It may open all the same, or else say why not.
+            return False
     if any(fs.exists(posixpath.join(name, each)) for each in zarr.METADATA):
         return True
     if is_folder or fs.isdir(name):

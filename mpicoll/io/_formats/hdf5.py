@@ -1,5 +1,6 @@
 """Reads HDF5, and so netCDF-4, with an h5py that knows nothing of MPI."""
 
+import atexit
 import contextlib
 import os
 from collections.abc import Mapping
@@ -36,6 +37,8 @@ class Hdf5(Container):
         # By name where possible, so that HDF5 can follow links to the files beside it.
         where = _fs.resolve(source.path, fs)[1] if source.file else source.stream
         self._file = files.enter_context(self._h5py.File(where, "r"))
+        if not source.file:  # HDF5 would close it once Python has gone, and crash in the attempt.
+            files.callback(atexit.unregister, atexit.register(lambda: self._file.close()))
 
     def describe(self) -> dict[str, Info]:
         names: list[str] = []

@@ -9,9 +9,9 @@ import contextlib
 from mpicoll.io import _formats, _fs
 from mpicoll.io._formats import source
 from mpicoll.io._readers import arrays, text
-from mpicoll.io._readers.reader import Piece, Reader, Share, Team, Variable
+from mpicoll.io._readers.reader import Piece, Reader, Samples, Share, Team, Variable
 
-__all__ = ["Piece", "Reader", "Share", "Team", "Variable", "open_reader"]
+__all__ = ["Piece", "Reader", "Samples", "Share", "Team", "Variable", "open_reader"]
 
 
 def open_reader(

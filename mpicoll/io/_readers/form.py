@@ -42,14 +42,15 @@ class _Found(NamedTuple):
 
 
 def is_enough(head: bytes) -> bool:
-    """Whether so many of these lines have numbers that the rest of the file would add nothing."""
-    rows = (line for line in lines.split(head, False, 1) if any(map(lines.is_value, line.tokens)))
-    found = list(itertools.islice(rows, 2 * lines.SAMPLE_ROWS))
-    if len(found) < 2:  # One line of numbers may be all that there is.
-        return bool(found) and found[0].number == 1 and all(map(lines.is_value, found[0].tokens))
-    first, last = found[0], found[-2]
-    is_long = len(found) == 2 * lines.SAMPLE_ROWS or last.end - first.end > lines.SAMPLE_BYTES
-    return is_long and 2 * sum(map(lines.is_value, last.tokens)) >= len(last.tokens)
+    """Whether rows have plainly begun by the middle of this text, so that it has a sample."""
+    top = next(lines.split(head, False, 1), None)
+    if top and top.is_cut:  # One line of numbers may be all that there is.
+        return bool(top.tokens) and all(map(lines.is_value, top.tokens))
+    whole_lines = itertools.islice(lines.split(head[len(head) // 2 :], False, 1), 1, None)
+    line = next(whole_lines, None)
+    if line is None or line.is_cut:
+        return False
+    return 2 * sum(map(lines.is_value, line.tokens)) >= len(line.tokens) > 0
 
 
 def detect(variable: Variable, head: bytes, final: bool) -> Form:
@@ -155,9 +156,8 @@ def _find_by_name(variable: Variable, text: Iterator[Line]) -> _Found:
 def _has_values(variable: Variable, line: Line, separator: str | None, names: list[str]) -> bool:
     """Whether the chosen cells are all numbers or missing, and not all empty."""
     cells = line.cells(separator)
-    places = [
-        names.index(each) if isinstance(each, str) else each for each in variable.columns or ()
-    ]
+    numbers = {name: at for at, name in enumerate(names)}
+    places = [numbers[each] if isinstance(each, str) else each for each in variable.columns or ()]
     chosen = [cells[at] if -len(cells) <= at < len(cells) else "absent" for at in places]
     return any(chosen) and all(map(lines.is_value, chosen))
 

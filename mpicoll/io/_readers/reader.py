@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -40,12 +41,13 @@ class Variable:
 
     def places(self, names: Sequence[str], width: int) -> tuple[int, ...]:
         """The numbers of its ``columns`` in a table of this width, which may have no names."""
-        places = []
+        places, counts = [], collections.Counter(names)
+        numbers = {name: at for at, name in enumerate(names)}
         for column in self.columns or ():
             if isinstance(column, int) and -width <= column < width:
                 places.append(column % width)
-            elif isinstance(column, str) and names.count(column) == 1:
-                places.append(names.index(column))
+            elif isinstance(column, str) and counts[column] == 1:
+                places.append(numbers[column])
             else:
                 problem = "several columns named" if column in names else "no column"
                 held = f", or named {_together.listing(names)}" if names else ""
@@ -106,7 +108,7 @@ class Team(NamedTuple):
     submit: Callable[[Callable[[], Any]], Future[Any]]
 
 
-class Reader(Protocol):
+class Samples(Protocol):
     variable: Variable
     #: The number of samples, if it is known before they are read.
     length: int | None
@@ -117,11 +119,15 @@ class Reader(Protocol):
     def ending(self) -> str:
         """The file and the place of its last sample, for a message."""
 
+
+class Reader(Samples, Protocol):
+    """Samples that each rank reads by itself."""
+
     def signature(self) -> object:
         """What must be equal on all ranks for them to ``join``, or None if they should not."""
 
-    def join(self, team: Team) -> Reader:
-        """A reader that shares the work with the other ranks, and whose reads are collective."""
+    def join(self, team: Team) -> Samples:
+        """The same samples, with the work shared among the ranks. Their reads are collective."""
 
 
 def convert(stored: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], int | None]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from mpicoll.io._formats.source import Source
 from mpicoll.io._readers.dealer import Block, Dealer
-from mpicoll.io._readers.reader import Piece, Reader, Share, Team
+from mpicoll.io._readers.reader import Piece, Share, Team
 
 if TYPE_CHECKING:
     from mpicoll.io._readers.text import TextReader
@@ -90,12 +90,6 @@ class SharedText:
 
     def ending(self) -> str:
         return self._alone.ending(self._last_line if self._is_shared else None)
-
-    def signature(self) -> object:
-        return None
-
-    def join(self, team: Team) -> Reader:
-        return self
 
     def _give_up(self) -> None:
         self._is_shared = False

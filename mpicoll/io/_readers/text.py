@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mpicoll._core import text as native
 from mpicoll.io._formats.source import STREAMING, Source
 from mpicoll.io._readers import faults, form, lines
-from mpicoll.io._readers.reader import Piece, Reader, Share, Team, Variable, convert
+from mpicoll.io._readers.reader import Piece, Samples, Share, Team, Variable, convert
 from mpicoll.io._readers.shared_text import SharedText
 
 _BLOCK_BYTES = 1 << 20  # read at a time; the header must end within as many
@@ -91,7 +91,7 @@ class TextReader:
         is_small = size <= (STREAMING if self.source.is_remote else _FIRST_BYTES)
         return None if self.origin is None or is_small else (size, self.origin, self.form)
 
-    def join(self, team: Team) -> Reader:
+    def join(self, team: Team) -> Samples:
         return SharedText(self, self._reopen, team)
 
     def ending(self, line: int | None = None) -> str:
@@ -129,7 +129,7 @@ class TextReader:
         """Reads no further than it must, since with ``comm`` every rank reads this part."""
         while len(self._text) < min(_FIRST_BYTES // 2, _BLOCK_BYTES) and not self._final:
             self._refill()
-        is_enough = form.is_enough(bytes(self._text))
+        is_enough = self._final or form.is_enough(bytes(self._text))
         while len(self._text) < _BLOCK_BYTES and not self._final and not is_enough:
             self._refill()
         return form.detect(self.variable, bytes(self._text), self._final)

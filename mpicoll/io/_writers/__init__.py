@@ -46,9 +46,10 @@ def store(
             _together.run(comm, call, lambda: require_shared(storage, draft.claim))
         write(Job(comm, call, storage, draft, arrays, attributes))
         _together.lead(comm, call, lambda: draft.commit(storage))
-    except Exception as error:
-        # Before any rank raises, since that may end the job.
-        if comm is None or _together.is_shared(error):
+    except BaseException as error:
+        if _together.is_shared(error):  # Before any rank raises, since that may end the job.
             _together.lead(comm, call, lambda: draft.remove(storage))
+        elif _together.place(comm)[0] == 0:
+            draft.remove(storage)
         raise
     _together.lead(comm, call, lambda: draft.remove(storage))
