@@ -42,12 +42,11 @@ PyObject* parser_new(PyTypeObject* type, PyObject* args, PyObject* keywords) {
     double overflow;
     Count most_negative, most_positive, first, take, period, line, count, width;
     PyObject *missing, *columns;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "(pppppp)(pdKKO)(KKK)(KK)(KCO!)",
-                                     const_cast<char**>(names), flags, flags + 1, flags + 2,
-                                     flags + 3, flags + 4, flags + 5, &integer, &overflow,
-                                     &most_negative, &most_positive, &missing, &first, &take,
-                                     &period, &line, &count, &width, &separator, &PyTuple_Type,
-                                     &columns)) {
+    if (!PyArg_ParseTupleAndKeywords(
+            args, keywords, "(pppppp)(pdKKO)(KKK)(KK)(KCO!)", const_cast<char**>(names), flags,
+            flags + 1, flags + 2, flags + 3, flags + 4, flags + 5, &integer, &overflow,
+            &most_negative, &most_positive, &missing, &first, &take, &period, &line, &count, &width,
+            &separator, &PyTuple_Type, &columns)) {
         return nullptr;
     }
     if (take == 0 || take > period || first > period - take) {

@@ -187,7 +187,8 @@ bool is_error_value(string_view text) {
     const string_view word = text.substr(0, text.find_first_of(" \t,;\r\n"));
     const auto is_small = [](char c) { return c >= 'a' && c <= 'z'; };
     if (word.empty() || std::any_of(word.begin(), word.end(), is_small)) return false;
-    if ((word[0] < 'A' || word[0] > 'Z') && static_cast<unsigned char>(word[0]) < 0x80) return false;
+    if ((word[0] < 'A' || word[0] > 'Z') && static_cast<unsigned char>(word[0]) < 0x80)
+        return false;
     text.remove_prefix(word.size());
     // After a blank a comment goes on with a word, and a row with a number.
     const bool is_cell = take_one_of(text, "\t,;");

@@ -21,9 +21,9 @@ constexpr std::size_t kLookahead = 2 * kLongestNumber;
 struct Dialect {
     bool decimal_comma = false;
     bool comma_separates = true;
-    bool comma_table = false;  // a line that holds just "1,5" is known to be two numbers
-    bool tab_table = false;    // two tabs enclose an empty cell
-    bool doubt = true;         // refuse separators that could be part of a number
+    bool comma_table = false;      // a line that holds just "1,5" is known to be two numbers
+    bool tab_table = false;        // two tabs enclose an empty cell
+    bool doubt = true;             // refuse separators that could be part of a number
     bool skip_empty_rows = false;  // if not, one is refused unless only such rows follow it
 };
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 Path: TypeAlias = str | os.PathLike[str]
 FileSystem: TypeAlias = Any  # fsspec.AbstractFileSystem, which has no annotations
 
-_written: set[str] = set()
+_written: set[str] = set()  # The remote paths to which this process has written.
 
 
 def spell(path: object) -> str:

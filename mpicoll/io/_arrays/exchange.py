@@ -56,13 +56,16 @@ def read(
 
     def estimate() -> list[tuple[int, bool]]:
         boxes = [(each.dataset, each.box(rank)) for each in arrays]
+        if size == 1:  # Nothing is read twice.
+            return [(0, data.prefers_maps and data.can_map(box)) for data, box in boxes]
         return [(data.cost(box), one_node and data.can_map(box)) for data, box in boxes]
 
     def choose(estimates: list[list[tuple[int, bool]]]) -> list[str]:
         ways = []
         for (dataset, *_), said in zip(arrays, zip(*estimates, strict=True), strict=True):
             costs, can_map = zip(*said, strict=True)
-            frugal = sum(costs) <= _MOST_WASTE * dataset.cost(tiles.whole(dataset.shape))
+            whole = tiles.whole(dataset.shape)
+            frugal = not any(costs) or sum(costs) <= _MOST_WASTE * dataset.cost(whole)
             if all(can_map) and (dataset.prefers_maps or not frugal) and dataset.shape:
                 ways.append("mapped")
             else:  # A scalar cannot be cut into tiles.
