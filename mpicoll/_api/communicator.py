@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mpicoll._api.methods import ArrayMethods, Methods, OwnCalls
-from mpicoll._base import locations
+from mpicoll._base import locations, unfinished
 from mpicoll._base.wildcard import ANY, Wildcard
 from mpicoll._core import engine
 from mpicoll._launch.settings import checked_timeout, seconds
@@ -182,6 +182,7 @@ class Communicator(Methods):
 
     def close(self) -> None:
         """Finishes started calls and frees the communicator. It never finalises MPI."""
+        unfinished.finish(self)
         self._state.close(f"closed the communicator at {locations.caller()}")
 
     def __enter__(self) -> Self:

@@ -11,7 +11,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll._base import rank_sets
+from mpicoll._base import rank_sets, unfinished
 from mpicoll._launch import hooks
 from mpicoll._launch.settings import Settings
 from mpicoll._launch.watchdog import bounded
@@ -110,6 +110,7 @@ def _leave() -> None:
     if _pid != os.getpid() or hooks.failing():
         return
     _pid = 0
+    unfinished.finish()
     error = getattr(sys, "last_value", None)
     for state in reversed(list(open_states)):
         try:
