@@ -5,7 +5,9 @@
 #include <Python.h>
 #include <numpy/arrayobject.h>
 
+#include <algorithm>
 #include <new>
+#include <utility>
 
 #include "copy/join.h"
 #include "copy/kernels.h"
@@ -58,7 +60,7 @@ PyObject* plan(PyObject*, PyObject* args) {
 }
 
 // Copies this small are over before another thread could make use of the GIL.
-constexpr Index kReleaseGilFrom = 32 << 10;
+constexpr Index kReleaseGilFrom = 128 << 10;
 
 // An array's geometry, kept apart from it because another thread may reshape it during the copy.
 const Index* keep_strides(PyArrayObject* array, std::vector<Index>& kept) {
@@ -135,6 +137,37 @@ PyObject* join(PyObject*, PyObject* args) try {
     return PyErr_NoMemory();
 }
 
+// The lowest and the highest address of a non-empty array.
+std::pair<const char*, const char*> bounds(PyArrayObject* array) {
+    const char *low = PyArray_BYTES(array), *high = low + PyArray_ITEMSIZE(array) - 1;
+    for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
+        const Index span = PyArray_STRIDE(array, axis) * (PyArray_DIM(array, axis) - 1);
+        (span < 0 ? low : high) += span;
+    }
+    return {low, high};
+}
+
+// Python's checks would take longer than a short copy. So this makes the copies that plainly pass
+// them, and gives False for all others.
+PyObject* copy_if_short(PyObject*, PyObject* const* args, Py_ssize_t count) {
+    if (count != 2 || !PyArray_CheckExact(args[0]) || !PyArray_CheckExact(args[1])) Py_RETURN_FALSE;
+    auto* dst = reinterpret_cast<PyArrayObject*>(args[0]);
+    auto* src = reinterpret_cast<PyArrayObject*>(args[1]);
+    const int ndim = PyArray_NDIM(dst);
+    const Index *strides = PyArray_STRIDES(dst), bytes = PyArray_NBYTES(dst);
+    if (PyArray_DESCR(dst) != PyArray_DESCR(src) || !PyArray_ISNUMBER(dst) ||
+        !PyArray_ISWRITEABLE(dst) || !PyArray_SAMESHAPE(dst, src) || !bytes ||
+        bytes > kReleaseGilFrom || std::count(strides, strides + ndim, 0)) {
+        Py_RETURN_FALSE;
+    }
+    const auto written = bounds(dst), read = bounds(src);
+    if (written.first <= read.second && read.first <= written.second) Py_RETURN_FALSE;
+    copy_box({PyArray_BYTES(dst), PyArray_BYTES(src), strides, PyArray_STRIDES(src),
+              PyArray_DIMS(dst), ndim, static_cast<std::size_t>(PyArray_ITEMSIZE(dst))},
+             Stores::cached);
+    Py_RETURN_TRUE;
+}
+
 PyObject* simd_levels(PyObject*, PyObject*) {
     int count = 0;
     while (supported_kernels(count)) ++count;
@@ -161,6 +194,8 @@ PyObject* use_simd(PyObject*, PyObject* name) {
 
 PyMethodDef functions[] = {
     {"join", join, METH_VARARGS, "join(dst, parts, axis, streaming, threads)"},
+    {"copy_if_short", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(copy_if_short)),
+     METH_FASTCALL, "copy_if_short(dst, src)"},
     {"simd_levels", simd_levels, METH_NOARGS, "The kernels that run here, the best last."},
     {"use_simd", use_simd, METH_O, "Changes kernels, for tests. No copy may be running."},
     {"plan", plan, METH_VARARGS, "plan(shape, itemsize, dst_strides, src_strides)"},

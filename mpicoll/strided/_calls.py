@@ -8,12 +8,15 @@ import numpy as np
 
 from mpicoll._base.arrays import Array, as_array, as_output, empty, on_device
 from mpicoll._base.pieces import checked_axis, checked_sizes, cut
+from mpicoll._core import _copy
 from mpicoll._layout import Box, check_tiling, checked_shape, slices_within, table_of
 from mpicoll.strided import _cpu, _gpu
 
 
 def copy(dst: Array, src: Array) -> None:
     """``np.copyto(dst, src)`` for arrays of one shape and dtype, which may overlap."""
+    if _copy.copy_if_short(dst, src):
+        return
     call = "strided.copy"
     dst, src = as_output(dst, call, "dst"), as_array(src, call, "src")
     if dst.shape != src.shape:

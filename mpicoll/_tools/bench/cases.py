@@ -116,7 +116,11 @@ def _free_memory() -> int:
     return int(text.partition("MemAvailable:")[2].split()[0]) * units.KiB
 
 
-def batch(expression: str, rounds: Sequence[Mapping[str, object]]) -> Callable[[], Any]:
+def batch(
+    expression: str,
+    rounds: Sequence[Mapping[str, object]],
+    common: Mapping[str, object] | None = None,
+) -> Callable[[], Any]:
     """A call that evaluates an expression once with each round's names, and lists the values.
 
     The loop is compiled, as ``timeit`` does it, because a function call around each operation
@@ -125,6 +129,6 @@ def batch(expression: str, rounds: Sequence[Mapping[str, object]]) -> Callable[[
     names = [name for name in compile(expression, "<batch>", "eval").co_names if name in rounds[0]]
     scope = {"_rounds": [tuple(each[name] for name in names) for each in rounds]}
     call: Callable[[], Any] = eval(
-        f"lambda: [{expression} for [{', '.join(names)}] in _rounds]", scope
+        f"lambda: [{expression} for [{', '.join(names)}] in _rounds]", {**(common or {}), **scope}
     )
     return call

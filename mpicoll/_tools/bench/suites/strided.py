@@ -62,6 +62,9 @@ _CONCATENATIONS = {
 
 
 def cases(bench: Bench) -> Iterator[Case]:
+    for side in 8, 64:
+        setup = partial(_permute, np.dtype(float), (side, side), (1, 0))
+        yield Case(f"small transpose {side} x {side}", 8 * side * side, setup, solo=True)
     for nbytes in bench.sizes(64 * MiB, quick=[32 * KiB]):
         for dtype in map(np.dtype, ["float32"] if bench.quick else _DTYPES):
             count = nbytes // dtype.itemsize
