@@ -2,11 +2,13 @@
 
 import os
 import sys
+from unittest import mock
 
 import jobs
 import pytest
 
 from mpicoll import LaunchError
+from mpicoll._launch import launchers, library
 from mpicoll._launch.launchers import find_launcher
 from mpicoll._launch.network import use_interface
 
@@ -22,7 +24,7 @@ def python(source, **options):
 
 
 def test_another_librarys_launcher_is_refused_unless_ranks_are_independent():
-    env, launcher, library = (
+    env, launcher, name = (
         (HYDRA, "Hydra's mpiexec (MPICH or Intel MPI)", "Open MPI")
         if jobs.is_open_mpi()
         else (OPEN_MPI, "Open MPI's mpiexec", "MPICH")
@@ -31,7 +33,7 @@ def test_another_librarys_launcher_is_refused_unless_ranks_are_independent():
     assert done.returncode == 1
     for words in (
         f"LaunchError: init: {launcher} started 2 processes, but each is rank 0 of 1",
-        f"the MPI library, {library}",
+        f"the MPI library, {name}",
         "the library's own mpiexec",
         "MPICOLL_INDEPENDENT=1",
     ):
@@ -53,6 +55,44 @@ def test_the_innermost_launcher_counts(monkeypatch, env, expected):
     monkeypatch.setattr(os, "environ", env)
     launcher = find_launcher()
     assert (launcher and launcher[:2]) == expected
+
+
+def test_a_new_step_is_no_child_even_with_the_same_pmi_variables(monkeypatch):
+    cray = {"PMI_JOBID": "7", "PMI_RANK": "0", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
+    monkeypatch.setattr(os, "environ", cray)
+    launchers.take_place(None, None, alone=False)
+    assert launchers.place_is_taken(None, None)
+    cray["SLURM_STEP_ID"] = "1"
+    assert not launchers.place_is_taken(None, None)
+
+
+def test_independent_processes_may_launch_whole_jobs(job):
+    source = f"""
+        import subprocess, sys, mpicoll
+        size = mpicoll.init().size
+        command = ["mpiexec", "-n", "2", sys.executable, "-c", {SIZE!r}]
+        print(size, *subprocess.check_output(command, text=True).split())
+    """
+    env = {"MPICOLL_INDEPENDENT": "1"}
+    assert job(2, SIZE, env=env).stdout == "1\n1\n"
+    if not jobs.is_open_mpi():  # Its mpiexec refuses to run within another.
+        assert job(2, source, env=env).stdout == "1 2 2\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        ("MPICH Version:\t4.2.1\nMPICH Release date: 2024", "MPICH 4.2.1"),
+        ("Open MPI v4.1.6, package: Open MPI\0", "Open MPI 4.1.6"),
+        (
+            "MPI VERSION    : CRAY MPICH version 8.1.28.15 (ANL base 3.4a2)\nMPI BUILD INFO : Wed",
+            "CRAY MPICH version 8.1.28.15 (ANL base 3.4a2)",
+        ),
+    ],
+)
+def test_libraries_are_named_in_their_own_words(monkeypatch, version, name):
+    monkeypatch.setattr(library, "load_mpi", lambda: mock.Mock(Get_library_version=lambda: version))
+    assert library.library_name() == name
 
 
 def test_no_mpi_library_is_explained():

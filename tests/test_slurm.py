@@ -128,8 +128,52 @@ def test_the_wrong_plugin_is_refused(srun, plugin):
     assert f"Start the job with `srun --mpi={'pmix' if OPEN_MPI else 'pmi2'}`" in done.stderr
 
 
-def test_a_task_farm_can_opt_out(srun):
-    assert srun("--ntasks=2", SIZE, env={"MPICOLL_INDEPENDENT": "1"}).stdout.split() == ["1", "1"]
+@pytest.mark.parametrize("plugin", ["none", "pmi2"])
+def test_a_task_farm_can_opt_out(srun, plugin):
+    source = f"{SIZE}; import os; assert os.environ['SLURM_STEP_NUM_TASKS'] == '2'"
+    done = srun(f"--mpi={plugin} --ntasks=2", source, env={"MPICOLL_INDEPENDENT": "1"})
+    assert done.stdout.split() == ["1", "1"]
+
+
+def in_terminal(cluster, *command):
+    source = "import pty, sys; pty.spawn(sys.argv[1:])"
+    return cluster.run(sys.executable, "-c", source, *command).stdout
+
+
+@pytest.mark.parametrize(
+    "shell",
+    ["salloc -n2 srun --interactive --preserve-env --pty", "srun -n2 --pty"],
+    ids=["salloc", "srun"],
+)
+def test_a_terminal_is_one_rank_and_its_steps_are_checked(cluster, tmp_path, shell):
+    python = f"{sys.executable} {jobs.script(tmp_path, SIZE.replace('print(', 'print(0, '))}"
+    commands = f"test -t 0 && {{ {python}; srun --overlap -n2 {python}; }}; true"
+    output = in_terminal(cluster, *shell.split(), "bash", "-c", commands)
+    assert output.splitlines().count("0 1") == 1, output
+    assert "srun --mpi=none started 2 processes, but each is rank 0 of 1" in output
+
+
+@pytest.mark.parametrize("launcher", ["srun -n2", "srun -n2 --mpi=pmi2", "mpiexec -n 2"])
+@pytest.mark.parametrize("run", ["", "exec"])
+def test_a_batch_job_owes_nothing_to_the_job_that_submits_it(cluster, tmp_path, launcher, run):
+    if OPEN_MPI and "pmi2" in launcher:
+        pytest.skip("Open MPI cannot use srun --mpi=pmi2")
+    wrap = f"--wrap={run} {sys.executable} -c '{SIZE}'"
+    source = f"""
+        import os, subprocess, mpicoll
+        rank = int(os.environ["SLURM_PROCID"]) if {launcher == "srun -n2"} else mpicoll.init().rank
+        if rank == 0:
+            subprocess.run(["sbatch", "--parsable", "-n1", "--output=log", {wrap!r}])
+    """
+    number = cluster.run(*launcher.split(), sys.executable, jobs.script(tmp_path, source)).stdout
+    log = (tmp_path / "log").read_text
+    assert_completes(cluster, number.strip(), log)
+    assert log() == "1\n"
+
+
+def test_a_step_owes_nothing_to_the_mpiexec_of_its_caller(cluster):
+    stale = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}
+    assert cluster.run("srun", "-n1", sys.executable, "-c", SIZE, env=stale).stdout == "1\n"
 
 
 def test_doctor_reports_the_wrong_plugin_once(cluster):

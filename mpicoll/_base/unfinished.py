@@ -3,6 +3,8 @@
 import threading
 import weakref
 
+from mpicoll._base import shutdown
+
 _owners: weakref.WeakKeyDictionary[threading.Thread, object] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
@@ -11,6 +13,7 @@ def start(thread: threading.Thread, owner: object) -> None:
     with _lock:
         thread.start()
         _owners[thread] = owner
+    shutdown.add(shutdown.Stage.SAVES, finish)
 
 
 def finish(owner: object = None) -> None:

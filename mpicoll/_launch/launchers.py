@@ -2,26 +2,28 @@
 
 import contextlib
 import os
+import socket
 import stat
 import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from mpicoll._launch.library import is_open_mpi, lacks_pmix, library_name, library_path
+from mpicoll._launch.tasks import Task, find_task
 from mpicoll.errors import LaunchError
 
 INDEPENDENT = "MPICOLL_INDEPENDENT"
 
-# Holds the place in a job that this process, or an ancestor, has taken.
-_TAKEN = "_MPICOLL_TAKEN"
-_PLACE_VARIABLES = ("PMI_RANK", "PMI_ID", "PMI_PORT", "PMI_JOBID", "PMIX_NAMESPACE", "PMIX_RANK")
-_LAUNCHER_PREFIXES = (
-    "PMI_",
-    "PMIX_",
-    "OMPI_COMM_WORLD_",
-    "PRTE_LAUNCHED",
-    "MPI_LOCAL",
-    "I_MPI_PMI_LIBRARY",
+# Each holds a place in a job: the one that this process or an ancestor has taken, and the one that
+# it has declined in order to be independent.
+_TAKEN, _DECLINED = "_MPICOLL_TAKEN", "_MPICOLL_DECLINED"
+_PLACE = ("PMI_RANK", "PMI_ID", "PMI_PORT", "PMI_JOBID", "PMIX_NAMESPACE", "PMIX_RANK")
+# The beginnings of the variables through which MPI finds a launcher. Those of Open MPI 4 come last.
+_OF_MPIEXEC = (
+    *("MPI_LOCAL", "OMPI_COMM_WORLD_", "PRTE_LAUNCHED"),
+    *("OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix", "OMPI_UNIVERSE_SIZE", "OMPI_APP_CTX_"),
 )
+_OF_LAUNCHERS = (*_OF_MPIEXEC, "PMI_", "PMIX_", "I_MPI_PMI_LIBRARY", "SLURM_STEP")
 
 
 class Launcher(NamedTuple):
@@ -32,23 +34,53 @@ class Launcher(NamedTuple):
 
 def find_launcher() -> Launcher | None:
     """The innermost launcher: mpiexec itself uses srun to reach the nodes of an allocation."""
-    env = os.environ
-    if size := _count("OMPI_COMM_WORLD_SIZE"):
-        return Launcher("Open MPI's mpiexec", size, _count("OMPI_COMM_WORLD_RANK"))
-    if "MPI_LOCALNRANKS" in env and (size := _count("PMI_SIZE") or _count("MPI_LOCALNRANKS")):
-        return Launcher("Hydra's mpiexec (MPICH or Intel MPI)", size, _count("PMI_RANK"))
-    # The batch shell has no step, and `srun --pty` runs a shell on only one of its tasks.
-    if (size := _count("SLURM_STEP_NUM_TASKS")) and "SLURM_PTY_PORT" not in env:
+    task = find_task()
+    env = {name: os.environ[name] for name in os.environ.keys() - _inherited(task)}
+
+    def count(variable: str) -> int:
+        text = env.get(variable, "")
+        return int(text) if text.isdecimal() else 0
+
+    if size := count("OMPI_COMM_WORLD_SIZE"):
+        return Launcher("Open MPI's mpiexec", size, count("OMPI_COMM_WORLD_RANK"))
+    if "MPI_LOCALNRANKS" in env and (size := count("PMI_SIZE") or count("MPI_LOCALNRANKS")):
+        return Launcher("Hydra's mpiexec (MPICH or Intel MPI)", size, count("PMI_RANK"))
+    # `srun --pty` runs a shell on only one of its tasks.
+    in_shell = "SLURM_PTY_PORT" in env and (task is None or task.is_shell)
+    if (size := count("SLURM_STEP_NUM_TASKS")) and not in_shell:
         plugin = "pmix" if "PMIX_RANK" in env else "pmi2" if "PMI_RANK" in env else "none"
-        return Launcher(f"srun --mpi={plugin}", size, _count("SLURM_PROCID"))
-    if size := _count("PMI_SIZE"):
-        return Launcher("a PMI launcher", size, _count("PMI_RANK"))
+        return Launcher(f"srun --mpi={plugin}", size, count("SLURM_PROCID"))
+    if size := count("PMI_SIZE"):
+        return Launcher("a PMI launcher", size, count("PMI_RANK"))
     return None
+
+
+def inherited() -> set[str]:
+    """The variables of a launcher that started not this process, but whoever called Slurm."""
+    return _inherited(find_task())
+
+
+def _inherited(task: Task | None) -> set[str]:
+    own = _starting(_OF_LAUNCHERS, os.environ)
+    if task is None or own != _starting(_OF_LAUNCHERS, task.variables):
+        return set()  # A launcher within the task has set them.
+    if not task.is_batch:
+        return set(_starting(_OF_MPIEXEC, own))
+    # An mpiexec in the script may have repeated the submitter's variables exactly.
+    return set() if _connected() else set(own)
+
+
+def _connected() -> bool:
+    """Whether PMI_FD leads to another process, and is not just a number that has been reused."""
+    if (fd := pmi_socket()) is None:
+        return False
+    with socket.socket(fileno=os.dup(fd)) as connection:
+        return connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) not in (0, os.getpid())
 
 
 def is_foreign() -> bool:
     """Whether it is plain before MPI starts that it cannot talk to the launcher."""
-    offered = {"PMIX_RANK", "PMI_FD", "PMI_PORT"} & os.environ.keys()
+    offered = {"PMIX_RANK", "PMI_FD", "PMI_PORT"} & os.environ.keys() - inherited()
     return offered == {"PMIX_RANK"} and lacks_pmix()
 
 
@@ -81,24 +113,49 @@ def _remedy(launcher: Launcher) -> str:
     return remedy
 
 
-def take_place(address: str | None, rank: int | None) -> None:
-    """Notes that this process is a rank, for its children to see."""
+def take_place(address: str | None, rank: int | None, alone: bool) -> None:
+    """Notes what this process has become, for its descendants to see."""
     if place := _place(address, rank):
         os.environ[_TAKEN] = f"{_channel()}|{place}"
+    if alone:
+        os.environ[_DECLINED] = f"{_channel()}|{place}"
 
 
 def place_is_taken(address: str | None, rank: int | None) -> bool:
     """Whether this process is a rank's child that has merely inherited the rank's variables."""
-    channel, _, place = os.environ.get(_TAKEN, "").partition("|")
+    place = _place(address, rank)
+    return bool(place) and _notes(_TAKEN, place)
+
+
+def launched_by_independent() -> bool:
+    """Whether an independent process has launched this one, and passed its setting on."""
+    return _DECLINED in os.environ and not _notes(_DECLINED, _place(None, None))
+
+
+def _notes(variable: str, place: str) -> bool:
+    channel, _, noted = os.environ.get(variable, "").partition("|")
     # A launcher that a rank started may repeat the variables, but its socket is a new one.
-    return bool(place) and place == _place(address, rank) and _channel() in ("", channel)
+    return noted == place and _channel() in ("", channel)
+
+
+def variables() -> Iterable[str]:
+    return _starting(_OF_LAUNCHERS, os.environ)
 
 
 def forget_launcher() -> None:
-    """Removes the variables through which MPI would find a launcher."""
-    for name in list(os.environ):
-        if name.startswith(_LAUNCHER_PREFIXES):
+    for name in variables():
+        if not name.startswith("SLURM_"):
             del os.environ[name]
+
+
+@contextlib.contextmanager
+def hidden(names: Iterable[str]) -> Iterator[None]:
+    """Keeps variables from MPI while it starts. A task farm may need them afterwards."""
+    values = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(values)
 
 
 def pmi_socket() -> int | None:
@@ -113,7 +170,10 @@ def pmi_socket() -> int | None:
 def _place(address: str | None, rank: int | None) -> str:
     if address is not None:
         return f"{address} {rank}"
-    return " ".join(os.environ[name] for name in _PLACE_VARIABLES if name in os.environ)
+    place = [os.environ[name] for name in _PLACE if name in os.environ]
+    # Cray's plugin gives all steps of a job the same PMI_JOBID.
+    step = [os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
+    return " ".join(place + step) if place else ""
 
 
 def _channel() -> str:
@@ -121,6 +181,5 @@ def _channel() -> str:
     return "" if fd is None else str(os.fstat(fd).st_ino)
 
 
-def _count(variable: str) -> int:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else 0
+def _starting(beginnings: tuple[str, ...], env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name.startswith(beginnings)}

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import os
+import re
 import sys
 from types import ModuleType
 
@@ -36,7 +37,8 @@ def library_name() -> str:
     mpi = load_mpi()
     # get_vendor() tells what mpi4py was built against, which need not be what it has loaded.
     first_line = mpi.Get_library_version().strip("\0\n ").partition("\n")[0].partition(",")[0]
-    return " ".join(first_line.replace("Version:", "").replace(" v", " ").split())
+    # Cray's begins "MPI VERSION    : CRAY MPICH version 8.1.28.15".
+    return " ".join(re.sub(r"^MPI VERSION *:|Version:| v(?=\d)", " ", first_line).split())
 
 
 def library_path() -> str | None:

@@ -5,7 +5,6 @@ two connections to it: MPI talks PMI-1 over one, and a native thread listens on 
 lifeline, for the news that a rank has died.
 """
 
-import atexit
 import contextlib
 import errno
 import hmac
@@ -23,6 +22,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mpicoll._base import shutdown
 from mpicoll._base.rank_sets import spell
 from mpicoll._core import _process
 from mpicoll._launch import hooks, launchers, pmi_server
@@ -96,8 +96,7 @@ class _Meeting:
             except OSError as error:
                 raise self._failure(f"rank 0's server was lost ({error})") from None
             on_failure.pop_all()
-        # Registered before MPI's finalisation, so run after it.
-        atexit.register(self._await_other_ranks, os.getpid())
+        shutdown.add(shutdown.Stage.LAUNCH, self._await_other_ranks)
         for connection in (pmi, lifeline):
             connection.settimeout(None)
         return pmi.detach(), lifeline.detach()
@@ -238,9 +237,9 @@ class _Meeting:
                 self._server.kill()
                 self._server.communicate()
 
-    def _await_other_ranks(self, pid: int) -> None:
+    def _await_other_ranks(self) -> None:
         """Rank 0 leaves last: in a container, its end would take the server with it."""
-        if self._server and self._server.stdout and os.getpid() == pid and not hooks.failing():
+        if self._server and self._server.stdout and not hooks.failing():
             select.select([self._server.stdout], [], [], _ANSWER)
 
 

@@ -1,6 +1,5 @@
 """Starts MPI, once, and finalises it at exit."""
 
-import atexit
 import contextlib
 import os
 import threading
@@ -8,6 +7,7 @@ import time
 import warnings
 from types import ModuleType
 
+from mpicoll._base import shutdown
 from mpicoll._launch import hooks, launchers
 from mpicoll._launch.library import (
     avoid_refused_reads,
@@ -85,11 +85,15 @@ def _start(mpi: ModuleType, settings: Settings, independent: bool) -> None:
                 '`if __name__ == "__main__":`. To run the child as a job of one rank, set '
                 f"{launchers.INDEPENDENT}=1 for it."
             )
-        launchers.forget_launcher()
-    elif settings.address is None and launchers.is_foreign():
+        alone = True
+    elif settings.address is not None:
+        alone = False
+    elif launchers.is_foreign():
         if not independent:
             launchers.refuse_wrong_launch(world_size=1)
-        launchers.forget_launcher()
+        alone = True
+    else:
+        alone = independent and not launchers.launched_by_independent()
 
     limit_ucx_backlog()
     avoid_refused_reads()
@@ -103,13 +107,15 @@ def _start(mpi: ModuleType, settings: Settings, independent: bool) -> None:
             if seconds is not None:
                 seconds = round(max(seconds - (time.monotonic() - began), min(seconds, 5.0)), 1)
         else:
+            unwanted = launchers.variables() if alone else launchers.inherited()
+            stack.enter_context(launchers.hidden(unwanted))
             stack.enter_context(short_pmi_values())
         with bounded(seconds, "MPI's own start (MPI_Init)"):
             mpi.Init_thread(_thread_level(mpi))
+        unlink_mpi_memory()
     _started_with = settings
-    unlink_mpi_memory()
-    launchers.take_place(settings.address, settings.rank)
-    atexit.register(_finalize, mpi, os.getpid())
+    launchers.take_place(settings.address, settings.rank, alone)
+    shutdown.add(shutdown.Stage.MPI, _finalize)
 
 
 def _thread_level(mpi: ModuleType) -> int:
@@ -120,6 +126,7 @@ def _thread_level(mpi: ModuleType) -> int:
     return int(getattr(mpi, f"THREAD_{level.upper()}", mpi.THREAD_MULTIPLE))
 
 
-def _finalize(mpi: ModuleType, pid: int) -> None:
-    if os.getpid() == pid and not hooks.failing() and not mpi.Is_finalized():
+def _finalize() -> None:
+    mpi = load_mpi()
+    if not hooks.failing() and not mpi.Is_finalized():
         mpi.Finalize()

@@ -1,8 +1,7 @@
 """Makes a communicator once MPI is running, and takes leave of the other ranks at the end."""
 
-import atexit
+import functools
 import math
-import os
 import secrets
 import sys
 import time
@@ -11,7 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll._base import rank_sets, unfinished
+from mpicoll._base import rank_sets, shutdown
 from mpicoll._launch import hooks
 from mpicoll._launch.settings import Settings
 from mpicoll._launch.watchdog import bounded
@@ -21,12 +20,11 @@ from mpicoll._runtime.endpoint import endpoint_for
 from mpicoll._runtime.leaving import linger
 from mpicoll._runtime.pacing import pause
 from mpicoll._runtime.state import CommState, open_states
-from mpicoll.errors import Error, LaunchError, MismatchError, PeerError, _summary
+from mpicoll.errors import LaunchError, MismatchError, PeerError, _summary
 
 _SHARED_SETTINGS = ("check", "transport", "gpu_transport")
 _LINGER_IF_FAILING = 2.0  # Seconds.
 
-_pid: int | None = None  # of the process that still has to take its leave
 _abandoned: list[MPI.Request] = []  # MPI may still complete them.
 
 
@@ -96,27 +94,20 @@ def _agree(comm: MPI.Intracomm, settings: Settings, refusal: Exception | None) -
     raise error
 
 
+@functools.cache
 def _prepare_to_leave() -> None:
-    global _pid
-    if _pid is None:
-        _pid = os.getpid()
-        atexit.register(_leave)
-        # MPI_Finalize first deletes the attributes of COMM_SELF, if the program calls it itself.
-        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave()), True)
+    shutdown.add(shutdown.Stage.COMMUNICATORS, _leave)
+    # MPI_Finalize first deletes the attributes of COMM_SELF, if the program calls it itself.
+    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: shutdown.before_finalize())
+    MPI.COMM_SELF.Set_attr(key, True)
 
 
 def _leave() -> None:
-    global _pid
-    if _pid != os.getpid() or hooks.failing():
+    if hooks.failing():
         return
-    _pid = 0
-    unfinished.finish()
     error = getattr(sys, "last_value", None)
     for state in reversed(list(open_states)):
-        try:
-            state.close("has exited" + (f" after {_summary(error)}" if error else ""), bool(error))
-        except Error as busy:  # A daemon thread is still in a call.
-            state.abandon(busy)
+        state.exit("has exited" + (f" after {_summary(error)}" if error else ""), bool(error))
     # `python -m mpi4py` ends a failed job only after this, and does not tell whether it will.
     failing = error is not None or "mpi4py.run" in sys.modules
     if not linger(_LINGER_IF_FAILING if failing else math.inf):

@@ -61,6 +61,7 @@ class CommState:
         self._members = members
         self._error: BaseException | None = None  # Of the calls that its closing broke off.
         self._doomed: BaseException | None = None
+        self._exited = False
         self._shutting = threading.RLock()
 
     def open(self, offer: list[Board], boards: Sequence[Board]) -> None:
@@ -127,6 +128,13 @@ class CommState:
         finally:
             self.context.busy = False
 
+    def exit(self, how: str, reported: bool) -> None:
+        """Closes for good. A daemon thread that is in a call, or makes one, ends quietly."""
+        self._exited = True
+        if self.context.busy:
+            self._shut(Cause(self.rank, how, reported), SystemExit(), True)
+        self.close(how, reported)
+
     def abandon(self, error: BaseException) -> None:
         """Closes at once, because a call has broken off and the ranks are out of step."""
         if devices.this_thread.is_ours and not threaded():
@@ -137,6 +145,8 @@ class CommState:
         self._shut(Cause(self.rank, how, True), error, True)
 
     def check_open(self, name: str) -> None:
+        if self._exited and threading.current_thread().daemon:
+            raise SystemExit
         if self.closed:
             raise Error(f"{name}: the communicator is closed, because {self.closed}")
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from mpi4py import MPI
 
+from mpicoll._base import shutdown
 from mpicoll._core import engine
 from mpicoll._launch import hooks
 from mpicoll.errors import Error, PeerError
@@ -39,7 +38,6 @@ class Session:
     ) -> None:
         works, hosts_blocks = comm.rank in workers, comm.rank in hosts
         self._rank = comm.rank
-        self._pid = os.getpid()
         self._closed = False
         self._stopping = False
         role = comm.split(int(works))
@@ -62,7 +60,7 @@ class Session:
                 self._start_thread(partial(self._refill, self.client))
             if self.host:
                 self._start_thread(partial(self._serve, self.host))
-        atexit.register(self._at_exit)
+        shutdown.add(shutdown.Stage.STORES, self._at_exit)
 
     def close(self, limit: float) -> None:
         """Finishes this rank's calls, then hosts its blocks until all workers have closed."""
@@ -99,7 +97,7 @@ class Session:
         if host and not _waiting.wait_until(lambda: host.finished, _tuning.LEAVE_SECONDS):
             return
         self._stop_threads()
-        atexit.unregister(self._at_exit)
+        shutdown.remove(shutdown.Stage.STORES, self._at_exit)
         if self._hosts is not None:
             self._hosts.close()
         self._wire.close()
@@ -133,10 +131,9 @@ class Session:
 
     def _at_exit(self) -> None:
         """The threads must not outlive MPI."""
-        if os.getpid() != self._pid or hooks.failing():
+        if hooks.failing():
             return
-        if not MPI.Is_finalized():
-            self.abandon()
-            if self.host is not None:
-                self.host.stop(PeerError(f"rank {self._rank} has exited, and its blocks with it"))
+        self.abandon()
+        if self.host is not None:
+            self.host.stop(PeerError(f"rank {self._rank} has exited, and its blocks with it"))
         self._stop_threads()

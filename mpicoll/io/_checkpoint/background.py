@@ -14,7 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from mpicoll._base import unfinished
+from mpicoll._base import shutdown, unfinished
 from mpicoll._runtime.handles import Handle, seconds
 
 
@@ -38,7 +38,7 @@ _unseen: set[_Outcome] = set()  # Failures that no ``wait`` has raised.
 @functools.cache
 def _prepare_to_exit() -> None:
     os.register_at_fork(after_in_child=_unseen.clear)
-    atexit.register(_exit_with_failure)
+    shutdown.add(shutdown.Stage.EXIT_STATUS, _exit_with_failure)
     # These run last to first, so saves end before the thread pools of remote clients shut down.
     with contextlib.suppress(RuntimeError):  # Python is already exiting.
         getattr(threading, "_register_atexit", atexit.register)(unfinished.finish)
@@ -50,7 +50,6 @@ def _exit_with_failure() -> None:
     Python's exit handlers cannot set the status, and ``os._exit`` would skip the rest of them and
     MPI_Finalize. So C's ``exit`` is called again from its own list of handlers, and resumes it.
     """
-    unfinished.finish()
     for outcome in list(_unseen):
         outcome.report()  # Now, before another rank's exit can end the job.
     if _unseen:

@@ -113,7 +113,11 @@ def _contender(name: str, bench: Bench, spelling: _Spelling) -> Contender:
         return [((ramp + span + 3 * rank) % 7).astype(dtype) for rank in range(bench.size)]
 
     def given(array: Any) -> Any:
-        if spelling.kind == "dict" and spelling.call not in ("reduce_scatter", "scatter", "sendrecv"):
+        if spelling.kind == "dict" and spelling.call not in (
+            "reduce_scatter",
+            "scatter",
+            "sendrecv",
+        ):
             return {"x": array}
         return array.view(_Subclass) if spelling.kind == "subclass" else array
 
