@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(mpicoll LANGUAGES CXX)
 
 option(MPICOLL_WERROR "Treat compiler warnings as errors" OFF)
-option(MPICOLL_SANITIZE "Build with AddressSanitizer" OFF)
+set(MPICOLL_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -11,6 +11,15 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("#include <charconv>
+  int main(int, char** v) { double x; std::from_chars(*v, *v, x); }" MPICOLL_WHOLE_CXX17)
+if(NOT MPICOLL_WHOLE_CXX17)
+  message(FATAL_ERROR "mpicoll needs GCC 11 or later, or clang with that GCC's library, but the "
+    "compiler is ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} (${CMAKE_CXX_COMPILER}). "
+    "Load a newer one, such as RHEL's gcc-toolset-12, and name it in CXX; or install a wheel.")
+endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
@@ -23,9 +32,11 @@ if(MPICOLL_WERROR)
   add_compile_options(-Werror)
 endif()
 if(MPICOLL_SANITIZE)
-  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g)
-  add_link_options(-fsanitize=address)
+  add_compile_options(-fsanitize=${MPICOLL_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${MPICOLL_SANITIZE})
+  set(MPICOLL_LTO OFF)
+else()
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT MPICOLL_LTO)
 endif()
-include(CheckIPOSupported)
-check_ipo_supported(RESULT MPICOLL_LTO)
 add_subdirectory(csrc)

@@ -4,6 +4,7 @@
 #   make test       run the tests; ARGS goes to pytest: make test ARGS="-k kmeans"
 #                   ARGS=--all adds the slow ones, and more numbers of ranks
 #   make test-gpu   run the tests that need a GPU
+#   make wheel      build a source distribution, and from it a manylinux wheel, into dist/
 #   make lint       check style and types
 #   make clean      remove the environments and the build
 
@@ -24,7 +25,7 @@ GPU_PROBE := import cupy, hypothesis, ml_dtypes, mpi4py, pytest_mpi, pytest_time
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-gpu lint clean
+.PHONY: demo test test-gpu wheel lint clean
 .NOTPARALLEL:
 
 demo: export PATH := $(abspath $(BIN)):$(PATH)
@@ -49,13 +50,22 @@ test-gpu: $(VENV)/.with-test $(VENV)/.with-$(CUDA)
 	$(BIN)/python -m pytest tests/test_gpu.py $(ARGS)
 endif
 
+# The wheel needs this machine's glibc or a later one. cibuildwheel makes those for older systems.
+wheel: export PATH := $(abspath $(BIN)):$(PATH)
+wheel: $(VENV)/.tools
+	$(BIN)/python -m pip install --quiet auditwheel build patchelf
+	rm -rf dist
+	$(BIN)/python -m build --no-isolation --outdir dist
+	$(BIN)/auditwheel repair --wheel-dir dist dist/*-linux_*.whl
+	rm dist/*-linux_*.whl
+
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
 clean:
-	rm -rf .venv-mpich .venv-openmpi build
+	rm -rf .venv-mpich .venv-openmpi build dist
 
 # The build tools stay in the environment, so that a rebuild compiles only what has changed.
 $(VENV)/.tools:

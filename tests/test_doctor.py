@@ -73,6 +73,16 @@ def test_a_job_that_cannot_start_is_a_problem(variable, value, detail):
     assert detail in findings(done)["launch"]["detail"]
 
 
+@pytest.mark.parametrize("broken", ["mpicoll._runtime.join", "mpicoll._gpu.devices"])
+def test_a_broken_installation_is_a_problem(broken):
+    source = f"""import sys, mpicoll._tools.cli
+sys.modules[{broken!r}] = None
+sys.exit(mpicoll._tools.cli.main(["doctor", "--json"]))"""
+    done = jobs.run([sys.executable, "-c", source], check=False)
+    assert broken in findings(done)["installation"]["detail"]
+    assert (done.returncode, done.stderr) == (1, "")
+
+
 def gpu(*devices, nccl="2.28.9"):
     return {"gpu": {"cupy": "14.0", "nccl": nccl, "devices": list(devices), "problems": []}}
 

@@ -50,6 +50,7 @@ def test_messages_of_all_protocols_on_communicators_that_come_and_go():
             run(node.communicator(), work)
 
 
+@pytest.mark.slow
 def test_a_node_of_128_ranks():
     def work(comm):
         x, sizes = np.full(128 * 40, comm.rank), {}

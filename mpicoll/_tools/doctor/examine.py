@@ -2,6 +2,8 @@
 
 import os
 import sys
+import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,9 +12,10 @@ import numpy as np
 import mpicoll
 from mpicoll._base.rank_sets import spell
 from mpicoll._launch import launchers, library
-from mpicoll._launch.settings import UNSET
+from mpicoll._launch.settings import UNSET, switch
 from mpicoll._tools.doctor import checks, facts
 from mpicoll._tools.doctor.checks import Finding
+from mpicoll.errors import _summary
 
 _PATIENCE = 60.0  # seconds, in place of the defaults: someone is waiting at a terminal
 _LENGTHS = (1, 1 << 19)  # elements; small and large arrays take different routes
@@ -21,6 +24,16 @@ _LENGTHS = (1, 1 << 19)  # elements; small and large arrays take different route
 def examine() -> tuple[list[Finding], bool]:
     """The findings, and whether this is the process that should report them."""
     findings = list(checks.variables(os.environ))
+    try:
+        return findings, _examine(findings)
+    except Exception as error:  # A broken installation can fail in any way.
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        detail = f"{_summary(error)} ({os.path.basename(place.filename)}:{place.lineno})"
+        fix = "Install mpicoll and its dependencies anew. If this remains, report it as a bug."
+        return [*findings, Finding("installation", "problem", detail, fix)], True
+
+
+def _examine(findings: list[Finding]) -> bool:
     limits: dict[str, Any] = {
         name: UNSET if f"MPICOLL_{name.upper()}" in os.environ else _PATIENCE
         for name in ("timeout", "init_timeout")
@@ -28,7 +41,8 @@ def examine() -> tuple[list[Finding], bool]:
     try:
         comm = mpicoll.init(abort_on_error=False, **limits)
     except (mpicoll.Error, ValueError) as error:
-        return [*findings, _failure("launch", error)], not getattr(error, "_echo", False)
+        findings.append(_failure("launch", error))
+        return not getattr(error, "_echo", False)
 
     if comm.rank == 0:
         findings += _mpi()
@@ -37,8 +51,9 @@ def examine() -> tuple[list[Finding], bool]:
             findings.append(finding)  # kept if a later step fails
     except (mpicoll.CommTimeout, mpicoll.PeerError) as error:
         fix = "Check those ranks' nodes and the network. MPICOLL_IFACE picks another interface."
-        return [*findings, Finding("collectives", "problem", str(error), fix)], not error._echo
-    return findings, comm.rank == 0
+        findings.append(Finding("collectives", "problem", str(error), fix))
+        return not error._echo
+    return comm.rank == 0
 
 
 def _job(comm: mpicoll.Communicator) -> Iterator[Finding]:
@@ -70,6 +85,9 @@ def _mpi() -> Iterator[Finding]:
             "without THREAD_MULTIPLE, a stalled rank cannot say where it is",
             "Use an MPI built for threads, and leave mpi4py.rc.thread_level alone.",
         )
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        fix = "Set PYTHON_GIL=1 to silence Python's warning, or use an ordinary Python."
+        yield Finding("Python", "warning", "is free-threaded, but mpicoll needs the GIL", fix)
     if path.startswith(sys.prefix + os.sep) and "SLURM_JOB_ID" in os.environ:
         yield Finding(
             "MPI",
@@ -80,6 +98,9 @@ def _mpi() -> Iterator[Finding]:
 
     if address := os.environ.get("MPICOLL_ADDRESS"):
         yield Finding("launcher", "ok", f"none; the ranks met at {address}")
+    elif switch(launchers.INDEPENDENT):
+        detail = f"{launchers.INDEPENDENT} is set, so each process is a job of one rank"
+        yield Finding("launcher", "warning", detail, "Unless this is a task farm, unset it.")
     elif launcher := launchers.find_launcher():
         yield Finding("launcher", "ok", launcher.name)
     else:
