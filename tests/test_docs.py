@@ -58,7 +58,23 @@ def test_samples_run(page, tmp_path):
     jobs.mpiexec(asked[1] if asked else 2, path, cwd=folder, env=env, timeout=180)
 
 
-@each_of(PAGES)
+def test_the_sample_collective_works(job):
+    (sample,) = blocks(jobs.ROOT / "CONTRIBUTING.md", "python")
+    program = """
+import numpy as np, mpicoll
+comm = mpicoll.init()
+for length in 3, 100_000:
+    rotated = Rotation.rotate(comm.start, np.full(length, comm.rank)).wait()
+    assert np.array_equal(rotated, np.full(length, (comm.rank - 1) % 3))
+try:
+    Rotation.rotate(comm, np.zeros(comm.rank))
+except mpicoll.MismatchError as error:
+    comm.print(error)
+"""
+    assert "ranks disagree in collective 3: shape" in job(3, sample.content + program).stdout
+
+
+@each_of([*PAGES, jobs.ROOT / "CONTRIBUTING.md"])
 def test_links_lead_somewhere(page):
     broken = []
     for link in links(page):
