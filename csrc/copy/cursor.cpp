@@ -132,7 +132,7 @@ std::size_t Cursor::written() const {
 }
 
 char* Cursor::take_from_view(std::size_t bytes) {
-    if (!bytes) return nullptr;
+    if (!bytes || source_) return nullptr;
     if (in_view_ == view_->wire_bytes) ++view_, in_view_ = 0;
     if (view_->ndim || view_->format || view_->wire_bytes - in_view_ < bytes) return nullptr;
     at_ += bytes;
@@ -141,6 +141,7 @@ char* Cursor::take_from_view(std::size_t bytes) {
 
 void Cursor::transfer(char* flat, std::size_t bytes, bool writing, Stores stores) {
     at_ += bytes;
+    if (source_) return source_->transfer(flat, bytes, writing);
     for (std::size_t length; bytes; in_view_ += length, flat += length, bytes -= length) {
         if (in_view_ == view_->wire_bytes) ++view_, in_view_ = 0;
         length = std::min(bytes, view_->wire_bytes - in_view_);

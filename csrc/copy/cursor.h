@@ -11,7 +11,16 @@ namespace mpicoll {
 
 class Cursor {
   public:
+    // Bytes that are no plain views. They pass through it once, in order.
+    struct Source {
+        virtual void transfer(char* flat, std::size_t bytes, bool writing) = 0;
+
+      protected:
+        ~Source() = default;
+    };
+
     Cursor() = default;
+    Cursor(Source& source, std::size_t bytes) : source_(&source), size_(bytes) {}
     Cursor(const char* data, std::size_t bytes) : flat_(const_cast<char*>(data)), size_(bytes) {}
     // Over `bytes` of the arrays, after the first `skipped`.
     Cursor(const Array* arrays, std::size_t count, std::size_t skipped, std::size_t bytes,
@@ -67,6 +76,7 @@ class Cursor {
 
     char* flat_ = nullptr;
     const View* view_ = nullptr;
+    Source* source_ = nullptr;
     std::size_t size_ = 0, at_ = 0, in_view_ = 0;
 };
 
