@@ -253,4 +253,12 @@ def _from_peer(kind: type[Exception]) -> type[Exception]:
         return PeerError
     if issubclass(kind, Error):
         return kind
-    return type("PeerError", (PeerError, kind), {"__module__": "mpicoll"})
+
+    def reduce(error: Exception) -> Any:  # The class has no name by which pickle could find it.
+        return _restored, (kind, error.args), vars(error)
+
+    return type("PeerError", (PeerError, kind), {"__module__": "mpicoll", "__reduce__": reduce})
+
+
+def _restored(kind: type[Exception], arguments: tuple[Any, ...]) -> Exception:
+    return _from_peer(kind)(*arguments)
