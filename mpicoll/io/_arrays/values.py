@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from crc32c import crc32c
 
+from mpicoll._base import units
 from mpicoll._base.arrays import Array, as_array, native
 from mpicoll._base.pieces import checked_axis
 from mpicoll._layout import Layout
@@ -94,6 +95,8 @@ class Values:
     def _add(self, key: Key, leaf: _Leaf) -> Key:
         add = self._add_block if isinstance(leaf.value, Block) else self._add_whole
         self.settings[f"value {key}"] = add(key, leaf.value)
+        unit = units.of(leaf.value.x if isinstance(leaf.value, Block) else leaf.value)
+        self.settings[f"the unit of {key}"] = Shown(str(unit), unit.name or "none")
         return key
 
     def _add_whole(self, key: Key, value: Any) -> Hashable:
