@@ -210,3 +210,53 @@ def test_ten_thousand_ranks():
     plan = halo(pencils, 0, (1, 1, 1), (True, True, False))
     assert list(plan.recvs) == [1, 99, 100, 101, 199, 9900, 9901, 9999]
     assert halo(Layout(shape, (100, 100, 1)), 0, (1, 1, 1), (True, True, False)) is plan
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 64), (1000, 10), (3, 50, 2), (2, 2), (0, 9), (7,)])
+def test_a_balanced_grid_is_the_best_of_all(shape):
+    def cost(grid):
+        lengths = np.maximum(shape, 1)
+        used = np.minimum(grid, lengths)
+        return -used.prod(), ((used - 1) * lengths.prod() // lengths).sum()
+
+    for size in 1, 6, 7, 12, 16:
+        grids = [g for g in np.ndindex(*[size + 1] * len(shape)) if np.prod(g) == size]
+        assert Layout.balanced(shape, size).grid == min(reversed(grids), key=cost)
+
+
+def test_coordinates_and_neighbours():
+    layout = Layout((9, 9), (2, 3))
+    assert (layout.grid, layout.coords(5)) == ((2, 3), (1, 2))
+    assert [layout.neighbor(5, step) for step in [(-1, -1), (0, 1), (0, 0)]] == [1, None, 5]
+    assert layout.neighbor(5, (0, 4), periodic=True) == 3
+    assert layout.neighbor(5, (1, 1), periodic=(False, True)) is None
+    assert Layout(9, 3).neighbor(0, -1, True) == 2
+    boxes = Layout.from_boxes(4, [np.s_[:1], np.s_[1:]])
+    assert boxes.grid is None
+    for words, call in [
+        ("no grid", lambda: boxes.coords(0)),
+        ("each axis", lambda: layout.neighbor(0, 1)),
+        ("rank is 6", lambda: layout.coords(6)),
+        (r"\(2, -1\) is outside", lambda: layout.owner([[0, 0], [2, -1]])),
+        ("last axis", lambda: layout.owner([0, 0, 0])),
+        ("size is 0", lambda: Layout.balanced(4, 0)),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            call()
+
+
+def test_the_owner_of_every_cell():
+    pinwheel = [
+        np.s_[:1, :2],
+        np.s_[:2, 2:],
+        np.s_[2:, 1:],
+        np.s_[1:, :1],
+        np.s_[1:2, 1:2],
+        np.s_[:0, :],
+    ]
+    grids = [Layout((7, 3, 5), (3, 4, 2)), Layout((), ()), Layout(10, 4)]
+    boxed = [Layout.from_boxes(g.shape, map(g.slices, range(g.size))) for g in grids]
+    for layout in [*grids, *boxed, Layout.from_boxes((3, 3), pinwheel)]:
+        owners = np.asarray(layout.owner(np.moveaxis(np.indices(layout.shape), 0, -1)))
+        assert owners.shape == layout.shape
+        assert all((owners[layout.slices(rank)] == rank).all() for rank in range(layout.size))

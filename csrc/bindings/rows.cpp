@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <new>
 
+#include "rows/directory.h"
 #include "rows/rows.h"
 
 namespace {
@@ -151,11 +152,58 @@ PyObject* route(PyObject*, PyObject* args) {
                          to_array(found.repeat_slots));
 }
 
+const std::uint64_t* as_unsigned(const Ids& ids) {
+    return reinterpret_cast<const std::uint64_t*>(ids.data);
+}
+
+template <class T>
+T* data_of(PyObject* array) {
+    return static_cast<T*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array)));
+}
+
+PyObject* homes(PyObject*, PyObject* args) {
+    PyObject* id_array;
+    unsigned int ranks;
+    Ids ids;
+    if (!PyArg_ParseTuple(args, "OI", &id_array, &ranks) || !read_ids(id_array, ids))
+        return nullptr;
+    PyObject* found = PyArray_SimpleNew(1, &ids.count, NPY_UINT32);
+    if (!found) return nullptr;
+    WithoutGil released(ids.count * sizeof(std::int64_t));
+    mpicoll::find_homes(as_unsigned(ids), ids.count, ranks, data_of<std::uint32_t>(found));
+    return found;
+}
+
+PyObject* look_up(PyObject*, PyObject* args) {
+    PyObject *known_array, *asked_array;
+    Ids known, asked;
+    if (!PyArg_ParseTuple(args, "OO", &known_array, &asked_array) ||
+        !read_ids(known_array, known) || !read_ids(asked_array, asked)) {
+        return nullptr;
+    }
+    if (static_cast<std::size_t>(known.count) > mpicoll::most_ids) {
+        return PyErr_Format(PyExc_ValueError, "%zd ids are too many for one rank", known.count);
+    }
+    PyObject* found = PyArray_SimpleNew(1, &asked.count, NPY_INT64);
+    if (!found) return nullptr;
+    std::ptrdiff_t repeat;
+    try {
+        WithoutGil released((known.count + asked.count) * sizeof(std::int64_t));
+        repeat = mpicoll::look_up(as_unsigned(known), known.count, as_unsigned(asked), asked.count,
+                                  data_of<std::int64_t>(found));
+    } catch (const std::bad_alloc&) {
+        Py_DECREF(found);
+        return PyErr_NoMemory();
+    }
+    if (repeat < 0) return found;
+    Py_DECREF(found);
+    return PyLong_FromSsize_t(repeat);
+}
+
 PyMethodDef methods[] = {
-    {"copy", copy, METH_VARARGS, nullptr},
-    {"try_add", try_add, METH_VARARGS, nullptr},
-    {"route", route, METH_VARARGS, nullptr},
-    {nullptr, nullptr, 0, nullptr},
+    {"homes", homes, METH_VARARGS, nullptr}, {"look_up", look_up, METH_VARARGS, nullptr},
+    {"copy", copy, METH_VARARGS, nullptr},   {"try_add", try_add, METH_VARARGS, nullptr},
+    {"route", route, METH_VARARGS, nullptr}, {nullptr, nullptr, 0, nullptr},
 };
 
 PyModuleDef module = {

@@ -15,6 +15,7 @@ using Types = std::tuple<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64
                          std::int16_t, std::int32_t, std::int64_t, float, double>;
 constexpr int first_signed = 4, first_float = 8, type_count = std::tuple_size_v<Types>;
 using Table = std::array<Kernel, type_count * op_count>;
+constexpr std::make_index_sequence<type_count * op_count> all;
 
 // A store that bypasses the cache, to an address that is a multiple of the vector's width.
 template <class Vector>
@@ -86,6 +87,26 @@ struct Portable {
     }
 };
 
+struct At {
+    template <class T, Op op>
+    static void apply(const PickedRows& picked) {
+        auto [base, stride, rows, count, bytes, packed, step] = picked;
+        if (bytes == sizeof(T)) {
+#pragma GCC unroll 4
+            for (std::size_t i = 0; i < count; ++i, packed += step) {
+                char* row = base + rows[i] * stride;
+                sweep<T, op, sizeof(T)>(row, row, packed, 0, sizeof(T));
+            }
+            return;
+        }
+        for (std::size_t i = 0; i < count; ++i, packed += step) {
+            char* row = base + rows[i] * stride;
+            const std::size_t done = sweep<T, op, 16>(row, row, packed, 0, bytes);
+            sweep<T, op, sizeof(T)>(row, row, packed, done, bytes);
+        }
+    }
+};
+
 #ifdef __x86_64__
 struct Avx2 {
     template <class T, Op op>
@@ -112,19 +133,18 @@ constexpr bool exists(int type, Op op) {
 }
 
 template <class Level, std::size_t kernel>
-constexpr Kernel entry() {
+constexpr decltype(&Level::template apply<float, Op::sum>) entry() {
     constexpr auto op = static_cast<Op>(kernel % op_count);
     if constexpr (!exists(kernel / op_count, op)) return nullptr;
     else return &Level::template apply<std::tuple_element_t<kernel / op_count, Types>, op>;
 }
 
 template <class Level, std::size_t... kernels>
-constexpr Table table(std::index_sequence<kernels...>) {
-    return {entry<Level, kernels>()...};
+constexpr auto table(std::index_sequence<kernels...>) {
+    return std::array{entry<Level, kernels>()...};
 }
 
 Table widest_table() {
-    constexpr std::make_index_sequence<type_count * op_count> all;
 #ifdef __x86_64__
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
@@ -135,17 +155,27 @@ Table widest_table() {
 }
 
 const Table kernels = widest_table();
+constexpr auto at_kernels = table<At>(all);
 
-}  // namespace
-
-Kernel find_kernel(Op op, char kind, std::size_t itemsize) {
+template <class Kernels>
+typename Kernels::value_type find_in(const Kernels& table, Op op, char kind, std::size_t itemsize) {
     if (kind == 'c' && op == Op::sum) kind = 'f', itemsize /= 2;
     if (itemsize == 0 || itemsize > 8) return nullptr;
     int type = __builtin_ctzl(itemsize);
     if (kind == 'f' && itemsize >= 4) type += first_float - 2;
     else if (kind == 'i') type += exists(first_signed, op) ? first_signed : 0;
     else if (kind != 'u') return nullptr;
-    return kernels[type * op_count + static_cast<int>(op)];
+    return table[type * op_count + static_cast<int>(op)];
+}
+
+}  // namespace
+
+Kernel find_kernel(Op op, char kind, std::size_t itemsize) {
+    return find_in(kernels, op, kind, itemsize);
+}
+
+AtKernel find_at_kernel(Op op, char kind, std::size_t itemsize) {
+    return find_in(at_kernels, op, kind, itemsize);
 }
 
 }  // namespace mpicoll

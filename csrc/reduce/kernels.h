@@ -3,6 +3,8 @@
 
 #include <cstddef>
 
+#include "rows/list.h"
+
 namespace mpicoll {
 
 enum class Op { sum, prod, min, max, bit_and, bit_or, bit_xor };
@@ -14,5 +16,9 @@ using Kernel = void (*)(char* out, const char* left, const char* right, std::siz
 
 // The kernel for an op and a NumPy kind ('i', 'u', 'f' or 'c'), or null if there is none.
 Kernel find_kernel(Op op, char kind, std::size_t itemsize);
+
+// Reduces each packed row into the one that it is listed for, in order, as `ufunc.at` does.
+using AtKernel = void (*)(const PickedRows& picked);
+AtKernel find_at_kernel(Op op, char kind, std::size_t itemsize);
 
 }  // namespace mpicoll

@@ -106,6 +106,15 @@ void Reducer::operator()(char* out, const char* const* sources, int count, std::
     }
 }
 
+void Reducer::reduce_at(const PickedRows& picked) const {
+    const DefaultMode mode;
+    if (at_kernel) return at_kernel(picked);
+    for (std::size_t i = 0; i < picked.count; ++i) {
+        char* row = picked.base + picked.rows[i] * picked.stride;
+        apply(row, row, picked.packed + i * picked.step, picked.bytes, false);
+    }
+}
+
 void Reducer::divide(char* data, std::size_t bytes, int divisor) const {
     const DefaultMode mode;
     if (real_size == sizeof(float)) divide_each<float>(data, bytes, divisor);

@@ -17,12 +17,15 @@ struct Reducer {
     // done to its thread's floating-point mode.
     void operator()(char* out, const char* const* sources, int count, std::size_t bytes,
                     Stores stores = Stores::cached) const;
+    // Reduces each packed row into the one that it is listed for, in order.
+    void reduce_at(const PickedRows& picked) const;
     // Turns sums into means.
     void divide(char* data, std::size_t bytes, int divisor) const;
 
     std::size_t itemsize = 0;
     std::size_t real_size = 0;  // Of each part of a complex number, and otherwise of an element.
-    Kernel kernel = nullptr;    // Or else:
+    AtKernel at_kernel = nullptr;
+    Kernel kernel = nullptr;  // Or else:
     Loop loop = nullptr;
     void* loop_data = nullptr;
 

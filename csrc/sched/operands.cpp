@@ -5,6 +5,8 @@
 #include <cstring>
 
 #include "base/fault.h"
+#include "rows/partition.h"
+#include "sched/selection.h"
 
 namespace mpicoll {
 namespace {
@@ -75,7 +77,7 @@ void Operands::select(const Part& part, Array*& next) {
     const Operand& operand = operands_[part.operand];
     for (int i = part.first; i < (part.last < 0 ? operand.count : part.last); ++i) {
         Array array = operand.arrays[i];
-        if (part.cut >= 0) {
+        if (part.cut >= 0 && !part.routed) {
             CutTable& cut = cuts_[part.cut];
             const Index start = edge(cut, part.from, i), stop = edge(cut, part.to, i);
             array = array.sliced(array.axis(cut.axis), start, stop, bump);
@@ -97,7 +99,35 @@ Operand Operands::select(const Data& data) {
     return selected;
 }
 
+Cursor Operands::cursor(const Data& data, const std::shared_ptr<const Reducer>* reducers) {
+    const Operand selected = select(data);
+    Selection::Piece *pieces = bump.take<Selection::Piece>(selected.count), *next = pieces;
+    const Array* array = selected.arrays;
+    std::size_t bytes = 0;
+    for (const Part& part : data.parts) {
+        const RowList* rows = part.routed ? cuts_[part.cut].lists + part.from
+                              : part.rows ? &*part.rows
+                                          : nullptr;
+        const int last = part.last < 0 ? operands_[part.operand].count : part.last;
+        for (int i = part.first; i < last; ++i) {
+            *next = {*array++, rows, reducers ? reducers[i].get() : nullptr};
+            if (rows && rows->kind == RowList::run) {
+                if (!rows->count) continue;
+                next->array = next->array.sliced(0, rows->first, rows->first + rows->count, bump);
+                next->rows = nullptr;
+            }
+            const std::size_t own = next->unit() * next->units();
+            bytes += own, next += own != 0;
+        }
+    }
+    if (!bytes) return {};
+    if (next == pieces + 1 && !pieces->rows && !pieces->reducer)
+        return {&pieces->array, 1, 0, bytes, bump};
+    return {*bump.make<Selection>(pieces, bump), bytes};
+}
+
 [[gnu::noinline]] Cursor Operands::general_cursor(const Data& data) {
+    if (data.listed) return cursor(data, nullptr);
     const Operand selected = select(data);
     std::size_t start = 0, bytes = selected.wire_bytes();
     if (segment_bytes_ && data.parts[0].operand >= 0)
@@ -127,7 +157,7 @@ bool Operands::next_segment() {
 }
 
 CutTable& Operands::new_cut(int index, int axis, int count) {
-    return cuts_[index] = {axis, count, bump.take<Index>(size_ * count), nullptr};
+    return cuts_[index] = {axis, count, bump.take<Index>(size_ * count), nullptr, nullptr};
 }
 
 void Operands::run(const instruction::Cut& step) {
@@ -147,6 +177,28 @@ void Operands::run(const instruction::Cut& step) {
         }
         if (left) throw Misfit{};
     }
+}
+
+void Operands::run(const instruction::Partition& step) {
+    const Operand& operand = operands_[step.operand];
+    const Integers dest{operands_[step.dest].arrays, step.signed_dest};
+    const Integers rows{step.rows < 0 ? nullptr : operands_[step.rows].arrays, step.signed_rows};
+    // An empty dict has whatever rows are asked of it.
+    const Index length = operand.count ? operand.arrays->shape[0]
+                         : rows.array  ? INT64_MAX
+                                       : dest.array->count;
+    for (const Array& array : operand)
+        if (array.shape[0] != length) throw Misfit{};
+    RowList* lists = bump.take<RowList>(size_);
+    owns_memory_ = true;
+    copies_.resize(copies_.size() + 2);
+    if (!partition(dest, rows, length, rank_, size_, lists, bump, copies_.end()[-2],
+                   copies_.back()))
+        throw Misfit{};
+    CutTable& cut = new_cut(step.cut, 0, operand.count);
+    cut.lists = lists;
+    for (int rank = 0; rank < size_; ++rank)
+        std::fill_n(&cut.length(rank, 0), cut.count, lists[rank].count);
 }
 
 void Operands::run(const instruction::Divide& step) {

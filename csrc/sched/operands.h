@@ -43,7 +43,8 @@ struct CutTable {
 
     int axis, count;
     Index* lengths;
-    Index* edges;  // Their running sums, made on first use.
+    Index* edges;          // Their running sums, made on first use.
+    const RowList* lists;  // For each rank, after `Partition`.
 };
 
 // Thrown if the caller's shapes or sizes are wrong. The planner can say how.
@@ -78,11 +79,14 @@ class Operands {
     Cursor cursor(const Operand& operand) {
         return {operand.arrays, std::size_t(operand.count), 0, operand.wire_bytes(), bump};
     }
+    // What is written to it is reduced into the data, by the reducer of each array that has one.
+    Cursor cursor(const Data& data, const std::shared_ptr<const Reducer>* reducers);
     // The views that the parts select, without regard to segments and shares.
     Operand select(const Data& data);
-    bool whole(const Data& data) const { return data.of == 1 && !segment_bytes_; }
+    bool whole(const Data& data) const { return data.of == 1 && !segment_bytes_ && !data.listed; }
 
     void run(const instruction::Cut& cut);
+    void run(const instruction::Partition& partition);
     void run(const instruction::Shape& shape);
     void run(const instruction::Divide& divide);
     void run(const instruction::Detach& detach);

@@ -26,6 +26,9 @@ constexpr bool is_before(Tag tag, std::uint64_t number) {
     return tag <= collective(0, 0) && tag > collective(number, 0);
 }
 
+// The messages of a plan of neighbours carry the number of the collective that made it.
+inline constexpr Tag first_of_plans = INT64_MIN / 2;
+
 // The steps of one rendezvous carry its sender's number for it.
 enum Step { clear_to_send, cleared, acknowledgement };
 constexpr Tag rendezvous(std::uint64_t number, Step step) {

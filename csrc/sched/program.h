@@ -15,6 +15,7 @@
 
 #include "copy/format.h"
 #include "reduce/reducer.h"
+#include "rows/list.h"
 #include "shm/board.h"
 
 namespace mpicoll {
@@ -44,6 +45,8 @@ struct Part {
     // Pieces `from` to `to` of a cut, unless that is -1. A cut has one piece for each rank.
     int cut, from, to;
     std::vector<std::pair<Index, Index>> box;  // A start and a stop on each of the last axes.
+    std::optional<RowList> rows;               // Only these, on the first axis.
+    bool routed;  // Its cut comes from `Partition`, and so its piece is a list of rows.
 };
 
 // Parts end to end. Within `Segments` that is limited to the current segment, and then to shares
@@ -51,7 +54,8 @@ struct Part {
 struct Data {
     std::vector<Part> parts;
     std::size_t from, to, of, unit;
-    int whole = -1;  // The operand, if this is all of some of its arrays.
+    int whole = -1;       // The operand, if this is all of some of its arrays.
+    bool listed = false;  // Some part has a list of rows.
 };
 
 namespace instruction {
@@ -61,6 +65,13 @@ namespace instruction {
 // Cuts an operand along an axis: by the call's `sizes`, or else evenly.
 struct Cut {
     int cut, operand, axis;
+};
+// Cuts an operand's rows into lists, by the operands `dest` and `rows`, which may be -1. It notes
+// the lengths that are not 0, or if there are more than `most_noted` makes the call uneven.
+struct Partition {
+    int cut, operand, dest, rows;
+    bool signed_dest, signed_rows;
+    std::size_t most_noted;
 };
 // Makes an operand of shapes alone, like another but for the lengths on some axes.
 struct Shape {
@@ -77,10 +88,10 @@ struct Shape {
 struct Provide {
     int out, like;
 };
-// Adds an operand's shapes to the signature, leaving out one axis or none.
+// Adds an operand's shapes to the signature or makes them an opinion, leaving out one axis or none.
 struct Sign {
     int operand;
-    std::optional<int> except;
+    std::optional<int> except, opinion;
 };
 // Adds a cut to the signature, or makes it an opinion. A cut of -1 is the call's `sizes`.
 struct SignCut {
@@ -104,6 +115,10 @@ struct Describe {
 struct ReadLengths {
     int cut, operand, axis;
 };
+// The cut of the rows that the ranks' `Partition` has noted for this one.
+struct ReadCounts {
+    int cut, operand;
+};
 struct Adopt {
     int operand, rank, cut, axis;
 };
@@ -125,10 +140,10 @@ struct Fill {
     std::string element;
 };
 
-// Branches. The conditions are the same on all ranks.
+// Branches. But for `dissent`, the conditions are the same on all ranks.
 
 struct JumpUnless {
-    enum Condition { never, inlined, uneven, device, shorter };
+    enum Condition { never, inlined, uneven, device, shorter, dissent };
     Condition condition;
     std::size_t target;
     std::optional<Data> data;  // For `shorter`: whether this has fewer than `bytes`.
@@ -148,6 +163,7 @@ struct NextSegment {
 struct Section {
     Data data;
     std::shared_ptr<const Reducer> reducer;
+    int divisor;  // Of its result, for a mean.
 };
 // If `data` has at most `limit` bytes it goes inline, and may be reduced on the way by `sections`.
 struct Agree {
@@ -169,7 +185,7 @@ struct Unpack {
 // Reduces the inline data of the first `ranks` ranks.
 struct Combine {
     std::vector<Section> into;
-    int ranks, divisor;
+    int ranks;
 };
 // Sends data that fits in a packet, ahead of the agreement.
 struct SendEarly {
@@ -217,6 +233,19 @@ struct Take {
     int out, result;
     bool object;
 };
+// The whole of a call that involves only neighbours. Each of them gets a message, perhaps empty,
+// that carries the signature. Nothing is written unless all their signatures are this rank's; those
+// that differ are the `dissent`. With `ordered`, one neighbour's data is written after the other's,
+// and is reduced if there are `reducers`: one or null for each array of an operand.
+struct Exchange {
+    struct Neighbor {
+        int peer;  // It may be this rank.
+        Data leaving, arriving;
+    };
+    std::vector<Neighbor> neighbors;
+    bool ordered;
+    std::vector<std::shared_ptr<const Reducer>> reducers;
+};
 struct Await {};
 
 // Leaves the rest of the call to Python.
@@ -227,16 +256,15 @@ struct Call {
 }  // namespace instruction
 
 struct Program {
-    using Instruction =
-        std::variant<instruction::Cut, instruction::Shape, instruction::Provide, instruction::Sign,
-                     instruction::SignCut, instruction::Claim, instruction::NoteLengths,
-                     instruction::Describe, instruction::ReadLengths, instruction::Adopt,
-                     instruction::Divide, instruction::Detach, instruction::Fill,
-                     instruction::JumpUnless, instruction::Segments, instruction::NextSegment,
-                     instruction::Agree, instruction::Confirm, instruction::Unpack,
-                     instruction::Combine, instruction::SendEarly, instruction::Send,
-                     instruction::Receive, instruction::Copy, instruction::Reduce,
-                     instruction::Post, instruction::Take, instruction::Await, instruction::Call>;
+    using Instruction = std::variant<
+        instruction::Cut, instruction::Shape, instruction::Provide, instruction::Sign,
+        instruction::SignCut, instruction::Claim, instruction::NoteLengths, instruction::Describe,
+        instruction::ReadLengths, instruction::Adopt, instruction::Divide, instruction::Detach,
+        instruction::Fill, instruction::JumpUnless, instruction::Segments, instruction::NextSegment,
+        instruction::Agree, instruction::Confirm, instruction::Unpack, instruction::Combine,
+        instruction::SendEarly, instruction::Send, instruction::Receive, instruction::Copy,
+        instruction::Reduce, instruction::Post, instruction::Take, instruction::Await,
+        instruction::Call, instruction::Partition, instruction::ReadCounts, instruction::Exchange>;
 
     std::vector<Instruction> instructions;
     std::size_t local = 0;  // How many of them run when the call is made.

@@ -9,6 +9,11 @@ namespace {
 // A result from this size on may not find memory, which all ranks should then hear of.
 constexpr std::size_t large_result = 16 << 20;
 
+// What `Partition` notes for each rank that gets rows.
+struct Count {
+    Index rank, rows;
+};
+
 std::uint32_t opinion_of(std::uint64_t digest) {
     return static_cast<std::uint32_t>(digest >> 32) | 1;
 }
@@ -74,6 +79,24 @@ Request::Next Request::run(const Cut& step) {
     return Next::go_on;
 }
 
+[[gnu::noinline]] Request::Next Request::run(const Partition& step) {
+    operands.run(step);
+    const RowList* lists = operands.cut(step.cut).lists;
+    Count* counts = operands.bump.take<Count>(std::min<std::size_t>(step.most_noted, group->size));
+    std::size_t noted = 0, rows = 0, row_bytes = 0;
+    for (int rank = 0; rank < group->size; rows += lists[rank++].count) {
+        if (!lists[rank].count) continue;
+        if (noted < step.most_noted) counts[noted++] = {rank, lists[rank].count};
+        else header_.flags |= Header::uneven;
+    }
+    if (!(header_.flags & Header::uneven))
+        notes_ = {reinterpret_cast<const char*>(counts), noted * sizeof(Count)};
+    for (const Array& array : operands[step.operand])
+        row_bytes += rows ? array.wire_bytes() / array.shape[0] : 0;
+    if (rows * row_bytes >= large_result / group->size) header_.flags |= Header::large;
+    return Next::go_on;
+}
+
 Request::Next Request::run(const Provide& step) {
     const Operands::Provided outcome = operands.provide(step.out, step.like);
     if (outcome == Operands::Provided::misfit) throw Misfit{};
@@ -83,8 +106,9 @@ Request::Next Request::run(const Provide& step) {
 }
 
 Request::Next Request::run(const Sign& step) {
-    header_.signature =
-        mix(header_.signature, operands.shapes_digest(operands[step.operand], step.except));
+    const std::uint64_t digest = operands.shapes_digest(operands[step.operand], step.except);
+    if (step.opinion) header_.opinions[*step.opinion] = opinion_of(mix(digest, 0));
+    else header_.signature = mix(header_.signature, digest);
     return Next::go_on;
 }
 
@@ -202,6 +226,21 @@ Request::Next Request::run(const ReadLengths& step) {
     return Next::go_on;
 }
 
+[[gnu::noinline]] Request::Next Request::run(const ReadCounts& step) {
+    const CutTable& cut = operands.new_cut(step.cut, 0, operands[step.operand].count);
+    operands.alike = false;
+    for (int rank = 0; rank < group->size; ++rank) {
+        const Span notes = group->agreement->record(rank).notes;
+        const auto *first = reinterpret_cast<const Count*>(notes.data),
+                   *last = first + notes.bytes / sizeof(Count);
+        const Count* own =
+            std::partition_point(first, last, [&](Count each) { return each.rank < group->rank; });
+        const bool sent = own != last && own->rank == group->rank;
+        std::fill_n(&cut.length(rank, 0), cut.count, sent ? own->rows : 0);
+    }
+    return Next::go_on;
+}
+
 Request::Next Request::run(const Adopt& step) {
     operands.adopt(step.operand, group->agreement->record(step.rank).notes);
     if (step.cut < 0) return Next::go_on;
@@ -232,14 +271,14 @@ Request::Next Request::run(const Combine& step) {
         if (data.bytes != header_.data_bytes) throw Fault{Fault::garbled};
         sources[rank] = data.data;
     }
-    for (const auto& [data, reducer] : step.into) {
+    for (const auto& [data, reducer, divisor] : step.into) {
         Cursor into = operands.cursor(data);
         if (!into.flat()) {
-            combine_strided(*reducer, into, sources, count, step.divisor);
+            combine_strided(*reducer, into, sources, count, divisor);
             continue;
         }
         (*reducer)(into.flat(), sources, count, into.size());
-        if (step.divisor != 1) reducer->divide(into.flat(), into.size(), step.divisor);
+        if (divisor != 1) reducer->divide(into.flat(), into.size(), divisor);
         if (&data == &step.into.back().data) break;
         for (int rank = 0; rank < count; ++rank) sources[rank] += into.size();
     }
@@ -264,6 +303,7 @@ Request::Next Request::run(const JumpUnless& step) {
         case JumpUnless::inlined: holds = !(flags & Header::not_inline); break;
         case JumpUnless::uneven: holds = flags & Header::uneven; break;
         case JumpUnless::device: holds = flags & Header::device; break;
+        case JumpUnless::dissent: holds = !dissent.empty(); break;
         case JumpUnless::shorter: holds = operands.cursor(*step.data).size() < step.bytes; break;
     }
     return holds ? Next::go_on : jump(step.target);
@@ -302,6 +342,12 @@ Request::Next Request::run(const Post& step) {
 
 Request::Next Request::run(const Take& step) {
     return round_.add(step, source, tag, match), Next::go_on;
+}
+
+[[gnu::noinline]] Request::Next Request::run(const Exchange& step) {
+    dissent.clear();
+    const bool refused = header_.flags & Header::refused;
+    return round_.add(step, tag, {header_.signature, refused}, dissent), Next::go_on;
 }
 
 Request::Next Request::run(const Await&) {

@@ -56,6 +56,7 @@ class Request final : public Waiter {
     int callback;
     Fault fault;
     Match match;
+    std::vector<int> dissent;     // The neighbours that `Exchange` has found to differ.
     Operands::Provided provided;  // In `Confirm`, whose `like` is then `shaped`.
     int shaped;
     bool lent;                    // MPI may use its arrays for ever.
@@ -71,6 +72,7 @@ class Request final : public Waiter {
         return operands.run(step), Next::go_on;
     }
     Next run(const instruction::Cut&);
+    Next run(const instruction::Partition&);
     Next run(const instruction::Provide&);
     Next run(const instruction::Sign&);
     Next run(const instruction::SignCut&);
@@ -78,6 +80,7 @@ class Request final : public Waiter {
     Next run(const instruction::NoteLengths&);
     Next run(const instruction::Describe&);
     Next run(const instruction::ReadLengths&);
+    Next run(const instruction::ReadCounts&);
     Next run(const instruction::Adopt&);
     Next run(const instruction::JumpUnless&);
     Next run(const instruction::Segments&);
@@ -93,6 +96,7 @@ class Request final : public Waiter {
     Next run(const instruction::Reduce&);
     Next run(const instruction::Post&);
     Next run(const instruction::Take&);
+    Next run(const instruction::Exchange&);
     Next run(const instruction::Await&);
     Next run(const instruction::Call&);
 

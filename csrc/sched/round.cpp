@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
+#include <memory>
 
 namespace mpicoll {
 namespace {
@@ -287,6 +289,121 @@ class Round::ReduceTask final : public Task {
     int count_ = 0;
 };
 
+// The receiving half of `Exchange`. After a dissent it still takes each message, and drops it, so
+// that the neighbours stay in step.
+class Round::ExchangeTask final : public Task {
+  public:
+    ExchangeTask(Round& round, const instruction::Exchange& exchange, Tag tag, Statement own,
+                 std::vector<int>& dissent)
+        : exchange_(exchange), own_(own), dissent_(dissent) {
+        first_ = last_ = round.operands_.bump.take<Inflow>(exchange.neighbors.size());
+        for (const auto& neighbor : exchange.neighbors) {
+            Inflow& inflow = *new (last_++) Inflow(neighbor);
+            if (neighbor.peer != round.owner_.group->rank)
+                inflow.from.emplace(round.owner_, neighbor.peer, tag);
+        }
+    }
+    ~ExchangeTask() override { std::destroy(first_, last_); }
+
+    bool step(Round& round) override {
+        bool moved = false;
+        if (!matched_) {
+            if (std::any_of(first_, last_, is_unmatched)) return false;
+            compare(round), moved = matched_ = true;
+        }
+        finished = true;
+        for (Inflow* inflow = first_; inflow < last_ && (finished || !exchange_.ordered);
+             ++inflow) {
+            if (!inflow->over) moved |= advance(round, *inflow);
+            finished &= inflow->over;
+        }
+        return moved;
+    }
+    std::size_t done() const override { return 0; }
+    bool blocked() const override {
+        if (!matched_) return std::any_of(first_, last_, is_unmatched);
+        for (const Inflow* inflow = first_; inflow < last_; ++inflow) {
+            if (inflow->over) continue;
+            if (!inflow->from || !inflow->from->blocked()) return false;
+            if (exchange_.ordered) break;
+        }
+        return true;
+    }
+    void list_awaited(std::vector<int>& ranks) const override {
+        for (const Inflow* inflow = first_; inflow < last_; ++inflow)
+            if (inflow->from && (matched_ || is_unmatched(*inflow)))
+                inflow->from->list_awaited(ranks);
+    }
+    bool abandon() override {
+        bool held = false;
+        for (Inflow* inflow = first_; inflow < last_; ++inflow)
+            held |= inflow->from && inflow->from->abandon();
+        return held;
+    }
+
+  private:
+    struct Inflow {
+        explicit Inflow(const instruction::Exchange::Neighbor& neighbor) : neighbor(neighbor) {}
+
+        const instruction::Exchange::Neighbor& neighbor;
+        std::optional<Receiver> from;  // Unless it is this rank's own, or over.
+        Cursor into, own;
+        bool over = false;
+    };
+    struct Drain final : Cursor::Source {
+        void transfer(char*, std::size_t, bool) override {}
+    };
+
+    static bool is_unmatched(const Inflow& inflow) {
+        return inflow.from && inflow.from->match().pending();
+    }
+
+    void compare(Round& round) {
+        for (Inflow* inflow = first_; inflow < last_; ++inflow) {
+            if (!inflow->from) continue;
+            const Envelope& envelope = inflow->from->match().arrival->envelope();
+            Statement theirs;
+            std::memcpy(&theirs, envelope.description(), sizeof theirs);
+            if (own_.refused || theirs.refused || theirs.signature != own_.signature)
+                dissent_.push_back(inflow->neighbor.peer);
+            inflow->into = {drain_, envelope.bytes};
+        }
+        if (!dissent_.empty()) return;
+        Operands& operands = round.operands_;
+        const auto& reducers = exchange_.reducers;
+        for (Inflow* inflow = first_; inflow < last_; ++inflow) {
+            const auto& [peer, leaving, arriving] = inflow->neighbor;
+            inflow->into = reducers.empty() ? operands.cursor(arriving)
+                                            : operands.cursor(arriving, reducers.data());
+            if (!inflow->from) inflow->own = operands.cursor(leaving);
+            round.will_write(inflow->into.size());
+        }
+    }
+
+    static bool advance(Round& round, Inflow& inflow) {
+        Cursor& into = inflow.into;
+        if (!inflow.from) {
+            if (const std::size_t bytes = std::min(into.left(), usual_step))
+                CopyTask::copy(into, inflow.own, bytes, round.stores_);
+            inflow.over = !into.left();
+            return true;
+        }
+        bool moved = false;
+        if (!inflow.from->open(into.size(), moved)) return moved;
+        moved |= into.left() && round.receive(*inflow.from, into);
+        // A long message has one of a few places in its link's line, which others may be awaiting.
+        if ((inflow.over = !into.left() && inflow.from->acknowledged())) inflow.from.reset();
+        return moved || inflow.over;
+    }
+
+    const instruction::Exchange& exchange_;
+    const Statement own_;
+    std::vector<int>& dissent_;
+    Inflow *first_, *last_;
+    Drain drain_;
+    bool matched_ = false;
+};
+
 template <class Kind, class... Arguments>
 Kind& Round::make(Arguments&&... arguments) {
     Kind& task = *operands_.bump.make<Kind>(std::forward<Arguments>(arguments)...);
@@ -412,6 +529,20 @@ void Round::add(const instruction::Post& post, const int& dest, Tag tag, bool an
 void Round::add(const instruction::Take& take, int source, Tag tag, Match& match) {
     begin_instruction();
     make<TakeTask>(owner_, take, source, tag, match);
+}
+
+void Round::add(const instruction::Exchange& exchange, Tag tag, Statement own,
+                std::vector<int>& dissent) {
+    begin_instruction();
+    const char* statement = reinterpret_cast<char*>(operands_.bump.make<Statement>(own));
+    Outgoing outgoing{tag, {statement, sizeof own}};
+    outgoing.reduced = exchange.ordered;  // Not `answered`: a receiver may end before its send.
+    outgoing.streams = static_cast<int>(exchange.neighbors.size());
+    for (const auto& neighbor : exchange.neighbors)
+        if (neighbor.peer != owner_.group->rank)
+            add_sender(&exchange, &neighbor.peer, 1, outgoing, operands_.cursor(neighbor.leaving),
+                       nullptr, false);
+    make<ExchangeTask>(*this, exchange, tag, own, dissent);
 }
 
 bool Round::receive(Receiver& from, Cursor& into) {

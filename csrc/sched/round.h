@@ -44,6 +44,11 @@ struct Match {
     std::size_t bytes;
 };
 
+// What a rank tells its neighbours of its call, in the place of an agreement.
+struct Statement {
+    std::uint64_t signature, refused;
+};
+
 class Round {
   public:
     explicit Round(Operands& operands) : operands_(operands) {}
@@ -57,6 +62,8 @@ class Round {
     // `dest` must last.
     void add(const instruction::Post& post, const int& dest, Tag tag, bool answered);
     void add(const instruction::Take& take, int source, Tag tag, Match& match);
+    void add(const instruction::Exchange& exchange, Tag tag, Statement own,
+             std::vector<int>& dissent);
 
     // Gives every task a step. True once all have finished, which ends the round.
     bool advance(bool& moved);
@@ -73,6 +80,7 @@ class Round {
     class CopyTask;
     class BoxTask;
     class ReduceTask;
+    class ExchangeTask;
     // A send that writes over each block of a ring as soon as that has been read.
     struct Refill {
         ShmSend* stream;

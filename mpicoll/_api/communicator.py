@@ -7,12 +7,12 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TextIO, overload
 
 import numpy as np
 import numpy.typing as npt
 
-from mpicoll._api.methods import ArrayMethods, Methods, OwnCalls
+from mpicoll._api.methods import Methods, OwnCalls, Starter
 from mpicoll._base import locations, unfinished
 from mpicoll._base.wildcard import ANY, Wildcard
 from mpicoll._core import engine
@@ -29,10 +29,6 @@ if TYPE_CHECKING:
     from mpicoll._runtime.state import CommState
 
 _PROBE_SLICE = 0.05  # Seconds, after which a timed probe answers other ranks' questions.
-
-
-class Starter(ArrayMethods):
-    """``comm.start``: the same calls, which return a ``Handle`` at once."""
 
 
 class Communicator(Methods):
@@ -131,14 +127,25 @@ class Communicator(Methods):
             raise TypeError(f"shared_empty: dtype {dtype} holds objects, which cannot be shared")
         return self._state.shared_empty(shape, dtype)
 
-    def print(self, *values: Any, rank: int | None = 0, sep: str = " ") -> None:
-        """Prints a whole line on one rank. ``rank=None`` is collective, and prints all in order."""
+    def print(
+        self,
+        *values: Any,
+        rank: int | None = 0,
+        sep: str | None = " ",
+        end: str | None = "\n",
+        file: TextIO | None = None,
+        flush: bool = True,
+    ) -> None:
+        """Prints a whole line on one rank. ``rank=None`` is collective, and prints all in order.
+
+        The other options are those of the built-in, but the line is always flushed.
+        """
         if rank is None:
-            _write("".join(self._own.print(values, sep) or ()))
+            _write("".join(self._own.print(values, sep, end) or ()), file)
         elif rank not in range(self.size):
             raise ValueError(f"print: rank is {rank!r}, but must be None or 0 to {self.size - 1}")
         elif rank == self.rank:
-            _write(line_of(values, sep))
+            _write(line_of(values, sep, end), file)
 
     def select_device(self) -> int:
         """Makes a GPU of this node current, a different one on each rank if there are enough.
@@ -175,8 +182,15 @@ class Communicator(Methods):
         """Catches a signal. The collective ``requested()`` turns true on all ranks at one call."""
         return SignalWatch(signum, lambda seen: bool(self.allreduce(seen, "or")))
 
+    @overload
+    def split(self, color: int | str, key: int = 0) -> Communicator: ...
+    @overload
+    def split(self, color: int | str | None, key: int = 0) -> Communicator | None: ...
     def split(self, color: int | str | None, key: int = 0) -> Communicator | None:
-        """A communicator of the ranks with this color, in order of ``key``. None gives None."""
+        """A communicator of the ranks with this color, in order of ``key``. None gives None.
+
+        So does ``MPI.UNDEFINED``.
+        """
         child = self._state.split(color, key)
         return None if child is None else Communicator(child)
 
@@ -203,8 +217,15 @@ class Communicator(Methods):
         state = "closed" if self._state.closed else f"transport {self._transport_name}"
         return f"<mpicoll.Communicator: rank {self.rank} of {self.size}, {state}>"
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _: object) -> Self:
+        """Itself, so that what holds it can be copied. ``split(0)`` makes another."""
+        return self
+
     def __reduce__(self) -> Any:
-        raise TypeError("a Communicator belongs to its process, and cannot be pickled or copied")
+        raise TypeError("a Communicator belongs to its process, and cannot be pickled")
 
     @property
     def _transport_report(self) -> str:
@@ -228,8 +249,9 @@ class Communicator(Methods):
         return [rank for rank in ranks if rank in group.departures]
 
 
-def _write(text: str) -> None:
+def _write(text: str, file: TextIO | None) -> None:
     """In one piece, so that another rank's output cannot cut into it."""
     if text:
-        sys.stdout.write(text)
-        sys.stdout.flush()
+        file = sys.stdout if file is None else file
+        file.write(text)
+        file.flush()

@@ -3,42 +3,54 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
+from mpicoll._api import patterns
 from mpicoll._api.planned import planned
 from mpicoll._base.wildcard import Wildcard
 from mpicoll._core import engine
 from mpicoll._launch.settings import UNSET
 from mpicoll._layout import Layout
-from mpicoll._plan import agreements, blocks, gathers, messages, objects, reductions, rooted, totals
-
-_Op = str | np.ufunc
+from mpicoll._plan import (
+    agreements,
+    blocks,
+    gathers,
+    messages,
+    objects,
+    reductions,
+    rooted,
+    routing,
+    sorting,
+    totals,
+)
 
 
 class ArrayMethods(engine.Caller):
-    """The calls that can be started. ``xs`` stands for the ranks' inputs in rank order."""
+    """The calls that can be started. ``xs`` stands for the ranks' inputs in rank order.
+
+    Wherever ``x`` is an array, it may be a dict of arrays. ``methods.pyi`` has the types.
+    """
 
     @planned(reductions.allreduce)
-    def allreduce(self, x: Any, op: _Op = "sum", *, out: Any = None) -> Any:
+    def allreduce(self, x: Any, op: Any = "sum", *, out: Any = None) -> Any:
         """``xs`` reduced element by element. ``x`` may be a dict of arrays.
 
-        ``op`` is "sum", "prod", "min", "max", "mean", "and", "or", "xor" or a binary NumPy ufunc.
+        ``op`` is "sum", "prod", "min", "max", "mean", "and", "or", "xor", a binary NumPy ufunc,
+        one of mpi4py's predefined ops, or an associative function of two whole arrays. For a dict,
+        it may be a dict of those.
         """
 
     @planned(reductions.reduce)
-    def reduce(self, x: Any, op: _Op = "sum", *, root: int = 0, out: Any = None) -> Any:
+    def reduce(self, x: Any, op: Any = "sum", *, root: int = 0, out: Any = None) -> Any:
         """What ``allreduce`` gives, on ``root``, and None elsewhere."""
 
     @planned(reductions.scan)
-    def scan(self, x: Any, op: _Op = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
+    def scan(self, x: Any, op: Any = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
         """``xs[:rank + 1]`` reduced, or ``xs[:rank]`` if exclusive, which needs an identity."""
 
     @planned(reductions.reduce_scatter)
     def reduce_scatter(
         self,
         x: Any,
-        op: _Op = "sum",
+        op: Any = "sum",
         *,
         axis: int = 0,
         sizes: Sequence[int] | None = None,
@@ -94,6 +106,39 @@ class ArrayMethods(engine.Caller):
         ``return_sizes`` gives ``(result, lengths by source)``.
         """
 
+    @planned(routing.route, arrays=["dest", "rows"])
+    def route(self, x: Any, dest: Any, *, rows: Any = None, return_sizes: bool = False) -> Any:
+        """Sends row ``i`` of ``x`` to rank ``dest[i]``, or drops it if that is -1.
+
+        With ``rows``, ``x[rows[i]]`` goes there instead, so a row can go to several ranks. Arrivals
+        are in the order of their sources, and then as those listed them. ``return_sizes`` gives
+        ``(result, rows by source)``.
+        """
+
+    @planned(sorting.sort, arrays=["keys", "values"])
+    def sort(self, keys: Any, values: Any = None) -> Any:
+        """This rank's piece of all ranks' keys in stable order, cut as ``np.array_split`` does.
+
+        With ``values``, which has a row for each key, it gives ``(keys, values)``.
+        """
+
+    @planned(patterns.ghosts)
+    def ghosts(self, owned: Any, wanted: Any) -> Any:
+        """A plan for fetching the rows with the ids ``wanted``, and for reducing into them.
+
+        ``owned`` is the ids of this rank's rows, or their count if ids run through the ranks.
+        """
+
+    @planned(patterns.halo)
+    def halo(
+        self, layout: Layout, width: Any = 1, periodic: Any = False, *, corners: bool = True
+    ) -> Any:
+        """A plan for the halos of blocks that are padded as ``np.pad`` does with ``width``."""
+
+    @planned(objects.alltoall_object)
+    def alltoall_object(self, objs: Iterable[Any]) -> Any:
+        """Sends ``objs[j]`` to rank ``j``, by pickle, and lists the arrivals in rank order."""
+
     @planned(totals.argmax)
     def argmax(self, x: Any) -> Any:
         """``(value, rank, local flat index)`` of the largest element on any rank.
@@ -106,15 +151,18 @@ class ArrayMethods(engine.Caller):
         """Like ``argmax``, for the smallest element."""
 
     @planned(totals.exact_sum)
-    def exact_sum(self, x: Any) -> Any:
-        """The sum of all elements on all ranks, rounded once: the same on any number of ranks."""
+    def exact_sum(self, x: Any, axis: int | None = None) -> Any:
+        """The sum of all elements on all ranks, rounded once: the same on any number of ranks.
+
+        With ``axis``, the one that is split among the ranks, it gives an array of sums along it.
+        """
 
     @planned(totals.exact_dot)
-    def exact_dot(self, x: Any, y: Any) -> Any:
+    def exact_dot(self, x: Any, y: Any, axis: int | None = None) -> Any:
         """The sum of ``x * y`` over all ranks, with exact products, rounded once."""
 
     @planned(totals.exact_vdot)
-    def exact_vdot(self, x: Any, y: Any) -> Any:
+    def exact_vdot(self, x: Any, y: Any, axis: int | None = None) -> Any:
         """Like ``exact_dot``, with ``x`` conjugated."""
 
     @planned(agreements.barrier)
@@ -177,6 +225,10 @@ class ArrayMethods(engine.Caller):
         """
 
 
+class Starter(ArrayMethods):
+    """``comm.start``: the same calls, which return a ``Handle`` at once."""
+
+
 class Methods(ArrayMethods):
     """Those, and the calls that only block."""
 
@@ -211,7 +263,7 @@ class Methods(ArrayMethods):
         """Like ``recv``, for what ``send_object`` sent."""
 
     @planned(rooted.share)
-    def share(self, x: Any = None, *, root: int = 0) -> npt.NDArray[Any]:
+    def share(self, x: Any = None, *, root: int = 0) -> Any:
         """The root's array, read-only, in host memory that each node holds once."""
 
 
@@ -231,7 +283,7 @@ class OwnCalls(Methods):
         """The sender and the bytes."""
 
     @planned(objects.print)
-    def print(self, values: Iterable[Any], sep: str) -> list[str] | None:
+    def print(self, values: Iterable[Any], sep: str | None, end: str | None) -> list[str] | None:
         """The ranks' lines on rank 0."""
 
     @planned(objects.allgather_pickles)

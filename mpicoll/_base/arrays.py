@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mpicoll._base import foreign
 from mpicoll._core import engine
 
 # A numpy.ndarray or a cupy.ndarray. CuPy is optional, so its type cannot be named here.
@@ -18,8 +19,6 @@ DType: TypeAlias = np.dtype[Any]
 PYTHON_SCALARS = (bool, int, float, complex)
 
 _OVERLAP_EFFORT = 100  # Enough to tell the columns of a matrix apart.
-_DLPACK_HOST = (1, 3)  # Ordinary and pinned memory.
-_DLPACK_CUDA = (2, 13)  # Device and managed memory.
 
 
 def on_device(array: Array) -> bool:
@@ -27,7 +26,7 @@ def on_device(array: Array) -> bool:
 
 
 def as_array(x: Any, call: str, name: str = "x") -> Array:
-    """``x`` without a copy. A scalar gives a 0-d array."""
+    """``x`` without a copy, unless it can give nothing else. A scalar gives a 0-d array."""
     array = x if type(x) is np.ndarray else _view(x, f"{call}: {name}")
     if array.dtype.hasobject:
         raise TypeError(
@@ -44,6 +43,11 @@ def as_output(out: Any, call: str, name: str = "out") -> Array:
     array = as_array(out, call, name)
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise ValueError(f"{call}: {name} is read-only; pass a writable array")
+    if array is not out and array.nbytes and _address(array) != _address(as_array(out, call, name)):
+        raise TypeError(
+            f"{call}: {name} is a {type(out).__name__}, which gives only copies of its data, so "
+            "what is written would be lost; pass a writable array"
+        )
     if 0 in array.strides and array.nbytes:
         for axis, (length, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
             if length > 1 and not stride:
@@ -140,12 +144,12 @@ def _view(x: Any, what: str) -> Array:
     if type(x) is memoryview:
         with contextlib.suppress(Exception):  # It is explained below.
             return np.asarray(x)
+    if foreign.has_mask(x):
+        raise TypeError(
+            f"{what} is a masked array, whose mask would be lost; fill in its missing values, as "
+            "x.filled(value) does, or pass its data and its mask"
+        )
     if isinstance(x, np.ndarray):
-        if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
-            raise TypeError(
-                f"{what} is a masked array, whose mask would be lost; pass x.filled(value), or "
-                "its data and its mask"
-            )
         return x.view(np.ndarray)
     if isinstance(x, int) and not -(2**63) <= x < 2**63:
         raise OverflowError(f"{what} is {x}, which does not fit in int64")
@@ -154,26 +158,10 @@ def _view(x: Any, what: str) -> Array:
     if isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return x
     try:
-        return _foreign_view(x)
+        array = foreign.view(x, cupy)
     except Exception as error:
         raise TypeError(
             f"{what} is {'None' if x is None else 'a ' + type(x).__name__}, which cannot be read "
-            f"as an array ({error}); convert it with np.asarray, or use the calls that end in "
-            "_object"
+            f"as an array ({error}); {foreign.advice(x)}"
         ) from None
-
-
-def _foreign_view(x: Any) -> Array:
-    if hasattr(x, "__dlpack_device__"):
-        device = int(x.__dlpack_device__()[0])
-        if device not in _DLPACK_HOST + _DLPACK_CUDA:
-            raise TypeError(f"its DLPack device type {device} is neither host memory nor CUDA")
-        return (np if device in _DLPACK_HOST else cupy()).from_dlpack(x)
-    if hasattr(x, "__cuda_array_interface__"):
-        return cupy().asarray(x)
-    if hasattr(x, "__array_interface__"):
-        return np.asarray(x)
-    try:
-        return np.asarray(memoryview(x))
-    except TypeError:
-        raise TypeError("it offers neither DLPack nor the buffer protocol") from None
+    return array if type(array) is np.ndarray else _view(array, what)

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 _Array = TypeVar("_Array", bound=Any)
 
+MOST_AXES = 64  # Of a NumPy array.
+
 
 def even_sizes(length: int, count: int) -> list[int]:
     """The lengths that ``np.array_split`` gives."""

@@ -16,3 +16,9 @@ def try_add(dst: _Table, dst_ids: _Ids | None, src: _Table, src_ids: _Ids | None
 
 def route(ids: _Ids, edges: _Ids, /) -> tuple[_Ids, _Ids, _Ids, _Ids, _Ids] | int:
     """The fields of ``Route`` in rows.h, or the position of the first id that is out of range."""
+
+def homes(ids: _Ids, ranks: int, /) -> npt.NDArray[np.uint32]:
+    """A rank for each id, which spreads any set of them evenly."""
+
+def look_up(known: _Ids, asked: _Ids, /) -> _Ids | int:
+    """Where each asked id is in ``known``, or -1. If ``known`` repeats an id, where it does."""

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+import numpy.typing as npt
 
+from mpicoll._layout import geometry
 from mpicoll._layout.boxes import Box, Table, check_tiling, checked_shape, spell_box, table_of
 
 _MOST_RANKS = 2**31 - 1  # MPI numbers ranks with a C int.
@@ -64,6 +66,62 @@ class Layout:
         check_tiling(shape, table, "Layout.from_boxes", "box")
         return _restore(shape, table)
 
+    @classmethod
+    def balanced(cls, shape: int | Sequence[int], size: int) -> "Layout":
+        """The grid of ``size`` ranks whose cuts have the least surface.
+
+        It leaves no rank empty if it can. Of equal grids, it takes the one that cuts earlier axes.
+        """
+        shape = checked_shape(shape, "Layout.balanced: shape")
+        try:
+            size = operator.index(size)
+        except TypeError:
+            raise TypeError(f"Layout.balanced: size must be an integer, not {size!r}") from None
+        if not 1 <= size <= (most := _MOST_RANKS if shape else 1):
+            raise ValueError(f"Layout.balanced: size is {size}, but must be from 1 to {most}")
+        return cls(shape, geometry.least_surface(shape, size))
+
+    @property
+    def grid(self) -> tuple[int, ...] | None:
+        """The number of ranks along each axis, or None for a layout from ``from_boxes``."""
+        return self._grid
+
+    def coords(self, rank: int) -> tuple[int, ...]:
+        """This rank's place in the grid."""
+        self._box(rank)
+        return tuple(map(int, np.unravel_index(rank, self._need_grid("coords"))))
+
+    def neighbor(
+        self, rank: int, offset: int | Sequence[int], periodic: bool | Sequence[bool] = False
+    ) -> int | None:
+        """The rank at ``coords(rank) + offset``, or None past an edge that is not periodic."""
+        grid = self._need_grid("neighbor")
+        steps, wraps = np.atleast_1d(offset), np.asarray(periodic, bool)
+        if steps.size and steps.dtype.kind not in "iu":
+            raise TypeError(f"Layout.neighbor: offset must be integers, not {offset!r}")
+        if steps.shape != (len(grid),) or wraps.shape not in ((), steps.shape):
+            raise ValueError(
+                f"Layout.neighbor: offset {offset!r} needs an entry for each axis of grid {grid}, "
+                f"and periodic {periodic!r} that or a single one"
+            )
+        found, axes = 0, (self.coords(rank), steps.tolist(), np.broadcast_to(wraps, len(grid)))
+        for count, at, step, wrap in zip(grid, *axes, strict=True):
+            if not wrap and not 0 <= at + step < count:
+                return None
+            found = found * count + (at + step) % count
+        return found
+
+    def owner(self, indices: npt.ArrayLike) -> npt.NDArray[np.intp]:
+        """The rank that holds each cell, for integer indices of shape ``(..., ndim)``."""
+        cells = geometry.checked_cells(indices, self.shape)
+        flat = cells.reshape(math.prod(cells.shape[:-1]), len(self.shape))
+        if self._grid is None:
+            owners = geometry.owners_among_boxes(self._table, flat)
+        else:
+            owners = geometry.owners_in_grid(self.shape, self._grid, flat)
+        found: npt.NDArray[np.intp] = owners.reshape(cells.shape[:-1])[()]
+        return found
+
     def slices(self, rank: int) -> tuple[slice, ...]:
         """The index of this rank's block in the whole array."""
         return tuple([slice(start, stop) for start, stop in self._box(rank)])
@@ -71,6 +129,11 @@ class Layout:
     def local_shape(self, rank: int) -> tuple[int, ...]:
         """The shape of this rank's block."""
         return tuple([stop - start for start, stop in self._box(rank)])
+
+    def _need_grid(self, call: str) -> tuple[int, ...]:
+        if self._grid is None:
+            raise ValueError(f"Layout.{call}: {self!r} has no grid; owner() works on any layout")
+        return self._grid
 
     def _box(self, rank: int) -> Box:
         try:

@@ -45,8 +45,17 @@ def _overlaps(table: Table, box: Box) -> Transfers:
 
 
 @lru_cache(maxsize=_PLANS_KEPT)
-def halo(layout: Layout, rank: int, width: tuple[int, ...], periodic: tuple[bool, ...]) -> Plan:
+def halo(
+    layout: Layout,
+    rank: int,
+    width: tuple[int, ...] | tuple[tuple[int, int], ...],
+    periodic: tuple[bool, ...],
+    corners: bool = True,
+) -> Plan:
     """Both sides index the rank's block padded by ``width``. Sends read only its own cells.
+
+    Each axis has one width, or one for each side. Without ``corners``, only the cells that lie
+    outside the block on a single axis are filled.
 
     Periodic axes repeat the array, so each block has images, shifted by whole periods. There is
     one part for each image that meets a padded block, in the order of the shifts. No two parts can
@@ -55,16 +64,16 @@ def halo(layout: Layout, rank: int, width: tuple[int, ...], periodic: tuple[bool
     shape = layout.shape
     if len(width) != len(shape) or len(periodic) != len(shape):
         raise ValueError(
-            f"exchange_halo: width {width} and periodic {periodic} each need one value, or one "
+            f"width {width} and periodic {periodic} each need one value, or one "
             f"for each axis of shape {shape}"
         )
-    if any(cells < 0 for cells in width):
-        raise ValueError(f"exchange_halo: width is {width}, but must not be negative")
-    margin = np.array(width, np.int64).reshape(-1, 1) * (-1, 1)
+    sides = np.array([np.broadcast_to(each, 2) for each in width], np.int64).reshape(-1, 2)
+    if (sides < 0).any():
+        raise ValueError(f"width is {width}, but must not be negative")
+    margin = sides * (-1, 1)
     own = np.array(layout._box(rank), np.int64).reshape(-1, 2)
     whole = np.array(shape, np.int64).reshape(-1, 1) * (0, 1)
-    padded_blocks = layout._table + margin
-    padded = padded_blocks[rank]
+    padded = own + margin
 
     def collect(into: Transfers, table: Table, box: Table, origin: Table, shift: Table) -> None:
         peers, overlaps = intersect(table, box)
@@ -74,10 +83,12 @@ def halo(layout: Layout, rank: int, width: tuple[int, ...], periodic: tuple[bool
 
     sends: Transfers = {}
     recvs: Transfers = {}
-    for shift in _shifts(own, whole + margin, shape, periodic):
-        collect(sends, padded_blocks, own + shift, (padded + shift)[:, 0], shift)
-    for shift in _shifts(whole, padded, shape, periodic):
-        collect(recvs, layout._table, padded - shift, (padded - shift)[:, 0], shift)
+    for reach in [margin] if corners else margin * np.eye(len(shape), dtype=np.int64)[..., None]:
+        reached = layout._table + reach
+        for shift in _shifts(own, whole + reach, shape, periodic):
+            collect(sends, reached, own + shift, (padded + shift)[:, 0], shift)
+        for shift in _shifts(whole, reached[rank], shape, periodic):
+            collect(recvs, layout._table, reached[rank] - shift, (padded - shift)[:, 0], shift)
     return Plan(dict(sorted(sends.items())), dict(sorted(recvs.items())))
 
 

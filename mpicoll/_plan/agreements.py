@@ -3,6 +3,7 @@
 import hashlib
 import operator
 import struct
+import sys
 from functools import lru_cache
 from typing import Any
 
@@ -81,6 +82,8 @@ def _split_record(color: Any, key: Any, board: tuple[int, int]) -> bytes:
             f"split: color must be an integer, a string or None, and key an integer, not {color!r} "
             f"and {key!r}"
         ) from None
+    if color == getattr(sys.modules.get("mpi4py.MPI"), "UNDEFINED", None):
+        color = None
     try:
         order = (key + (1 << 8 * _KEY_BYTES - 1)).to_bytes(_KEY_BYTES)
     except OverflowError:

@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._base.arrays import Array
 from mpicoll._layout import Layout, halo, redistribution
 from mpicoll._layout.plans import Transfers
 from mpicoll._plan import moves, results
 from mpicoll._plan.data import Data
 from mpicoll._plan.plan import CONSTANT, Plan
-from mpicoll._plan.values import Values, check_outputs
+from mpicoll._plan.values import Value, Values, check_outputs
 
 
 def assemble(plan: Plan, x: Any, layout: Any, root: Any, out: Any) -> None:
     root = None if root is None else plan.rank_in(root, "root")
     check_layout(plan, layout, "layout")
     plan.same("layout", layout)
-    values = Values.read(plan.name, "x", x)
+    values = Values.read(plan.name, "x", x, dicts=True)
     x, leading = _block(plan, values, layout.local_shape(plan.rank))
     plan.same("root", root)
     pieces = []
@@ -41,7 +40,7 @@ def redistribute(plan: Plan, x: Any, src: Any, dst: Any, out: Any) -> None:
         check_layout(plan, layout, name)
         plan.same(name, layout)
     transfers = redistribution(src, dst, plan.rank)
-    values = Values.read(plan.name, "x", x)
+    values = Values.read(plan.name, "x", x, dicts=True)
     x, leading = _block(plan, values, src.local_shape(plan.rank))
     out = _room(plan, values, out, x, leading, dst.local_shape(plan.rank))
     sends = _boxes(x, transfers.sends)
@@ -53,11 +52,11 @@ def redistribute(plan: Plan, x: Any, src: Any, dst: Any, out: Any) -> None:
 def exchange_halo(plan: Plan, x: Any, layout: Any, width: Any, periodic: Any) -> None:
     check_layout(plan, layout, "layout")
     width = _per_axis(plan, "width", width, layout, operator.index, "an integer")
-    periodic = _per_axis(plan, "periodic", periodic, layout, _flag, "True or False")
+    periodic = periodic_axes(plan, periodic, layout)
     for term in ("layout", layout), ("width", width), ("periodic", periodic):
         plan.same(*term)
     transfers = halo(layout, plan.rank, width, periodic)
-    values = Values.read(plan.name, "x", x, written=True)
+    values = Values.read(plan.name, "x", x, dicts=True, written=True)
     padded = tuple(n + 2 * w for n, w in zip(layout.local_shape(plan.rank), width, strict=True))
     x, _ = _block(plan, values, padded, f"this rank's block with a halo of {width}", written=True)
     sends = _boxes(x, transfers.sends)
@@ -76,12 +75,18 @@ def check_layout(plan: Plan, layout: Any, name: str) -> None:
         )
 
 
-def leading_shape(plan: Plan, x: Array, shape: tuple[int, ...], what: str) -> tuple[int, ...]:
-    """The axes of ``x`` before those that must have this shape."""
+def periodic_axes(plan: Plan, periodic: Any, layout: Layout) -> tuple[bool, ...]:
+    return _per_axis(plan, "periodic", periodic, layout, _flag, "True or False")
+
+
+def leading_shape(plan: Plan, value: Value, shape: tuple[int, ...], what: str) -> tuple[int, ...]:
+    """The axes of an array before those that must have this shape."""
+    x, label = value.array, value.label("x")
     extra = x.ndim - len(shape)
     if extra < 0 or x.shape[extra:] != shape:
         raise ValueError(
-            f"{plan.name}: x has shape {x.shape}, but {what} has shape {shape}; x must end in that"
+            f"{plan.name}: {label} has shape {x.shape}, but {what} has shape {shape}; {label} must "
+            "end in that"
         )
     return tuple(x.shape[:extra])
 
@@ -96,21 +101,27 @@ def _block(
     shape: tuple[int, ...],
     what: str = "this rank's block",
     written: bool = False,
-) -> tuple[Data, tuple[int, ...]]:
-    """The input, which ends in this shape, and its leading axes."""
-    (value,) = values
-    leading = leading_shape(plan, value.array, shape, what)
-    for term in ("leading axes", leading), ("dtype", value.dtype), ("device", value.device):
-        plan.same(*term)
+) -> tuple[Data, list[tuple[int, ...]]]:
+    """The input, which ends in this shape, and its arrays' leading axes."""
+    leading = [leading_shape(plan, value, shape, what) for value in values]
+    plan.same("keys", values.names())
+    for value, own in zip(values, leading, strict=True):
+        plan.same(value.term("leading axes"), own)
+        plan.same_kind(value)
     return plan.input(values, written=written), leading
 
 
 def _room(
-    plan: Plan, values: Values, out: Any, x: Data, leading: tuple[int, ...], shape: tuple[int, ...]
+    plan: Plan,
+    values: Values,
+    out: Any,
+    x: Data,
+    leading: list[tuple[int, ...]],
+    shape: tuple[int, ...],
 ) -> Data:
     outs, form = values.outputs(plan.name, out), values.form().of_arrays()
     if outs is not None:
-        check_outputs(plan.name, outs, form, [leading + shape])
+        check_outputs(plan.name, outs, form, [own + shape for own in leading])
     return plan.provide(outs, ending_in(plan, x, shape), form)
 
 

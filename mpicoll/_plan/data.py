@@ -1,9 +1,13 @@
 """Selections from a call's arrays, which the executor resolves anew in every call."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 _LENGTHS, _FIRST_SCRATCH = -1, -2
+
+Rows = range | NDArray[Any]  # Numbers of rows: consecutive ones, or an array of uint32 or intp.
 
 
 class Part(NamedTuple):
@@ -16,6 +20,8 @@ class Part(NamedTuple):
     start: int = 0
     stop: int = 0
     box: tuple[tuple[int, int], ...] = ()
+    rows: Rows | None = None
+    routed: bool = False
 
 
 class Data(NamedTuple):
@@ -39,6 +45,13 @@ class Data(NamedTuple):
         operand, first, last, *_ = self.parts[0]
         return Data((Part(operand, first, last, cut, rank, rank + 1),))
 
+    def routed(self, cut: int, rank: int) -> "Data":
+        """The rows that ``Plan.partition`` has listed for a rank."""
+        return Data((Part(self.operand, cut=cut, start=rank, stop=rank + 1, routed=True),))
+
+    def rows(self, rows: Rows) -> "Data":
+        return Data((Part(self.operand, rows=rows),))
+
     def boxes(self, indices: Iterable[tuple[slice, ...]]) -> "Data":
         """Each index has a slice for each of the last axes."""
         boxes = (tuple([(each.start, each.stop) for each in index]) for index in indices)
@@ -48,6 +61,9 @@ class Data(NamedTuple):
         """Shares ``start`` to ``stop`` of ``of``, whose edges are multiples of ``unit`` bytes."""
         base, width = self.start * of, self.stop - self.start
         return Data(self.parts, base + start * width, base + stop * width, self.of * of, unit)
+
+
+NOTHING = Data(())
 
 
 def whole(operand: int) -> Data:

@@ -4,12 +4,10 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from mpicoll._base import arrays
-from mpicoll._base.arrays import DType
-from mpicoll._base.pieces import checked_axis, checked_sizes
-from mpicoll._plan import data, moves, results, scalars
+from mpicoll._base.pieces import MOST_AXES, checked_axis, checked_sizes
+from mpicoll._plan import adoption, data, moves, results
 from mpicoll._plan.data import Data
-from mpicoll._plan.plan import FORM, INLINED, IRREGULAR, PIECE, TOTAL, UNEVEN, Plan
+from mpicoll._plan.plan import AXIS, FORM, INLINED, IRREGULAR, PIECE, TOTAL, UNEVEN, Plan
 from mpicoll._plan.turn import Turn
 from mpicoll._plan.values import Value, Values, check_dtype
 
@@ -44,7 +42,9 @@ def alltoall(
     for value, own_split, own_join in zip(values, splits, joins, strict=True):
         plan.same(value.term("split_axis"), own_split)
         plan.same(value.term("concat_axis"), own_join)
-    _same_pieces(plan, x, values, outs, join)
+        plan.same_shape(value, off_axis=own_join)
+    plan.sign_shapes(x, off_axis=join)
+    _same_kinds(plan, values, outs)
     if coincide == {False}:
         plan.same_cut(leaving, sent)  # Pieces that are joined on another axis must fit on this one.
     claimed = plan.claim(outs)
@@ -59,7 +59,7 @@ def alltoall(
     else:
         with plan.when(UNEVEN):
             plan.divide(arriving, evenly=False)
-            _exchange_lengths(plan, leaving, arriving)
+            exchange_lengths(plan, leaving, arriving)
         with plan.otherwise():
             plan.divide(arriving, evenly=True)
     out = plan.confirm(claimed, plan.shaped(x, *changes))
@@ -67,6 +67,20 @@ def alltoall(
     moves.exchange(plan, sends, {rank: out.piece(arriving, rank) for rank in plan.ranks})
     if return_sizes:
         plan.result = results.with_lengths(plan.result, arriving, values.form())
+
+
+def alltoall_bytes(plan: Plan, x: Data) -> tuple[Data, int]:
+    """The arrivals of an operand whose hook has cut it, and their cut."""
+    leaving = plan.cut(x, 0)
+    plan.note_lengths(x, 0)
+    sends = {rank: x.piece(leaving, rank) for rank in plan.ranks}
+    plan.agree(early=sends)
+    arriving = plan.lengths(x, 0)
+    plan.divide(arriving, evenly=False)
+    exchange_lengths(plan, leaving, arriving)
+    out = plan.confirm(None, plan.shaped(x, (0, TOTAL, arriving)))
+    moves.exchange(plan, sends, {rank: out.piece(arriving, rank) for rank in plan.ranks})
+    return out, arriving
 
 
 def gather_data(
@@ -108,26 +122,10 @@ def gather_data(
     return out, cut
 
 
-def adopt_dtypes(turn: Turn, values: Values) -> tuple[Any, list[DType]]:
-    """``x`` in the dtypes of the whole, in which empty pieces have no say, and those dtypes."""
-    mine = [(bool(value.array.size), value.dtype, scalars.kind_of(value)) for value in values]
-    distinct = {id(note): note for note in turn.everyone(mine)}.values()
-    dtypes = []
-    for value, column in zip(values, zip(*distinct, strict=True), strict=True):
-        _, (first, *rest), kinds = zip(*([v for v in column if v[0]] or column[:1]), strict=True)
-        common = first if all(dtype == first for dtype in rest) else scalars.common_dtype(kinds)
-        if common is None:
-            raise turn.dispute(value.term("dtype"))
-        dtypes.append(common)
-
-    def adopted(index: int, value: Value) -> Any:
-        if value.dtype == dtypes[index]:
-            return value.array
-        if value.array.size:
-            return value.array.astype(dtypes[index])
-        return arrays.empty(value.array.shape, dtypes[index], value.device)
-
-    return values.replaced(adopted), dtypes
+def same_pieces(plan: Plan, x: Data, values: Values, outs: Values | None, axis: int) -> None:
+    """Ranks whose pieces differ in more than their lengths leave the call to ``_reconcile``."""
+    plan.sign_shapes(x, off_axis=axis, opinion=AXIS)
+    _same_kinds(plan, values, outs, [(v.array.ndim, axis % (v.array.ndim or 1)) for v in values])
 
 
 def _gather(plan: Plan, x: Any, axis: Any, root: int | None, out: Any, return_sizes: Any) -> None:
@@ -135,40 +133,53 @@ def _gather(plan: Plan, x: Any, axis: Any, root: int | None, out: Any, return_si
     outs = values.outputs(plan.name, out)
     plan.same("keys", values.names())
     for value in values:
-        plan.same(value.term("axis"), checked_axis(axis, value.array.ndim or 1, plan.name))
+        checked_axis(axis, MOST_AXES if value.array.ndim == 1 else value.array.ndim or 1, plan.name)
     axis = operator.index(axis) if values else 0
     x = plan.input(values, at_least_1d=True)
-    _same_pieces(plan, x, values, outs, axis)
+    same_pieces(plan, x, values, outs, axis)
+    if axis not in (0, -1) and any(value.array.ndim == 1 for value in values):
+        plan.flag(IRREGULAR)  # It is wrong, unless the piece is empty and gets more axes.
+        plan.same("root", root)
+        return plan.agree()
     _, cut = gather_data(plan, x, axis, root, outs)
     if return_sizes:
         plan.result = results.with_lengths(plan.result, cut, values.form())
 
 
-def _same_pieces(plan: Plan, x: Data, values: Values, outs: Values | None, axis: int) -> None:
-    plan.sign_shapes(x, off_axis=axis)
+def _same_kinds(plan: Plan, values: Values, outs: Values | None, more: Any = None) -> None:
     for value in values:
-        plan.same_shape(value, off_axis=axis)
         plan.same(value.term("device"), value.device)
-    plan.opinion(FORM, [value.dtype for value in values])
+    plan.opinion(FORM, ([(value.dtype, value.unit) for value in values], more))
     plan.reconcile = _reconcile
-    if outs and any(out.dtype != value.dtype for out, value in zip(outs, values, strict=True)):
+    if outs and any(
+        out.dtype != value.dtype or out.unit not in ("", value.unit)
+        for out, value in zip(outs, values, strict=True)
+    ):
         plan.flag(IRREGULAR)  # This piece may be empty, and `out` right.
 
 
 def _reconcile(turn: Turn) -> Any:
-    arguments = turn.arguments
-    values = Values.read(turn.name, "x", arguments["x"], dicts=True)
-    x, dtypes = adopt_dtypes(turn, values)
-    out = arguments["out"] if arguments.get("root", turn.rank) == turn.rank else None
+    call, arguments = turn.name, turn.arguments
+    values = Values.read(call, "x", arguments["x"], dicts=True)
+    axis = None if call == "alltoall" else operator.index(arguments.get("axis", 0))
+    values = adoption.adopt(turn, values, axis)
+    out = arguments.get("out") if arguments.get("root", turn.rank) == turn.rank else None
 
-    def check_out() -> None:
-        for target, dtype in zip(values.outputs(turn.name, out) or (), dtypes, strict=False):
-            check_dtype(turn.name, target, dtype)
+    def checked_out() -> Any:
+        if (outs := values.outputs(call, out)) is None:
+            return None
+        for target, value in zip(outs, values, strict=True):
+            check_dtype(call, target, value.dtype)
+        return outs.plain()
 
-    turn.confirm(check_out)
-    if turn.name == "alltoall" and len({_is_split_twice(turn, value) for value in values}) > 1:
-        return _alltoall_by_key(turn, values, x)
-    return turn.again(x=x)
+    x, room = values.plain(), turn.confirm(checked_out)
+    if call == "alltoall" and len({_is_split_twice(turn, value) for value in values}) > 1:
+        result = _alltoall_by_key(turn, values, x, room)
+    else:
+        result = turn.again(x=x) if out is None else turn.again(x=x, out=room)
+    if out is None:
+        return result
+    return (out, result[1]) if arguments["return_sizes"] else out
 
 
 def _is_split_twice(turn: Turn, value: Value) -> bool:
@@ -178,15 +189,13 @@ def _is_split_twice(turn: Turn, value: Value) -> bool:
     return bool(split == join)
 
 
-def _alltoall_by_key(turn: Turn, values: Values, x: Mapping[Any, Any]) -> Any:
+def _alltoall_by_key(turn: Turn, values: Values, x: Mapping[Any, Any], out: Any) -> Any:
     """For a dict in which axes that count from either end are the same for some arrays only."""
-    out, sizes = turn.arguments["out"], turn.arguments["sizes"]
-    found = {}
-    for key in ((values.keys or ())[value.place] for value in values):
+    sizes, found = turn.arguments["sizes"], {}
+    for key in map(values.key, values):
         own = sizes[key] if isinstance(sizes, Mapping) else sizes
         found[key] = turn.again(x=x[key], out=out and out[key], sizes=own, return_sizes=True)
     result, lengths = ({key: found[key][i] for key in x} for i in (0, 1))
-    result = result if out is None else out
     return (result, lengths) if turn.arguments["return_sizes"] else result
 
 
@@ -194,12 +203,7 @@ def _sizes(plan: Plan, values: Values, axes: list[int], sizes: Any) -> tuple[Any
     """The lengths that each array is cut into."""
     given, keys = [sizes] * len(values), None
     if isinstance(sizes, Mapping) and values.keys is not None:
-        if set(sizes) != set(values.keys):
-            raise ValueError(
-                f"{plan.name}: x has keys {list(values.keys)}, but sizes has {list(sizes)}"
-            )
-        keys = tuple(values.keys[value.place] for value in values)
-        given = [sizes[key] for key in keys]
+        given, keys = values.for_each(plan.name, "sizes", sizes), tuple(map(values.key, values))
     if sizes is not None and values:
         plan.use_sizes(keys)
     return tuple(
@@ -208,7 +212,7 @@ def _sizes(plan: Plan, values: Values, axes: list[int], sizes: Any) -> tuple[Any
     )
 
 
-def _exchange_lengths(plan: Plan, leaving: int, arriving: int) -> None:
+def exchange_lengths(plan: Plan, leaving: int, arriving: int) -> None:
     """Each rank learns only what it will receive, so none handles a table of all pairs."""
     with plan.round():
         for rank in plan.ranks:

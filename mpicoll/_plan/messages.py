@@ -3,19 +3,26 @@
 import contextlib
 import operator
 import pickle
+import sys
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mpicoll import strided
 from mpicoll._base import devices
-from mpicoll._base.arrays import as_array, cupy
+from mpicoll._base.arrays import cupy
 from mpicoll._base.wildcard import ANY
 from mpicoll._plan import objects, results
 from mpicoll._plan.data import Data
 from mpicoll._plan.plan import Plan
-from mpicoll._plan.values import Values, check_outputs
+from mpicoll._plan.values import (
+    Value,
+    Values,
+    as_kind,
+    check_outputs,
+    check_unit,
+    decode_form,
+    outputs_with_keys,
+)
 
 
 class Message(NamedTuple):
@@ -84,9 +91,9 @@ def probe(plan: Plan, source: Any, tag: Any) -> None:
 
 
 def _outgoing(plan: Plan, x: Any) -> Data:
-    values = Values.read(plan.name, "x", x)
+    values = Values.read(plan.name, "x", x, dicts=True)
     form = values.form()
-    data = plan.made(_fetch, ["x"], form) if values[0].device else plan.input(values)
+    data = plan.made(_fetch, ["x"], form) if any(form.devices) else plan.input(values)
     plan.fit_as(data, form.on_host())  # An `out` may be on either side.
     return data
 
@@ -97,9 +104,10 @@ def _room(plan: Plan, out: Any) -> Data | None:
         plan.may_meet_device()
         return None
     with contextlib.suppress(Exception):
-        outs = Values.read(plan.name, "out", out, written=True)
-        if not outs[0].device:
-            return plan.input(outs, written=True)
+        outs = Values.read(plan.name, "out", out, dicts=True, written=True)
+        if not any(value.device for value in outs):
+            plan.fit_as(room := plan.input(outs, written=True), outs.form())
+            return room
         plan.capture_device("out")
     return None
 
@@ -110,37 +118,71 @@ def _take(plan: Plan, room: Data | None) -> None:
 
 
 def _fetch(x: Any) -> Any:
-    array = as_array(x, "")
-    with array.device:
-        return array.get()
+    def on_host(value: Value) -> Any:
+        if not value.device:
+            return value.array.astype(value.dtype, copy=False)
+        with value.array.device:
+            return value.array.get()
+
+    values = Values.read("", "x", x, dicts=True)
+    return dict(enumerate(map(on_host, values)))
 
 
-def _deliver(call: str, arrived: Any, device: bool, out: Any, kept: devices.Captured | None) -> Any:
-    """Puts a message on the GPU, or says why ``out`` cannot take it."""
-    array = np.asarray(arrived)
+def _deliver(call: str, arrived: Any, code: bytes, out: Any, kept: devices.Captured | None) -> Any:
+    """Puts a message on the GPU or in an ``out`` that was not its like, or says why it cannot."""
+    form, values = decode_form(code), Values.read(call, "x", arrived, dicts=True)
     if out is not None:
-        outs = Values.read(call, "out", out, written=True)
-        check_outputs(call, outs, outs.form()._replace(dtypes=(array.dtype,)), [array.shape])
+        outs = outputs_with_keys(call, out, form.keys)
+        fitting = form._replace(devices=outs.form().devices)
+        check_outputs(call, outs, fitting, [value.array.shape for value in values])
+        for target, unit in zip(outs, form.units, strict=False):
+            check_unit(call, target, unit)
     with kept.current() if kept else contextlib.nullcontext():
         if out is None:
-            return cupy().asarray(array)
-        strided.copy(outs[0].array, cupy().asarray(array))
+            return values.replaced(
+                lambda i, v: (
+                    cupy().asarray(v.array) if form.devices[i] else as_kind(v.array, v.kind)
+                )
+            )
+        for target, value in zip(outs, values, strict=True):
+            if target.device:
+                strided.copy(target.array, cupy().asarray(value.array))
+            else:
+                target.array[...] = value.array
     return out
 
 
 def _has_dest(plan: Plan, dest: Any, tag: Any) -> bool:
     if dest is not None:
-        plan.rank_in(dest, "dest")
+        _check_peer(plan, dest, "dest")
     _check_tag(plan, tag)
     return dest is not None
 
 
 def _has_source(plan: Plan, source: Any, tag: Any) -> bool:
     if source is not None and source is not ANY:
-        plan.rank_in(source, "source")
+        _check_peer(plan, source, "source")
     if tag is not ANY:
         _check_tag(plan, tag)
     return source is not None
+
+
+def _check_peer(plan: Plan, peer: Any, name: str) -> None:
+    try:
+        plan.rank_in(peer, name)
+    except ValueError as error:
+        hint = _hint(peer, PROC_NULL="None") or _hint(peer, ANY_SOURCE="mpicoll.ANY") * (
+            name == "source"
+        )
+        raise ValueError(f"{error}{hint}") from None
+
+
+def _hint(number: int, **ours: str) -> str:
+    """MPI's constants are small negative numbers, which a miscomputed rank or tag may be too."""
+    ((constant, spelled),) = ours.items()
+    if number != getattr(sys.modules.get("mpi4py.MPI"), constant, None):
+        return ""
+    return f". If that is MPI.{constant}, pass {spelled} in its place."
 
 
 def _check_tag(plan: Plan, tag: Any) -> None:
@@ -149,4 +191,5 @@ def _check_tag(plan: Plan, tag: Any) -> None:
     except TypeError:
         raise TypeError(f"{plan.name}: tag must be an integer, not {tag!r}") from None
     if not 0 <= number < 2**63:
-        raise ValueError(f"{plan.name}: tag is {number}, but must be from 0 to 2**63 - 1")
+        hint = _hint(number, ANY_TAG="mpicoll.ANY")
+        raise ValueError(f"{plan.name}: tag is {number}, but must be from 0 to 2**63 - 1{hint}")

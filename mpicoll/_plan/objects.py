@@ -33,11 +33,16 @@ def gather_object(plan: Plan, obj: Any, root: Any) -> None:
 
 def scatter_object(plan: Plan, objs: Any, root: Any) -> None:
     if (root := plan.rank_in(root, "root")) == plan.rank:
-        joined = plan.made(partial(_pickle_each, plan.name, plan.size), ["objs"], BYTES)
+        joined = plan.made(partial(_pickle_each, plan.name, plan.size, "the root"), ["objs"], BYTES)
         data = rooted.send_pieces(plan, joined, 0)
     else:
         data = rooted.receive_piece(plan, root, 0)
     plan.result = results.of_bytes(data, pickle.loads)
+
+
+def alltoall_object(plan: Plan, objs: Any) -> None:
+    joined = plan.made(partial(_pickle_each, plan.name, plan.size, "a rank"), ["objs"], BYTES)
+    plan.result = results.of_pieces(*gathers.alltoall_bytes(plan, joined), pickle.loads)
 
 
 def allgather_pickles(plan: Plan, obj: Any) -> None:
@@ -45,18 +50,18 @@ def allgather_pickles(plan: Plan, obj: Any) -> None:
     gather_bytes(plan, pickled(plan), None, bytes)
 
 
-def print(plan: Plan, values: Any, sep: Any) -> None:
+def print(plan: Plan, values: Any, sep: Any, end: Any) -> None:
     """Rank 0 gets the lines, because launchers do not keep the order of different ranks' output."""
 
-    def line(values: Iterable[Any], sep: str) -> bytes:
-        return line_of(values, sep).encode(errors="surrogatepass")
+    def line(values: Iterable[Any], sep: str, end: str) -> bytes:
+        return line_of(values, sep, end).encode(errors="surrogatepass")
 
     text = partial(str, encoding="utf-8", errors="surrogatepass")
-    gather_bytes(plan, plan.made(line, ["values", "sep"], BYTES), 0, text)
+    gather_bytes(plan, plan.made(line, ["values", "sep", "end"], BYTES), 0, text)
 
 
-def line_of(values: Iterable[Any], sep: str) -> str:
-    return sep.join(map(str, values)) + "\n"
+def line_of(values: Iterable[Any], sep: str | None, end: str | None) -> str:
+    return (" " if sep is None else sep).join(map(str, values)) + ("\n" if end is None else end)
 
 
 def gather_bytes(plan: Plan, x: Data, root: int | None, load: Callable[[memoryview], Any]) -> None:
@@ -76,10 +81,10 @@ def _pickle(call: str, obj: Any) -> bytes:
         raise TypeError(f"{call}: the object cannot be pickled: {error}") from error
 
 
-def _pickle_each(call: str, size: int, objs: Any) -> tuple[bytes, list[int]]:
+def _pickle_each(call: str, size: int, who: str, objs: Any) -> tuple[bytes, list[int]]:
     if not isinstance(objs, list) and not np.iterable(objs):
-        raise TypeError(f"{call}: the root must pass one object per rank, not {objs!r:.80}")
+        raise TypeError(f"{call}: {who} must pass one object per rank, not {objs!r:.80}")
     pieces = [_pickle(call, obj) for obj in objs]
     if len(pieces) != size:
-        raise ValueError(f"{call}: the root passed {len(pieces)} objects for {size} ranks")
+        raise ValueError(f"{call}: {who} passed {len(pieces)} objects for {size} ranks")
     return b"".join(pieces), list(map(len, pieces))

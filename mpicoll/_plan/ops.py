@@ -1,7 +1,9 @@
 """What each op means for each dtype."""
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,6 +11,11 @@ from mpicoll._base.arrays import DType
 from mpicoll._core import engine
 
 Op = str | np.ufunc
+# What a caller may pass. Ufuncs and mpi4py's ops are functions too. A mean makes integers floats.
+KeepingOp: TypeAlias = (
+    Literal["sum", "prod", "min", "max", "and", "or", "xor"] | Callable[[Any, Any], Any]
+)
+AnyOp: TypeAlias = KeepingOp | Literal["mean"]
 
 # In the order of the native kernels.
 UFUNCS: dict[str, np.ufunc] = {
@@ -23,6 +30,8 @@ UFUNCS: dict[str, np.ufunc] = {
 
 _NAMES = (*UFUNCS, "mean")
 _FLOAT32, _FLOAT64, _INT64 = np.dtype("float32"), np.dtype("float64"), np.dtype("int64")
+_EXTREMES = "min", "max", np.minimum, np.maximum, np.fmin, np.fmax
+_FOR_TIMES = {"M": _EXTREMES, "m": (*_EXTREMES, "sum", np.add)}
 # Shares of an array are multiples of this many elements, which keeps them apart in the cache.
 _SHARE_UNIT = 64
 
@@ -40,26 +49,85 @@ class Reduction(NamedTuple):
         return _SHARE_UNIT * self.wire.itemsize
 
 
-def checked_op(call: str, op: Any) -> Op:
+def checked_op(call: str, op: Any, dtype: DType | None = None) -> Op | Callable[[Any, Any], Any]:
+    """A name, a ufunc, or else a function of two arrays of this dtype."""
     if isinstance(op, np.ufunc):
         if (op.nin, op.nout, op.signature) != (2, 1, None):
             raise TypeError(f"{call}: op {op.__name__} does not map two elements to one")
         return op
+    if (mpi := sys.modules.get("mpi4py.MPI")) and isinstance(op, mpi.Op):
+        if (name := _predefined(op)) is None:
+            raise TypeError(f"{call}: op is an MPI.Op that is not predefined; pass a function")
+        logical = name in _LOGICAL and dtype is not None and dtype.kind == "b"
+        return name[1:].lower() if logical else _OF_MPI[name]
+    if callable(op):
+        function: Callable[[Any, Any], Any] = op
+        return function
     names = ", ".join(f'"{name}"' for name in _NAMES)
+    others = "a NumPy ufunc, an op of mpi4py's or a function"
     if not isinstance(op, str):
-        raise TypeError(f"{call}: op must be one of {names}, or a NumPy ufunc, not {op!r:.80}")
+        raise TypeError(f"{call}: op must be one of {names}, {others}, not {op!r:.80}")
     if op not in _NAMES:
-        raise ValueError(f'{call}: op is "{op}", but must be one of {names}, or a NumPy ufunc')
+        raise ValueError(f'{call}: op is "{op}", but must be one of {names}, {others}')
     return str(op)
+
+
+def op_name(op: Any) -> Any:
+    """What stands for it among ranks: a name or a ufunc as it is, and a function by its name."""
+    if isinstance(op, Op):
+        return op
+    if name := _predefined(op) or next((n for n, each in _OF_MPI.items() if each is op), None):
+        return f"MPI.{name}"
+    function = op.func if isinstance(op, partial) else op
+    return f"{getattr(function, '__qualname__', type(function).__qualname__)}()"
+
+
+def last(_: Any, right: Any) -> Any:
+    return right
+
+
+def _logical(ufunc: np.ufunc, left: Any, right: Any) -> Any:
+    return ufunc(left, right).astype(left.dtype)
+
+
+def _located(better: np.ufunc, left: Any, right: Any) -> Any:
+    """Of pairs of a value and an index, the better value with its lowest index."""
+    names = left.dtype.names
+    if len(names or ()) != 2 and (names or left.shape[-1:] != (2,)):
+        raise TypeError(
+            "MPI.MINLOC and MPI.MAXLOC need pairs of a value and an index: records of two fields, "
+            f"or a last axis of length 2, not {left.dtype}{list(left.shape)}"
+        )
+    value, index = names or ((..., slice(0, 1)), (..., slice(1, 2)))
+    earlier = (right[value] == left[value]) & (right[index] < left[index])
+    return np.where(better(right[value], left[value]) | earlier, right, left)
+
+
+_LOGICAL = {"LAND": np.logical_and, "LOR": np.logical_or, "LXOR": np.logical_xor}
+_OF_MPI: dict[str, Op | Callable[[Any, Any], Any]] = {
+    **{name.upper(): name for name in ("sum", "prod", "min", "max")},
+    **{f"B{name.upper()}": name for name in ("and", "or", "xor")},
+    **{name: partial(_logical, ufunc) for name, ufunc in _LOGICAL.items()},
+    "MINLOC": partial(_located, np.less),
+    "MAXLOC": partial(_located, np.greater),
+    "REPLACE": last,
+    "NO_OP": lambda left, _: left,
+}
+
+
+def _predefined(op: Any) -> str | None:
+    if (mpi := sys.modules.get("mpi4py.MPI")) and isinstance(op, mpi.Op):
+        return next((name for name in _OF_MPI if op == getattr(mpi, name)), None)
+    return None
 
 
 @lru_cache(maxsize=256)
 def reduction(call: str, op: Op, dtype: DType) -> Reduction:
     narrow = dtype.name.startswith(("float16", "bfloat16", "float8"))
-    if dtype.kind not in "biufc" and not narrow:
+    if dtype.kind not in "biufc" and not narrow and op not in _FOR_TIMES.get(dtype.kind, ()):
         raise TypeError(
-            f"{call}: dtype {dtype} cannot be reduced, only numeric and bool ones can. Any dtype "
-            "can be gathered."
+            f"{call}: dtype {dtype} cannot be reduced, only numeric and bool ones can, and times "
+            "by min and max. Any dtype can be gathered, or reduced by a Python function."
         )
     wide = _FLOAT32 if narrow else dtype
     if isinstance(op, np.ufunc):

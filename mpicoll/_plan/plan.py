@@ -18,7 +18,7 @@ from mpicoll._plan.values import Form, Value, Values
 # The flags of an agreement, the opinions that a rank can have, and the conditions of a branch.
 DISAGREED, REFUSED, IRREGULAR, _NOT_INLINE, _ON_DEVICE = 1, 2, 4, 8, 128
 FORM, AXIS, SIZES = range(3)
-_NEVER, INLINED, UNEVEN, DEVICE, _SHORTER = range(5)
+_NEVER, INLINED, UNEVEN, DEVICE, _SHORTER, DISSENT = range(6)
 # The length that a result has on an axis.
 CONSTANT, PIECE, TOTAL = range(3)
 
@@ -32,6 +32,7 @@ class Section(NamedTuple):
 
     data: Data
     reducer: engine.Reducer
+    divisor: int = 1
 
 
 class Plan:
@@ -102,18 +103,24 @@ class Plan:
             self._use_device(values)
         return data
 
-    def made(self, function: Callable[..., Any], arguments: Sequence[str], form: Form) -> Data:
+    def made(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[str],
+        form: Form,
+        counted: bool = True,
+    ) -> Data:
         """An operand that ``function`` makes of these arguments whenever the call is made."""
-        (dtype,) = form.dtypes
-        data = self._operand([element(dtype, dtype, False)], form)
+        data = self._operand([element(dtype, dtype, False) for dtype in form.dtypes], form)
         self._hooks.append((function, list(map(self.argument, arguments)), data.operand, False))
-        self._counted = data.operand
+        if counted:
+            self._counted = data.operand
         return data
 
     def fit_as(self, data: Data, form: Form | None) -> None:
-        """Changes the form that an ``out`` and its result must share. None fits any."""
+        """Changes the form that an ``out`` and its result must share, units too. None fits any."""
         elements, _, *rest = self._operands[data.operand]
-        self._operands[data.operand] = (elements, form.fit() if form else 0, *rest)
+        self._operands[data.operand] = (elements, form.fit(form.units) if form else 0, *rest)
 
     def may_meet_device(self) -> None:
         """A peer may send an array for the GPU, so a started call notes its caller's stream."""
@@ -133,6 +140,12 @@ class Plan:
         self.terms.append((term, value))
         self._signature.append(value)
 
+    def same_kind(self, value: Value, dtype: Hashable = None) -> None:
+        """Its dtype, or what stands for that, its side of the bus, and its unit."""
+        self.same(value.term("dtype"), value.dtype if dtype is None else dtype)
+        self.same(value.term("device"), value.device)
+        self.same(value.term("unit"), value.unit)
+
     def same_shape(self, value: Value, off_axis: int | None = None) -> None:
         """The lengths differ from call to call, so ``sign_shapes`` has to follow."""
         shape: list[int | None] = list(value.array.shape)
@@ -142,9 +155,9 @@ class Plan:
         self.terms.append((value.term(term), tuple(shape)))
         self._signature.append(len(shape))
 
-    def sign_shapes(self, x: Data, off_axis: int | None = None) -> None:
+    def sign_shapes(self, x: Data, off_axis: int | None = None, opinion: int | None = None) -> None:
         if self._check:
-            self._add("Sign", x.operand, off_axis)
+            self._add("Sign", x.operand, off_axis, opinion)
 
     def same_cut(self, cut: int, sizes: Hashable) -> None:
         self.terms.append(("sizes", sizes))
@@ -190,6 +203,18 @@ class Plan:
     def cut(self, x: Data, axis: int) -> int:
         """One piece for each rank: by ``sizes`` if the plan uses them, and otherwise even."""
         return self._new_cut("Cut", x.operand, axis)
+
+    def partition(
+        self, x: Data, dest: tuple[Data, bool], rows: tuple[Data, bool] | None, most_noted: int
+    ) -> int:
+        """The cut of rows by their destinations. ``dest`` and ``rows`` say if they are signed."""
+        named, signed = (-1, False) if rows is None else (rows[0].operand, rows[1])
+        fields = dest[0].operand, named, dest[1], signed, most_noted
+        return self._new_cut("Partition", x.operand, *fields)
+
+    def counts(self, x: Data) -> int:
+        """The cut into the rows that the ranks' partitions have noted for this one."""
+        return self._new_cut("ReadCounts", x.operand)
 
     def note_lengths(self, x: Data, axis: int) -> None:
         self._add("NoteLengths", x.operand, axis, self.size)
@@ -267,8 +292,8 @@ class Plan:
     def unpack(self, into: Data, rank: int) -> None:
         self._add("Unpack", into, rank)
 
-    def combine(self, into: Sequence[Section], ranks: int, divisor: int) -> None:
-        self._add("Combine", into, ranks, divisor)
+    def combine(self, into: Sequence[Section], ranks: int) -> None:
+        self._add("Combine", into, ranks)
 
     def fill(self, into: Data, element: bytes) -> None:
         self._add("Fill", into, element)
@@ -366,6 +391,16 @@ class Plan:
         self._task("Take", -1 if out is None else out.operand, made.operand, pickled)
         return made
 
+    def exchange(
+        self,
+        neighbors: Sequence[tuple[int, Data, Data]],
+        ordered: bool,
+        reducers: Sequence[engine.Reducer | None],
+    ) -> None:
+        """With each neighbour, what leaves and what arrives. It takes the place of an agreement."""
+        self._begin(collective=False)
+        self._task("Exchange", neighbors, ordered, reducers)
+
     def look(self) -> None:
         self._begin(collective=False)
         self._task("Take", -1, -1, False)
@@ -406,8 +441,8 @@ class Plan:
         if self._local is None:
             self._local, self._collective = len(self.instructions), collective
 
-    def _new_cut(self, instruction: str, operand: int, axis: int) -> int:
-        self._add(instruction, self._cuts, operand, axis)
+    def _new_cut(self, instruction: str, *fields: Any) -> int:
+        self._add(instruction, self._cuts, *fields)
         self._cuts += 1
         return self._cuts - 1
 

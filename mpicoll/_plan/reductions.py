@@ -1,15 +1,15 @@
 """allreduce, reduce, scan and reduce_scatter."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mpicoll._base.arrays import cupy
+from mpicoll._base.arrays import DType, as_array, cupy
 from mpicoll._base.pieces import checked_axis, checked_sizes
-from mpicoll._plan import reducing, scalars
+from mpicoll._plan import composed, functions, reducing, scalars
 from mpicoll._plan.data import Data
 from mpicoll._plan.ops import Op, Reduction, checked_op, identity, reduction
 from mpicoll._plan.plan import FORM, INLINED, IRREGULAR, PIECE, Plan, Section
@@ -18,26 +18,30 @@ from mpicoll._plan.values import Values, as_kind, check_outputs
 
 
 def allreduce(plan: Plan, x: Any, op: Any, out: Any) -> None:
-    op = checked_op(plan.name, op)
-    reduce_data(plan, *_operands(plan, Values.read(plan.name, "x", x, dicts=True), op, out), None)
+    if found := _native(plan, x, op, out):
+        reduce_data(plan, *_operands(plan, *found, out), None)
 
 
 def reduce(plan: Plan, x: Any, op: Any, root: Any, out: Any) -> None:
-    root, op = plan.rank_in(root, "root"), checked_op(plan.name, op)
-    values = Values.read(plan.name, "x", x, dicts=True)
-    reduce_data(plan, *_operands(plan, values, op, out, wanted=root == plan.rank), root)
+    root = plan.rank_in(root, "root")
+    if found := _native(plan, x, op, out if root == plan.rank else None, root=root):
+        reduce_data(plan, *_operands(plan, *found, out, wanted=root == plan.rank), root)
 
 
 def scan(plan: Plan, x: Any, op: Any, exclusive: Any, out: Any) -> None:
-    op, exclusive = checked_op(plan.name, op), bool(exclusive)
-    x, out, (how,) = _operands(plan, Values.read(plan.name, "x", x), op, out)
+    if isinstance(x, Mapping):
+        return composed.by_key(plan, x, op=op, out=out)
+    if not (found := _native(plan, x, op, out, exclusive=(exclusive := bool(exclusive)))):
+        return
+    op = found[1][""]
+    x, out, (how,) = _operands(plan, *found, out)
     first = identity(plan.name, op, how.result).astype(how.wire) if exclusive else None
     count = plan.rank + (not exclusive)
     plan.same("exclusive", exclusive)
     plan.agree(x, collected=True)
     with plan.when(INLINED):
         if count:
-            plan.combine([Section(out, how.reducer)], count, count if how.mean else 1)
+            plan.combine([Section(out, how.reducer, count if how.mean else 1)], count)
     with plan.otherwise():
         plan.detach(x, out, (x, out))
         reducing.scan(plan, x, out, how, exclusive)
@@ -46,11 +50,15 @@ def scan(plan: Plan, x: Any, op: Any, exclusive: Any, out: Any) -> None:
 
 
 def reduce_scatter(plan: Plan, x: Any, op: Any, axis: Any, sizes: Any, out: Any) -> None:
-    op, values = checked_op(plan.name, op), Values.read(plan.name, "x", x)
-    outs, (value,) = values.outputs(plan.name, out), values
-    (how,), shape = _reductions(plan, values, op), list(value.array.shape)
+    if isinstance(x, Mapping):
+        return composed.by_key(plan, x, op=op, sizes=sizes, out=out)
+    shape = list(as_array(x, plan.name).shape)
     axis = checked_axis(axis, len(shape), plan.name)
     lengths = checked_sizes(sizes, shape[axis], plan.size, plan.name)
+    if not (found := _native(plan, x, op, out, axis=axis)):
+        return
+    values, ops = found
+    outs, (value,), (how,) = values.outputs(plan.name, out), values, _reductions(plan, values, ops)
     shape[axis] = lengths[plan.rank]
     form = values.form()._replace(dtypes=(how.result,))
     if outs is not None:
@@ -63,8 +71,9 @@ def reduce_scatter(plan: Plan, x: Any, op: Any, axis: Any, sizes: Any, out: Any)
     out = plan.provide(outs, plan.shaped(x, (axis, PIECE, cut)), form, [how.wire])
     plan.same_shape(value)
     plan.sign_shapes(x)
-    for term in ("dtype", value.dtype), ("device", value.device), ("op", op), ("axis", axis):
-        plan.same(*term)
+    plan.same_kind(value)
+    plan.same("op", ops[""])
+    plan.same("axis", axis)
     plan.same_cut(cut, tuple(lengths))
     pieces = {rank: x.piece(cut, rank) for rank in plan.ranks}
     plan.agree(early=pieces)
@@ -88,28 +97,48 @@ def reduce_data(
     plan.same("root", root)
     plan.agree(x, collected=in_order, sections=on_the_way)
     with plan.when(INLINED):
-        if into := [Section(each.out, each.how.reducer) for each in sections if each.out]:
-            plan.combine(into, plan.size, plan.size if hows[0].mean else 1)
+        if into := [
+            Section(to, how.reducer, plan.size if how.mean else 1) for _, to, how in sections if to
+        ]:
+            plan.combine(into, plan.size)
     with plan.otherwise():
         if out:
             plan.detach(x, out, (x, out))
         reducing.reduce(plan, sections, root)
 
 
+def _native(
+    plan: Plan, x: Any, op: Any, out: Any, **options: Any
+) -> tuple[Values, dict[str, Op]] | None:
+    """The arrays, and their ops by name. None if an op is a function, whose plan it has written."""
+    values = Values.read(plan.name, "x", x, dicts=True)
+    if not isinstance(op, Mapping):
+        checked_op(plan.name, op)  # Even for an empty dict.
+    given = zip(values, values.for_each(plan.name, "op", op), strict=True)
+    ops = {value.name: checked_op(plan.name, each, value.dtype) for value, each in given}
+    native = {name: each for name, each in ops.items() if isinstance(each, Op)}
+    if len(native) == len(ops):
+        return values, native
+    if values.keys is None:
+        functions.reduce(plan, values, ops[""], out, **options)
+    else:
+        composed.by_key(plan, x, op=op, out=out)
+    return None
+
+
 def _operands(
-    plan: Plan, values: Values, op: Op, out: Any, wanted: bool = True
+    plan: Plan, values: Values, ops: Mapping[str, Op], out: Any, wanted: bool = True
 ) -> tuple[Data, Any, list[Reduction]]:
     """The input, the room for a result of its shape, and how each array is reduced."""
     loose = {value.name for value in values if scalars.is_loose(value)}
     plan.same("keys", values.names())
     for value in values:
         plan.same_shape(value)
-        plan.same(value.term("dtype"), scalars.TERM if value.name in loose else value.dtype)
-        plan.same(value.term("device"), value.device)
-    plan.same("op", op)
+        plan.same_kind(value, scalars.TERM if value.name in loose else None)
+        plan.same(value.term("op") if len(set(ops.values())) > 1 else "op", ops[value.name])
     # Arrays of one dtype go together. Ranks may differ in those of scalars, which so come last.
-    values.sort(key=lambda value: (value.name in loose, value.dtype.name))
-    hows = _reductions(plan, values, op)
+    values.sort(key=lambda value: (value.name in loose, value.dtype.name, str(ops[value.name])))
+    hows = _reductions(plan, values, ops)
     wires = [how.wire for how in hows]
     outs = values.outputs(plan.name, out) if wanted else None
     form = values.form()._replace(dtypes=tuple(how.result for how in hows))
@@ -120,58 +149,63 @@ def _operands(
     room = plan.provide(outs, x, form, wires) if wanted else None
     plan.sign_shapes(x)
     if loose:
-        plan.opinion(FORM, [value.dtype for value in values if value.name in loose])
-        plan.reconcile = partial(_reconcile, op, wanted)
-        if any(scalars.may_overflow(value, op, plan.size) for value in values):
+        plan.opinion(FORM, [(value.name, value.dtype) for value in values if value.name in loose])
+        plan.reconcile = partial(_reconcile, ops, wanted)
+        if any(scalars.may_overflow(value, ops[value.name], plan.size) for value in values):
             plan.flag(IRREGULAR)
     return x, room, hows
 
 
-def _reductions(plan: Plan, values: Values, op: Op) -> list[Reduction]:
-    on_gpu = any(value.device for value in values)
-    if on_gpu and isinstance(op, np.ufunc) and not hasattr(cupy(), op.__name__):
-        raise TypeError(f"{plan.name}: CuPy has no {op.__name__}, so it cannot be op on a GPU")
-    return [reduction(plan.name, op, value.dtype) for value in values]
+def _reductions(plan: Plan, values: Values, ops: Mapping[str, Op]) -> list[Reduction]:
+    for value in values:
+        op = ops[value.name]
+        if value.device and isinstance(op, np.ufunc) and not hasattr(cupy(), op.__name__):
+            raise TypeError(f"{plan.name}: CuPy has no {op.__name__}, so it cannot be op on a GPU")
+        if value.device and value.dtype.kind in "mM":
+            raise TypeError(f"{plan.name}: times cannot be reduced on a GPU")
+    return [reduction(plan.name, ops[value.name], value.dtype) for value in values]
 
 
-def _reconcile(op: Op, wanted: bool, turn: Turn) -> Any:
-    """Reduces the loose scalars as Python numbers, and the rest of a dict as usual."""
+def _reconcile(ops: Mapping[str, Op], wanted: bool, turn: Turn) -> Any:
+    """Reduces the wide scalars as Python numbers, and the rest as usual, once they are promoted."""
     x, out = turn.arguments["x"], turn.arguments["out"] if wanted else None
     values = Values.read(turn.name, "x", x, dicts=True)
     loose = [value for value in values if scalars.is_loose(value)]
     told = turn.everyone(
         [(scalars.reduced_kind(v, out is not None), v.array.item()) for v in loose]
     )
-    totals = {
-        value.place: _total(turn, op, value.name, column)
-        for value, column in zip(loose, zip(*told, strict=True), strict=True)
-    }
+    found, rest = {}, {value.name: value.array for value in values}
+    for value, column in zip(loose, zip(*told, strict=True), strict=True):
+        kinds, numbers = zip(*column, strict=True)
+        if (dtype := scalars.common_dtype(kinds)) is None:
+            raise turn.dispute(value.term("dtype"))
+        if dtype in scalars.WIDE:
+            found[value.name] = _total(turn, ops[value.name], value.name, kinds, numbers, dtype)
+            del rest[value.name]
+            continue
+        try:
+            rest[value.name] = [np.array(number, dtype) for number in numbers][turn.rank]
+        except OverflowError as error:
+            raise turn.fail_together(OverflowError(f"{turn.name}: {error}")) from None
 
-    keys = values.keys or ()
-    rest = [key for place, key in enumerate(keys) if place not in totals]
-    results = {}
+    checked = values.outputs(turn.name, out)
+    outs = {value.name: value.array for value in checked or ()}
     if rest:
-        outs = None if out is None else {key: out[key] for key in rest}
-        results = turn.again(x={key: x[key] for key in rest}, out=outs)
+        into = {name: outs[name] for name in rest} if outs else None
+        found |= turn.again(x=rest, op={name: ops[name] for name in rest}, out=into) or {}
     if not wanted:
         return None
     if out is None:
-        return values.replaced(
-            lambda _, v: (
-                as_kind(totals[v.place], v.kind) if v.place in totals else results[keys[v.place]]
-            )
-        )
-    for value, target in zip(values, values.outputs(turn.name, out) or (), strict=True):
-        if value.place in totals:
-            target.array[...] = totals[value.place]
+        return values.replaced(lambda _, value: as_kind(found[value.name], value.kind))
+    for name in outs.keys() - rest.keys():
+        outs[name][...] = found[name]
     return out
 
 
-def _total(turn: Turn, op: Op, key: str, column: Sequence[tuple[Any, Any]]) -> Any:
+def _total(
+    turn: Turn, op: Op, key: str, kinds: Sequence[Any], numbers: Sequence[Any], dtype: DType
+) -> Any:
     """This rank's result. It works out all ranks', so that any error is raised on all."""
-    kinds, numbers = zip(*column, strict=True)
-    if (dtype := scalars.common_dtype(kinds)) is None:
-        raise turn.dispute(f"dtype of {key}" if key else "dtype")
     exclusive = bool(turn.arguments.get("exclusive"))
     counts = range(1, max(turn.size - exclusive, 1) + 1) if turn.name == "scan" else [turn.size]
     wraps = not any(kind.python for kind in kinds)

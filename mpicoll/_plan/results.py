@@ -38,7 +38,7 @@ def arrays(data: Data, form: Form | None, then: Callable[[Any], Any] | None = No
 
 
 def received(data: Data, out: int, deliver: Callable[..., Any]) -> Result:
-    """``deliver(array, device, out, kept)`` is called unless the message is where it belongs."""
+    """``deliver(arrays, form, out, kept)`` is called unless the message is where it belongs."""
     return Result(_RECEIVED, data.operand, out, function=deliver)
 
 
@@ -49,6 +49,10 @@ def with_lengths(result: Result, cut: int, form: Form) -> Result:
 def with_source(result: Result) -> Result:
     """The sender of a message, and then the result."""
     return Result(_PAIR, parts=(Result(_MATCH), result))
+
+
+def applied(function: Callable[[Any, Any], Any], first: Result, second: Result) -> Result:
+    return Result(_PAIR, function=function, parts=(first, second))
 
 
 def of_bytes(data: Data, function: Callable[[memoryview], Any]) -> Result:

@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 
 from mpicoll import strided
-from mpicoll._base.arrays import as_array, on_device
-from mpicoll._base.pieces import checked_axis, checked_sizes
+from mpicoll._base import units
+from mpicoll._base.arrays import DType, as_array, on_device
+from mpicoll._base.pieces import MOST_AXES, checked_axis, checked_sizes
 from mpicoll._layout import Layout
 from mpicoll._plan import blocks, moves, results
 from mpicoll._plan.data import Data
 from mpicoll._plan.plan import AXIS, FORM, INLINED, PIECE, Plan
 from mpicoll._plan.turn import Turn
-from mpicoll._plan.values import Values, check_outputs
-
-_MOST_AXES = 64
+from mpicoll._plan.values import Value, Values, check_outputs
 
 
 def broadcast(plan: Plan, x: Any, root: Any, out: Any) -> None:
     root = plan.rank_in(root, "root")
     if plan.rank != root:
-        receive_broadcast(plan, root, _receivers_out(plan, x, out, dicts=True))
+        receive_broadcast(plan, root, _receivers_out(plan, x, out))
         return
-    values, outs = _roots_values(plan, x, out, dicts=True)
+    values, outs = _roots_values(plan, x, out)
     if outs is not None:
         check_outputs(plan.name, outs, values.form(), [value.array.shape for value in values])
     x = plan.input(values)
@@ -65,14 +64,15 @@ def scatter(plan: Plan, x: Any, axis: Any, root: Any, sizes: Any, out: Any) -> N
         plan.use_sizes()
     if plan.rank == root:
         values, outs = _roots_values(plan, x, out)
-        shape = list(values[0].array.shape)
-        along = checked_axis(axis, len(shape), plan.name)
-        shape[along] = checked_sizes(sizes, shape[along], plan.size, plan.name)[root]
+        shapes = [list(value.array.shape) for value in values]
+        for shape in shapes:
+            along = checked_axis(axis, len(shape), plan.name)
+            shape[along] = checked_sizes(sizes, shape[along], plan.size, plan.name)[root]
         if outs is not None:
-            check_outputs(plan.name, outs, values.form(), [shape])
-        send_pieces(plan, plan.input(values), along, outs)
+            check_outputs(plan.name, outs, values.form(), shapes)
+        send_pieces(plan, plan.input(values), operator.index(axis), outs)
     else:
-        checked_axis(axis, _MOST_AXES, plan.name)
+        checked_axis(axis, MOST_AXES, plan.name)
         if sizes is not None:
             checked_sizes(sizes, _total(sizes), plan.size, plan.name)
             plan.opinion_on_sizes()
@@ -106,9 +106,9 @@ def distribute(plan: Plan, x: Any, layout: Any, root: Any, out: Any) -> None:
     block, alike = layout.local_shape(plan.rank), _has_equal_blocks(layout)
     if plan.rank == root:
         values, outs = _roots_values(plan, x, out)
-        leading = blocks.leading_shape(plan, values[0].array, layout.shape, "the whole")
+        leading = [blocks.leading_shape(plan, value, layout.shape, "the whole") for value in values]
         if outs is not None:
-            check_outputs(plan.name, outs, values.form(), [leading + block])
+            check_outputs(plan.name, outs, values.form(), [own + block for own in leading])
         x = plan.input(values)
         plan.describe(x)
         boxes = [x.boxes([layout.slices(rank)]) for rank in plan.ranks]
@@ -145,23 +145,19 @@ def _deal(
     return out
 
 
-def _roots_values(
-    plan: Plan, x: Any, out: Any, dicts: bool = False
-) -> tuple[Values, Values | None]:
+def _roots_values(plan: Plan, x: Any, out: Any) -> tuple[Values, Values | None]:
     if x is None:
         raise TypeError(f"{plan.name}: x is None on the root, rank {plan.rank}, which must pass it")
-    values = Values.read(plan.name, "x", x, dicts)
-    if len(values) == 1:
-        plan.opinion(FORM, values[0].device)
+    values = Values.read(plan.name, "x", x, dicts=True)
+    _state_form(plan, values[0].device if values.keys is None else None, values)
     plan.reconcile = _reconcile
     return values, values.outputs(plan.name, out)
 
 
-def _receivers_out(plan: Plan, x: Any, out: Any, dicts: bool = False) -> Values | None:
+def _receivers_out(plan: Plan, x: Any, out: Any) -> Values | None:
     """On a rank other than the root, ``x`` is not read, but says on which side it expects one."""
-    outs = None if out is None else Values.read(plan.name, "out", out, dicts, written=True)
-    if (device := _expected_side(plan.name, x, outs)) is not None:
-        plan.opinion(FORM, device)
+    outs = None if out is None else Values.read(plan.name, "out", out, dicts=True, written=True)
+    _state_form(plan, _expected_side(plan.name, x, outs), outs)
     if outs is None:
         plan.may_meet_device()
     plan.reconcile = _reconcile
@@ -171,43 +167,76 @@ def _receivers_out(plan: Plan, x: Any, out: Any, dicts: bool = False) -> Values 
 def _expected_side(call: str, x: Any, outs: Values | None) -> bool | None:
     if outs is not None and outs.keys is None:
         return outs[0].device
-    return None if x is None or isinstance(x, Mapping) else on_device(as_array(x, call))
+    return (
+        None
+        if x is None or isinstance(x, Mapping) or outs is not None
+        else on_device(as_array(x, call))
+    )
+
+
+def _state_form(plan: Plan, device: bool | None, values: Values | None) -> None:
+    measured = values.units() if values else ()
+    if device is not None or measured:
+        plan.opinion(FORM, (device, measured))
 
 
 def _reconcile(turn: Turn) -> Any:
-    """Ranks have named the side or the cut differently, though perhaps only the same axis."""
-    x, out, root = (turn.arguments[name] for name in ("x", "out", "root"))
-    if turn.name != "scatter":
+    """Ranks have named the side, the units or the cut differently, but may mean the same."""
+    call, arguments = turn.name, turn.arguments
+    x, out, root = (arguments[name] for name in ("x", "out", "root"))
+    outs = None if out is None else Values.read(call, "out", out, dicts=True)
+    values = Values.read(call, "x", x, dicts=True) if turn.rank == root else outs
+    device = _expected_side(call, x, values)
+    told = turn.everyone((device, {value.name: value.unit for value in values or ()}))
+    device, measured = told[root]
+    if device is not None and any(side not in (None, device) for side, _ in told):
         raise turn.dispute("device")
+    for _, theirs in told:
+        if any(units.conflict(theirs.get(key, units.NONE), unit) for key, unit in measured.items()):
+            raise turn.dispute("unit")
+    roots = values if turn.rank == root else None
+    changes = {"x": None if roots is None else roots.plain(), "out": outs and outs.plain()}
+    if call == "scatter":
+        changes |= _same_cut(turn, roots)
+    result = turn.again(**changes)
+    return result if out is None else out
+
+
+def _same_cut(turn: Turn, roots: Values | None) -> dict[str, Any]:
+    """The arguments with which all ranks cut as the root does, if none has contradicted it."""
     axis, sizes = operator.index(turn.arguments["axis"]), turn.arguments["sizes"]
-    sizes, ndim = None if sizes is None else list(map(operator.index, sizes)), None
-    device: bool | None
-    if turn.rank == root:
-        array = as_array(x, turn.name)
-        device, ndim = on_device(array), array.ndim
-        sizes = checked_sizes(sizes, array.shape[axis], turn.size, turn.name)
-    else:
-        outs = None if out is None else Values.read(turn.name, "out", out)
-        device = _expected_side(turn.name, x, outs)
-    told = turn.everyone((device, axis, sizes, ndim))
-    device, axis, sizes, ndim = told[root]
-    assert ndim
-    if any(theirs[0] not in (None, device) for theirs in told):
-        raise turn.dispute("device")
-    if any(theirs[1] not in (axis % ndim, axis % ndim - ndim) for theirs in told):
-        raise turn.dispute("axis")
-    if any(theirs[2] not in (None, sizes) for theirs in told):
-        raise turn.dispute("sizes")
-    return turn.again(axis=axis)
+    sizes = None if sizes is None else list(map(operator.index, sizes))
+    told = turn.everyone((axis, sizes, [value.array.shape for value in roots or ()]))
+    axis, given, shapes = told[turn.arguments["root"]]
+    for shape in shapes:
+        ndim, lengths = len(shape), checked_sizes(given, shape[axis], turn.size, turn.name)
+        if any(theirs[0] not in (axis % ndim, axis % ndim - ndim) for theirs in told):
+            raise turn.dispute("axis")
+        if any(theirs[1] not in (None, lengths) for theirs in told):
+            raise turn.dispute("sizes")
+    return {"axis": axis, "sizes": None if roots is None else sizes}
 
 
 def _share(turn: Turn) -> Any:
-    root, nodes, source = operator.index(turn.arguments["root"]), turn.nodes, None
+    root, values = operator.index(turn.arguments["root"]), None
     if turn.rank == root:
-        source = Values.read(turn.name, "x", turn.arguments["x"])[0]
-    shape, dtype = turn.comm.broadcast_object(
-        source and (source.array.shape, source.dtype), root=root
+        values = Values.read(turn.name, "x", turn.arguments["x"], dicts=True)
+    form, shapes = turn.comm.broadcast_object(
+        None if values is None else (values.form(), [v.array.shape for v in values]), root=root
     )
+    shared = [
+        _share_array(turn, root, values[index] if values else None, shape, form.dtypes[index])
+        for index, shape in enumerate(shapes)
+    ]
+    if form.keys is None:
+        return shared[0]
+    return {key: shared[index] for key, index in zip(form.keys, form.order, strict=True)}
+
+
+def _share_array(
+    turn: Turn, root: int, source: Value | None, shape: tuple[int, ...], dtype: DType
+) -> Any:
+    nodes = turn.nodes
     nbytes = math.prod(shape) * dtype.itemsize
     memory = turn.shared_memory(nbytes) if nbytes else None
     if memory is None:

@@ -1,8 +1,8 @@
-"""Python's numbers, and the 64-bit NumPy scalars that mix with them.
+"""Python's numbers, and the NumPy scalars that mix with them.
 
 Ranks may pass different types of these, and a Python int never wraps. While all pass one dtype and
-no int can overflow, they are arrays like any other. Otherwise they are reduced here, as Python
-numbers.
+no int can overflow, they are arrays like any other. Otherwise they meet in the dtype that NumPy
+promotes them to, and if that is one of 64 bits they are reduced here, as Python numbers.
 """
 
 import contextlib
@@ -19,11 +19,10 @@ from mpicoll._plan.ops import Op, reduction
 from mpicoll._plan.values import ARRAY, PYTHON_SCALAR, Value
 
 # What the ranks agree on in the place of a dtype.
-TERM = "Python or 64-bit scalar"
+TERM = "scalar"
 
-# In the order in which they widen.
-_DTYPES = [np.dtype(name) for name in ("bool", "int64", "uint64", "float64", "complex128")]
-_WIDTHS = {dtype: width for width, dtype in enumerate(_DTYPES)}
+# Those whose arithmetic Python's numbers can do.
+WIDE = [np.dtype(name) for name in ("bool", "int64", "uint64", "float64", "complex128")]
 # The native entry puts a Python int's class in the key: the first of these that bounds its bits.
 _INT_CLASSES = 7, 15, 31, 39, 47, 63
 _NEVER_GROW = {"min", "max", "and", "or", "xor"} | {
@@ -33,19 +32,20 @@ _NEVER_GROW = {"min", "max", "and", "or", "xor"} | {
 
 
 class Kind(NamedTuple):
-    width: int
+    dtype: DType
     python: bool
     fixed: bool  # It cannot be widened, being an array or having an `out`.
 
 
 def is_loose(value: Value) -> bool:
-    return not value.array.ndim and not value.device and value.dtype in _WIDTHS
+    number = value.dtype.kind in "biufc" and value.dtype.isbuiltin != 2
+    return number and not value.array.ndim and not value.device
 
 
 def kind_of(value: Value, fixed: bool = False) -> Kind | None:
     if not is_loose(value):
         return None
-    return Kind(_WIDTHS[value.dtype], value.kind == PYTHON_SCALAR, fixed)
+    return Kind(value.dtype, value.kind == PYTHON_SCALAR, fixed)
 
 
 def reduced_kind(value: Value, has_out: bool) -> Kind | None:
@@ -56,10 +56,10 @@ def common_dtype(kinds: Iterable[Kind | None]) -> DType | None:
     """The dtype in which these scalars meet, if they are all loose and can."""
     distinct = set(kinds)
     loose = [kind for kind in distinct if kind]
-    if len(loose) < len(distinct) or len({kind.width for kind in loose if not kind.python}) > 1:
+    if len(loose) < len(distinct) or len({kind.dtype for kind in loose if not kind.python}) > 1:
         return None
-    widest = max(kind.width for kind in loose)
-    return None if any(k.fixed and k.width < widest for k in loose) else _DTYPES[widest]
+    common = np.result_type(*(k.dtype.type().item() if k.python else k.dtype for k in loose))
+    return None if any(kind.fixed and kind.dtype != common for kind in loose) else common
 
 
 def may_overflow(value: Value, op: Op, size: int) -> bool:

@@ -1,21 +1,25 @@
-"""Reductions of all elements of all ranks to one value: argmax, argmin and the exact sums."""
+"""Reductions over all ranks' elements: argmax, argmin and the exact sums."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
-from mpicoll._base import limbs
-from mpicoll._base.arrays import as_array, on_device, segments
+from mpicoll._base import limbs, units
+from mpicoll._base.arrays import as_array, cupy, on_device, segments
+from mpicoll._base.pieces import checked_axis
 from mpicoll._core import engine, exact
-from mpicoll._plan import gathers, objects, reductions, results
+from mpicoll._plan import adoption, composed, gathers, objects, reductions, results
 from mpicoll._plan.ops import reduction
 from mpicoll._plan.plan import FORM, Plan
 from mpicoll._plan.turn import Turn
 from mpicoll._plan.values import PYTHON_SCALAR, Form, Values
 
 _STAGED = 1 << 22  # Elements of a device array that are on the host at one time.
+_SUMS_AT_ONCE = 1 << 10  # Along an axis. Each takes over 2 KB until it is rounded.
 _LIMBS = Form.of_one(np.dtype(np.int64))
 
 
@@ -27,25 +31,27 @@ def argmin(plan: Plan, x: Any) -> None:
     _extreme(plan, x, largest=False)
 
 
-def exact_sum(plan: Plan, x: Any) -> None:
-    _exactly(plan, x=x)
+def exact_sum(plan: Plan, x: Any, axis: Any) -> None:
+    _exactly(plan, axis, x=x)
 
 
-def exact_dot(plan: Plan, x: Any, y: Any) -> None:
-    _exactly(plan, x=x, y=y)
+def exact_dot(plan: Plan, x: Any, y: Any, axis: Any) -> None:
+    _exactly(plan, axis, x=x, y=y)
 
 
-def exact_vdot(plan: Plan, x: Any, y: Any) -> None:
-    _exactly(plan, conjugate=True, x=x, y=y)
+def exact_vdot(plan: Plan, x: Any, y: Any, axis: Any) -> None:
+    _exactly(plan, axis, conjugate=True, x=x, y=y)
 
 
 def _extreme(plan: Plan, x: Any, largest: bool) -> None:
     """Every rank picks among all ranks' best: the first NaN, or else the first of equals."""
+    if isinstance(x, Mapping):
+        return composed.by_key(plan, x)
     (value,) = Values.read(plan.name, "x", x)
     if value.dtype.kind not in "mM":
         reduction(plan.name, "max", value.dtype)
     find: Callable[[bool, Any], bytes] = engine.candidate if type(x) is np.ndarray else _candidate
-    plan.opinion(FORM, value.dtype)
+    plan.opinion(FORM, (value.dtype, value.unit))
     plan.reconcile = _reconcile
     out, _ = gathers.gather_data(
         plan, plan.made(partial(find, largest), ["x"], objects.BYTES), 0, None
@@ -78,15 +84,23 @@ def _all_empty(call: str, rank: int) -> NoReturn:
 
 def _reconcile(turn: Turn) -> Any:
     values = Values.read(turn.name, "x", turn.arguments["x"])
-    best, rank, index = turn.again(x=gathers.adopt_dtypes(turn, values)[0])
+    best, rank, index = turn.again(x=adoption.adopt(turn, values).plain())
     return best.item() if values[0].kind == PYTHON_SCALAR else best, rank, index
 
 
-def _exactly(plan: Plan, conjugate: bool = False, **operands: Any) -> None:
+def _exactly(plan: Plan, axis: Any, conjugate: bool = False, **operands: Any) -> None:
+    if isinstance(operands["x"], Mapping):
+        return composed.by_key(plan, **operands)
     plain = all(type(operand) is np.ndarray for operand in operands.values())
     for name, operand in operands.items():
         array = as_array(operand, plan.name, name)
         limbs.check(plan.name, name, np.empty(0, array.dtype))
+        plan.same(f"unit of {name}", units.of(operand))
+    if axis is not None:
+        values = Values.read(plan.name, "x", operands["x"])
+        plan.same("axis", checked_axis(axis, values[0].array.ndim, plan.name))
+        return composed.in_python(plan, partial(_along_axis, conjugate), values)
+    plan.same("axis", None)
     accumulate: Callable[..., Any] = exact.accumulate
     if not plain or len(operands) > 1:
         accumulate = partial(
@@ -96,6 +110,33 @@ def _exactly(plan: Plan, conjugate: bool = False, **operands: Any) -> None:
     total = plan.provide(None, x, _LIMBS)
     reductions.reduce_data(plan, x, total, [reduction(plan.name, "sum", _LIMBS.dtypes[0])], None)
     plan.result = results.arrays(total, _LIMBS, then=exact.rounded)
+
+
+def _along_axis(conjugate: bool, turn: Turn) -> Any:
+    def read() -> list[Any]:
+        given = [as_array(turn.arguments[n], turn.name, n) for n in "xy" if n in turn.arguments]
+        limbs.check_shapes(turn.name, *given)
+        on_host = [array.get() if on_device(array) else array for array in given]
+        return [np.moveaxis(array, turn.arguments["axis"], -1) for array in on_host]
+
+    arrays = turn.confirm(read)
+    shape = arrays[0].shape[:-1]
+    told = set(turn.everyone((shape, any(array.dtype.kind == "c" for array in arrays))))
+    if any(theirs != shape for theirs, _ in told):
+        raise turn.dispute("shape off the axis")
+    dtype = complex if any(is_complex for _, is_complex in told) else float
+    sums, indices = np.empty(math.prod(shape), dtype), np.ndindex(shape)
+    x, y = arrays[0], arrays[1] if len(arrays) > 1 else None
+    for start in range(0, len(sums), _SUMS_AT_ONCE):
+        own = [
+            exact.accumulate(x[index], None if y is None else y[index], conjugate)
+            for index in itertools.islice(indices, _SUMS_AT_ONCE)
+        ]
+        sums[start : start + len(own)] = list(
+            map(exact.rounded, turn.comm.allreduce(np.array(own)))
+        )
+    result = sums.reshape(shape)
+    return cupy().asarray(result) if on_device(as_array(turn.arguments["x"], "")) else result
 
 
 def _accumulate(call: str, *operands: Any, conjugate: bool) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mpicoll._base import units
 from mpicoll._base.arrays import (
     PYTHON_SCALARS,
     Array,
@@ -17,6 +18,7 @@ from mpicoll._base.arrays import (
     native,
     on_device,
 )
+from mpicoll._base.units import Unit
 from mpicoll._core import engine
 from mpicoll._plan.dtypes import digest
 
@@ -31,6 +33,7 @@ class Value(NamedTuple):
     kind: int
     name: str  # The repr of its key, or "" outside a dict.
     place: int  # In the caller's dict.
+    unit: units.Unit = units.NONE
 
     def label(self, argument: str) -> str:
         """``x``, or ``x['mass']``."""
@@ -51,6 +54,7 @@ class Form(NamedTuple):
     dtypes: tuple[DType, ...]
     devices: tuple[bool, ...]
     kinds: tuple[int, ...]
+    units: tuple[Unit, ...] = ()  # Empty if no array has one.
 
     @classmethod
     def of_one(cls, dtype: DType, device: bool = False, kind: int = ARRAY) -> Self:
@@ -62,17 +66,17 @@ class Form(NamedTuple):
     def on_host(self) -> Self:
         return self._replace(devices=(False,) * len(self.kinds))
 
-    def fit(self) -> int:
+    def fit(self, *more: Any) -> int:
         """A digest of what an ``out`` must share with it."""
         names = None if self.keys is None else sorted(map(_name, self.keys))
-        return digest((names, self.dtypes, self.devices), 32)
+        return digest((names, self.dtypes, self.devices, *filter(None, more)), 32)
 
     def native(self) -> engine.Form:
         return engine.Form(self.keys, self.order, self.dtypes, self.kinds)
 
     def encode(self) -> bytes:
         """A few bytes for one array of a simple dtype."""
-        if self.keys is None and _is_simple(self.dtypes[0]):
+        if self.keys is None and not self.units and _is_simple(self.dtypes[0]):
             return bytes([self.devices[0], self.kinds[0]]) + self.dtypes[0].str.encode()
         return pickle.dumps(tuple(self), pickle.HIGHEST_PROTOCOL)
 
@@ -120,7 +124,37 @@ class Values(list[Value]):
                     f"{call}: {value.label(self.argument)} is {side(value.device)} and "
                     f"{target.label('out')} is not; copy one of them across"
                 )
+            check_unit(call, target, value.unit)
         return outs
+
+    def check_keys(self, call: str, name: str, given: Mapping[Any, Any]) -> None:
+        if self.keys is None or set(given) != set(self.keys):
+            own = "is not a dict" if self.keys is None else f"has keys {list(self.keys)}"
+            raise ValueError(f"{call}: {self.argument} {own}, but {name} has {list(given)}")
+
+    def for_each(self, call: str, name: str, given: Any) -> list[Any]:
+        """An option for each array, from one for all or from a dict with the same keys."""
+        if not isinstance(given, Mapping):
+            return [given] * len(self)
+        self.check_keys(call, name, given)
+        return [given[self.key(value)] for value in self]
+
+    def require_host(self, call: str) -> None:
+        for label in (value.label(self.argument) for value in self if value.device):
+            raise TypeError(
+                f"{call}: {label} is on a GPU, but this call takes only arrays on the host; copy "
+                f"it there with {label}.get()"
+            )
+
+    def key(self, value: Value) -> Hashable:
+        return (self.keys or ())[value.place]
+
+    def plain(self) -> Any:
+        """An argument like this one, of bare arrays."""
+        return self.replaced(lambda _, value: value.array)
+
+    def units(self) -> tuple[Unit, ...]:
+        return tuple(v.unit for v in self) if any(v.unit for v in self) else ()
 
     def names(self) -> tuple[str, ...] | None:
         return None if self.keys is None else tuple(sorted(value.name for value in self))
@@ -128,7 +162,9 @@ class Values(list[Value]):
     def form(self) -> Form:
         order = sorted(range(len(self)), key=lambda index: self[index].place)
         dtypes, devices = tuple(v.dtype for v in self), tuple(v.device for v in self)
-        return Form(self.keys, tuple(order), dtypes, devices, tuple(v.kind for v in self))
+        return Form(
+            self.keys, tuple(order), dtypes, devices, tuple(v.kind for v in self), self.units()
+        )
 
     def replaced(self, convert: Callable[[int, Value], Any]) -> Any:
         """An argument like this one, with ``convert(index, value)`` for each value."""
@@ -163,6 +199,14 @@ def check_dtype(call: str, out: Value, dtype: DType) -> None:
         )
 
 
+def check_unit(call: str, out: Value, unit: Unit) -> None:
+    if units.conflict(out.unit, unit):
+        raise ValueError(
+            f"{call}: {out.label('out')} {units.spell(out.unit)}, but the result "
+            f"{units.spell(unit)}; convert one of them"
+        )
+
+
 def explain_lack(call: str, out: Any, form: Form, shapes: Sequence[Sequence[int]]) -> None:
     """Raises the reason why the executor found no room for a result."""
     if out is not None:
@@ -175,8 +219,8 @@ def explain_lack(call: str, out: Any, form: Form, shapes: Sequence[Sequence[int]
 def adapt(given: Any) -> Any:
     """An argument of a type that the native entry does not know, as one that it does.
 
-    A GPU's array gives a stand-in of its shape and dtype, and what else the key has to hold. What
-    cannot be read gives None, and is left to the planner to refuse.
+    A GPU's array gives a stand-in of its shape and dtype. That and a quantity come with what else
+    the key has to hold. What cannot be read gives None, and is left to the planner to refuse.
     """
     if type(given) is not memoryview and isinstance(given, Mapping):
         return dict(given)
@@ -185,10 +229,10 @@ def adapt(given: Any) -> Any:
     except Exception:
         return None
     if not on_device(array):
-        return array
+        return (array, unit) if (unit := units.of(given)) else array
     stand_in = np.ndarray(array.shape, array.dtype, bytes(array.itemsize), 0, (0,) * array.ndim)
     repeats = any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
-    return stand_in, (array.data.device_id, repeats)
+    return stand_in, (array.data.device_id, repeats, units.of(given))
 
 
 def as_kind(array: Array, kind: int) -> Any:
@@ -206,7 +250,7 @@ def _value(array: Array, given: Any, name: str, place: int) -> Value:
     dtype = native(array.dtype)
     if dtype.metadata and _is_simple(dtype):  # The key does not hold it.
         dtype = np.dtype(dtype.str)
-    return Value(array, dtype, on_device(array), kind, name, place)
+    return Value(array, dtype, on_device(array), kind, name, place, units.of(given))
 
 
 def _is_simple(dtype: DType) -> bool:

@@ -34,6 +34,12 @@ std::uint64_t size_class(long long value) {
     return (bits > 7) + (bits > 15) + (bits > 31) + (bits > 39) + (bits > 47);
 }
 
+bool has_unit(PyObject* array) {
+    static PyObject *unit = PyUnicode_InternFromString("unit"),
+                    *units = PyUnicode_InternFromString("units");
+    return PyObject_HasAttr(array, unit) || PyObject_HasAttr(array, units);
+}
+
 class KeyWriter {
   public:
     explicit KeyWriter(Call& call) : call_(call) {}
@@ -62,6 +68,8 @@ class KeyWriter {
             add((listed ? list : tuple) | Py_SIZE(object) << 8);
             for (Py_ssize_t i = 0; i < Py_SIZE(object); ++i)
                 add_option(nb::borrow(PySequence_Fast_GET_ITEM(object, i)).ptr(), depth + 1);
+        } else if (PyDict_CheckExact(object) && !depth) {
+            add(dict), add_option(checked(PyDict_Items(object)).ptr(), 1);
         } else if (PyArray_CheckExact(object) && !depth) {
             add_dtype(as_array(object), array);
             add_option(checked(PyArray_ToList(as_array(object))).ptr(), 1);
@@ -155,9 +163,9 @@ class KeyWriter {
             return add_number(PyFloat_AS_DOUBLE(object), floating);
         } else if (PyComplex_Check(object)) {
             return add_number(PyComplex_AsCComplex(object), complex);
-        } else if (add_type(object); !PyArray_Check(object)) {
-            // An array of the same memory, a dict, a stand-in for a GPU's array with what else
-            // there is to know of that, or None.
+        } else if (add_type(object); !PyArray_Check(object) || has_unit(object)) {
+            // An array or a stand-in for a GPU's, perhaps in a pair with what else there is to know
+            // of it, a dict, or None.
             object = hold(call_.context().runtime.adapt(nb::handle(object))), mark = foreign;
             if (PyDict_CheckExact(object) && may_be_mapping) return add_dict(object);
             if (PyTuple_CheckExact(object))
@@ -203,7 +211,7 @@ void read_lengths(PyObject* sizes, Index* into, int count) {
     return {lengths, rows};
 }
 
-// A hook gives bytes or an array, perhaps in a pair with `sizes`.
+// A hook gives bytes, an array, or a dict of arrays in their order, perhaps in a pair with `sizes`.
 [[gnu::noinline]] void bind_made(Call& call, int index, nb::object made) {
     Operands& operands = call.request.operands;
     if (PyTuple_CheckExact(made.ptr())) {
@@ -211,16 +219,21 @@ void read_lengths(PyObject* sizes, Index* into, int count) {
                                     call.context().group.size, operands.bump);
         made = made[0];
     }
-    Array* array = operands.bump.take<Array>(1);
+    const int count = static_cast<int>(call.plan->program.operands[index].elements.size());
+    Array* array = operands.bump.take<Array>(count);
     if (PyBytes_CheckExact(made.ptr())) {
         const Index* length = operands.bump.make<Index>(PyBytes_GET_SIZE(made.ptr()));
         *array = {PyBytes_AS_STRING(made.ptr()), length, nullptr, 1,
                   std::size_t(*length),          1,      nullptr};
     } else {
-        KeyWriter(call).add_values(reinterpret_cast<PyObject*>(as_array(made)));
-        *array = call.leaves.back();
+        std::vector<Array> leaves;  // Those of the arguments are bound, and must not move.
+        leaves.swap(call.leaves);
+        KeyWriter(call).add_values(made.ptr());
+        leaves.swap(call.leaves);
+        if (leaves.size() != std::size_t(count)) throw Misfit{};
+        std::copy(leaves.begin(), leaves.end(), array);
     }
-    operands[index].arrays = array, operands[index].count = 1;
+    operands[index].arrays = array, operands[index].count = count;
     call.held.push_back(std::move(made));
 }
 
@@ -231,7 +244,7 @@ Key Call::read() {
     const Method& own = *method;
     const int size = context().group.size;
     request.dest = request.source = Request::nobody;
-    request.tag = caller->nested ? tags::nested : 0, timeout = context().timeout;
+    request.tag = caller->tag, timeout = context().timeout;
     unsigned given = 0;
     for (int i = 0; i < own.count; ++i) {
         PyObject* argument = arguments[i];
@@ -266,7 +279,7 @@ Key Call::read() {
             }
             case Method::tag: {
                 const bool valid = KeyWriter::read_index(argument, value) && value >= 0;
-                request.tag = caller->nested ? tags::nested : valid ? value : tags::any;
+                request.tag = caller->tag ? caller->tag : valid ? value : tags::any;
                 valid ? writer.add(integer) : writer.add_option(argument);
                 break;
             }
@@ -288,8 +301,6 @@ Key Call::read() {
 }
 
 void Call::bind() {
-    if (!plan->hooks.empty())
-        leaves.reserve(leaves.size() + plan->hooks.size());  // They must not move.
     request.begin(plan->program, context().group);
     Operands& operands = request.operands;
     for (const Plan::Input& input : plan->inputs) {

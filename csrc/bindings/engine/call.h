@@ -70,11 +70,13 @@ struct Context {
 // The base of the classes that have planned methods. `state` has Python's part in their calls.
 struct Caller {
     PyObject_HEAD
-    PyObject *state, *context_object;
+    PyObject *state, *context_object, *plans_object;
     Context* context;
-    bool starts;  // Its calls give handles.
-    bool nested;  // They are made by a callback, within the turn of its collective.
-    bool quiet;   // They are mpicoll's own: for any thread, not traced, and with no deadline.
+    PlanCache* plans;  // The context's, unless it has plans of its own.
+    Tag tag;           // Of all its messages, unless it is 0.
+    bool starts;       // Its calls give handles.
+    bool nested;       // They are made by a callback, within the turn of its collective.
+    bool quiet;        // They are mpicoll's own: for any thread, not traced, and with no deadline.
 };
 
 inline constexpr int most_parameters = 8;
@@ -90,7 +92,7 @@ struct Method {
     unsigned required;  // A bit for each parameter without a default.
     PyObject *names[most_parameters], *defaults[most_parameters];
     Role roles[most_parameters];
-    bool collective;
+    bool collective;    // Or of neighbours: its peers must hear of a refusal.
     bool exact_shapes;  // Its plans hold for one shape only.
 };
 

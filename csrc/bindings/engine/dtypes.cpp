@@ -66,12 +66,18 @@ std::shared_ptr<Reducer> make_reducer(int op, nb::object ufunc, nb::object dtype
     made->ufunc = ufunc, made->dtype = dtype, made->apply = apply;
     made->itemsize = PyDataType_ELSIZE(type);
     made->real_size = made->itemsize >> (type->kind == 'c');
-    if (op >= 0 && type->type_num < NPY_OBJECT)
+    if (op >= 0 && type->type_num < NPY_OBJECT) {
         made->kernel = find_kernel(static_cast<Op>(op), type->kind, made->itemsize);
+        made->at_kernel = find_at_kernel(static_cast<Op>(op), type->kind, made->itemsize);
+    }
     made->loop = apply_in_python, made->loop_data = made.get();
     const auto& loops = *reinterpret_cast<const PyUFuncObject*>(ufunc.ptr());
     for (int i = 0; native && i < loops.ntypes; ++i) {
-        const auto fits = [&](char each) { return PyArray_EquivTypenums(each, type->type_num); };
+        const auto fits = [&](char each) {
+            return PyTypeNum_ISDATETIME(each) || PyTypeNum_ISDATETIME(type->type_num)
+                       ? each == type->type_num
+                       : PyArray_EquivTypenums(each, type->type_num);
+        };
         if (!std::all_of(loops.types + 3 * i, loops.types + 3 * (i + 1), fits) ||
             !loops.functions[i])
             continue;

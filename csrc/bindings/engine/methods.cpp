@@ -48,8 +48,8 @@ void use_plan(Call& call, nb::object plan) {
 }
 
 [[gnu::noinline]] void make_plan(Call& call, Key key, PyObject* cached) {
-    PlanCache& plans = call.context().plans;
-    plans.misses += !cached;
+    PlanCache& plans = *call.caller->plans;
+    call.context().plans.misses += !cached;
     nb::object plan = call.hook("plan", cached ? nb::borrow(cached) : nb::none());
     nb::cast<const Plan&>(plan);
     if (key) plans.add(key, plan);
@@ -57,10 +57,10 @@ void use_plan(Call& call, nb::object plan) {
 }
 
 void find_plan(Call& call) {
-    const PlanCache& plans = call.context().plans;
     const Key key = call.read();
-    PyObject* cached = key ? plans.find(key) : nullptr;
-    cached && !plans.replans ? use_plan(call, nb::borrow(cached)) : make_plan(call, key, cached);
+    PyObject* cached = key ? call.caller->plans->find(key) : nullptr;
+    cached && !call.context().plans.replans ? use_plan(call, nb::borrow(cached))
+                                            : make_plan(call, key, cached);
 }
 
 // Gives what is wrong with this rank's own arguments, or null.
@@ -215,17 +215,24 @@ PyType_Spec method_spec = {"mpicoll._core.engine.Method", sizeof(Method), 0,
                            method_slots};
 
 int init_caller(PyObject* self, PyObject* arguments, PyObject* keywords) {
-    static const char* names[] = {"state", "context", "starts", "nested", "quiet", nullptr};
+    static const char* names[] = {"state", "context", "starts",  "nested",
+                                  "quiet", "plans",   "channel", nullptr};
     auto& caller = *reinterpret_cast<Caller*>(self);
-    PyObject *state, *context;
+    PyObject *state, *context, *plans = nullptr;
+    long long channel = -1;
     int starts = 0, nested = 0, quiet = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|ppp", const_cast<char**>(names),
-                                     &state, &context, &starts, &nested, &quiet))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|pppOL", const_cast<char**>(names),
+                                     &state, &context, &starts, &nested, &quiet, &plans, &channel))
         return -1;
     if (caller.context || !nb::isinstance<Context>(context))
         return PyErr_SetString(PyExc_TypeError, "a caller needs one context"), -1;
+    if (plans && !nb::isinstance<PlanCache>(plans))
+        return PyErr_SetString(PyExc_TypeError, "expected a PlanCache"), -1;
     caller.state = Py_NewRef(state), caller.context_object = Py_NewRef(context);
     caller.context = nb::inst_ptr<Context>(context);
+    caller.plans_object = Py_XNewRef(plans);
+    caller.plans = plans ? nb::inst_ptr<PlanCache>(plans) : &caller.context->plans;
+    caller.tag = nested ? tags::nested : channel < 0 ? 0 : tags::first_of_plans + channel;
     caller.starts = starts, caller.nested = nested, caller.quiet = quiet;
     return 0;
 }
@@ -240,12 +247,18 @@ void free_caller(PyObject* self) {
     auto& caller = *reinterpret_cast<Caller*>(self);
     PyTypeObject* type = Py_TYPE(self);
     PyObject_GC_UnTrack(self);
-    Py_XDECREF(caller.state), Py_XDECREF(caller.context_object);
+    Py_XDECREF(caller.state), Py_XDECREF(caller.context_object), Py_XDECREF(caller.plans_object);
     type->tp_free(self);
     Py_DECREF(type);
 }
 
+PyMemberDef caller_members[] = {
+    {"_hooks", T_OBJECT_EX, offsetof(Caller, state), READONLY, nullptr},
+    {},
+};
+
 PyType_Slot caller_slots[] = {
+    {Py_tp_members, caller_members},
     {Py_tp_init, reinterpret_cast<void*>(init_caller)},
     {Py_tp_traverse, reinterpret_cast<void*>(traverse_caller)},
     {Py_tp_dealloc, reinterpret_cast<void*>(free_caller)},

@@ -63,6 +63,8 @@ class Fields {
         if (PyLong_Check(item.ptr())) return nb::cast<int>(item);
         return read<Data>(item);
     }
+    static RowList read(nb::handle item, RowList*);
+    static Exchange::Neighbor read(nb::handle item, Exchange::Neighbor*);
     static Part read(nb::handle item, Part*);
     static Data read(nb::handle item, Data*);
     static Section read(nb::handle item, Section*);
@@ -91,21 +93,40 @@ Struct from_tuple(nb::handle tuple, Members Struct::*... members) {
     return filled(fields, members...);
 }
 
+// A range, or an array that the plan's source keeps alive.
+RowList Fields::read(nb::handle item, RowList*) {
+    const auto count = static_cast<Index>(nb::len(item));
+    if (PyRange_Check(item.ptr()))
+        return {RowList::run, nullptr, nb::cast<Index>(item.attr("start")), count};
+    PyArrayObject* rows = as_array(item);
+    const bool wide = PyArray_EquivTypenums(PyArray_TYPE(rows), NPY_INTP);
+    if (!PyArray_ISCARRAY_RO(rows) || (!wide && PyArray_TYPE(rows) != NPY_UINT32))
+        throw nb::type_error("rows must be contiguous, and uint32 or intp");
+    return {wide ? RowList::wide : RowList::narrow, PyArray_DATA(rows), 0, count};
+}
+
+Exchange::Neighbor Fields::read(nb::handle item, Exchange::Neighbor*) {
+    using T = Exchange::Neighbor;
+    return from_tuple(item, &T::peer, &T::leaving, &T::arriving);
+}
+
 Part Fields::read(nb::handle item, Part*) {
     using T = Part;
-    return from_tuple(item, &T::operand, &T::first, &T::last, &T::cut, &T::from, &T::to, &T::box);
+    return from_tuple(item, &T::operand, &T::first, &T::last, &T::cut, &T::from, &T::to, &T::box,
+                      &T::rows, &T::routed);
 }
 
 Data Fields::read(nb::handle item, Data*) {
     Data data = from_tuple(item, &Data::parts, &Data::from, &Data::to, &Data::of, &Data::unit);
-    if (data.parts.size() == 1 && data.of == 1 && data.parts[0].cut < 0 &&
+    for (const Part& part : data.parts) data.listed |= part.rows || part.routed;
+    if (data.parts.size() == 1 && data.of == 1 && !data.listed && data.parts[0].cut < 0 &&
         data.parts[0].box.empty())
         data.whole = data.parts[0].operand;
     return data;
 }
 
 Section Fields::read(nb::handle item, Section*) {
-    return from_tuple(item, &Section::data, &Section::reducer);
+    return from_tuple(item, &Section::data, &Section::reducer, &Section::divisor);
 }
 
 Shape::Change Fields::read(nb::handle item, Shape::Change*) {
@@ -154,7 +175,7 @@ Program::Instruction read_instruction(nb::handle item) {
         MPICOLL_READ(Cut, &T::cut, &T::operand, &T::axis),
         MPICOLL_READ(Shape, &T::operand, &T::like, &T::changes),
         MPICOLL_READ(Provide, &T::out, &T::like),
-        MPICOLL_READ(Sign, &T::operand, &T::except),
+        MPICOLL_READ(Sign, &T::operand, &T::except, &T::opinion),
         MPICOLL_READ(SignCut, &T::cut, &T::opinion),
         MPICOLL_READ(Claim, &T::out),
         MPICOLL_READ(NoteLengths, &T::operand, &T::axis, &T::growth),
@@ -170,7 +191,7 @@ Program::Instruction read_instruction(nb::handle item) {
         MPICOLL_READ(Agree, &T::data, &T::limit, &T::sections),
         MPICOLL_READ(Confirm, &T::out, &T::like, &T::alike),
         MPICOLL_READ(Unpack, &T::into, &T::rank),
-        MPICOLL_READ(Combine, &T::into, &T::ranks, &T::divisor),
+        MPICOLL_READ(Combine, &T::into, &T::ranks),
         MPICOLL_READ(SendEarly, &T::data, &T::peer),
         MPICOLL_READ(Send, &T::data, &T::peers, &T::after, &T::channel, &T::sent_early, &T::hazard,
                      &T::reduced, &T::answered, &T::streams),
@@ -180,6 +201,10 @@ Program::Instruction read_instruction(nb::handle item) {
                      &T::followed),
         MPICOLL_READ(Post, &T::operand, &T::object),
         MPICOLL_READ(Take, &T::out, &T::result, &T::object),
+        MPICOLL_READ(Partition, &T::cut, &T::operand, &T::dest, &T::rows, &T::signed_dest,
+                     &T::signed_rows, &T::most_noted),
+        MPICOLL_READ(ReadCounts, &T::cut, &T::operand),
+        MPICOLL_READ(Exchange, &T::neighbors, &T::ordered, &T::reducers),
         MPICOLL_READ(Call, &T::callback),
         {"Await", [](Fields&) -> Program::Instruction { return Await{}; }},
     };
@@ -231,13 +256,16 @@ void PlanCache::clear() {
 }
 
 std::uint64_t PlanCache::number_of(PyObject* object) {
-    PyObject* entry = PyDict_GetItemWithError(numbers_.ptr(), object);
+    nb::object name = nb::borrow(object);
+    if (Py_TYPE(object)->tp_hash == PyObject_HashNotImplemented && PyCallable_Check(object))
+        name = checked(PyLong_FromVoidPtr(object));  // The entry keeps it alive.
+    PyObject* entry = PyDict_GetItemWithError(numbers_.ptr(), name.ptr());
     const auto type = reinterpret_cast<PyObject*>(Py_TYPE(object));
     if (entry && PyTuple_GET_ITEM(entry, 0) == type)
         return PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(entry, 1));
     if (PyErr_Occurred()) return PyErr_Clear(), 0;
     if (numbers_.size() >= most_numbered) numbers_.clear();
-    numbers_[nb::handle(object)] = nb::make_tuple(nb::handle(type), ++numbered_);
+    numbers_[name] = nb::make_tuple(nb::handle(type), ++numbered_, nb::handle(object));
     return numbered_;
 }
 

@@ -31,7 +31,7 @@ struct Result {
         pieces,    // The same for each piece of `cut`.
         match,     // `function` of the source and the tag of a message, or else its source.
         called,    // What the callback gave.
-        pair,
+        pair,      // The results of `parts`, or `function` of the two.
     };
 
     Kind kind;
@@ -80,7 +80,7 @@ class PlanCache {
     void add(Key key, nb::object plan);
     void clear();
     // A number that stands for objects of this type that are equal to this one, or 0 if it has no
-    // hash. A number is never used again.
+    // hash. A callable without one stands for itself. A number is never used again.
     std::uint64_t number_of(PyObject* object);
 
     std::uint64_t misses = 0;

@@ -94,7 +94,8 @@ nb::object build(Call& call, const Result& result) {
             nb::object arrived = arrays_of(call, result);
             const bool device = operands.adopted->device;
             if (out == Py_None && !device) return arrived;
-            return result.function(arrived, device, nb::handle(out),
+            const Span form = operands.adopted->form();
+            return result.function(arrived, nb::bytes(form.data, form.bytes), nb::handle(out),
                                    call.kept ? call.kept : nb::none());
         }
         case Result::lengths:
@@ -122,7 +123,9 @@ nb::object build(Call& call, const Result& result) {
             return result.function(match.source, match.tag);
         case Result::pair: break;
     }
-    return nb::make_tuple(build(call, result.parts[0]), build(call, result.parts[1]));
+    const nb::object first = build(call, result.parts[0]), second = build(call, result.parts[1]);
+    if (!result.function.is_none()) return result.function(first, second);
+    return nb::make_tuple(first, second);
 }
 
 [[gnu::noinline]] void record(Call& call) {

@@ -1,0 +1,264 @@
+"""``Ghosts`` and ``Halo``: plans that all ranks make together, and only neighbours then use."""
+
+from __future__ import annotations
+
+import pickle
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar, overload
+
+from mpicoll._api.planned import planned
+from mpicoll._base import locations, rank_sets
+from mpicoll._core import engine
+from mpicoll._plan import composed, messages, neighbors, patterns
+from mpicoll._plan.dtypes import canonical
+from mpicoll._plan.ops import KeepingOp
+from mpicoll._plan.plan import Plan
+from mpicoll._plan.turn import Turn
+from mpicoll._runtime import mismatches
+from mpicoll.errors import Error, MismatchError, PeerError, _summary
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from mpicoll._runtime.handles import Handle
+    from mpicoll._runtime.state import CommState
+
+    _T = TypeVar("_T")
+    _Item = TypeVar("_Item", bound=np.generic)
+    _Ops = KeepingOp | Mapping[Any, KeepingOp]
+
+_REPORT_TIME = 10.0  # Seconds for a neighbour's side of a mismatch, if it is held up by a third.
+
+
+class _Statement(NamedTuple):
+    terms: mismatches.Terms
+    shown: str
+    place: str
+    refusal: str | None
+
+
+class _Reports(engine.Caller):
+    @planned(messages.send_bytes)
+    def send(self, obj: bytes, dest: int, tag: int) -> Any: ...
+
+    @planned(messages.recv_bytes)
+    def recv(self, source: int, tag: int) -> Any: ...
+
+
+class _State:
+    """The hooks of one pattern's calls. Those that it lacks are the communicator's."""
+
+    def __init__(self, comm: CommState, pattern: patterns.Pattern, kind: str, number: int) -> None:
+        self.comm, self.kind, self.number = comm, kind, number
+        self.pattern: patterns.Pattern | None = pattern
+        self.neighbors = tuple(peer for peer in neighbors.peers(pattern) if peer != comm.rank)
+        self.plans = engine.PlanCache()  # They hold the lists of rows, and so go with the pattern.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.comm, name)
+
+    def close(self) -> None:
+        self.pattern = None
+        self.plans.clear()
+
+    def plan(self, call: engine.Call, cached: engine.Plan | None) -> engine.Plan:
+        return cached or self._planned(call.method.planner, call.arguments).compile()
+
+    @property
+    def refusal(self) -> engine.Plan:
+        return self._planned(neighbors.refusal, {}).compile()
+
+    def callback(self, call: engine.Call, _: None) -> NoReturn:
+        """This rank's arguments are bad, or some neighbours differ. Each pair trades statements."""
+        name = f"{self.kind}.{call.method.planner.__name__}"
+        own = _Statement(
+            canonical([("call", name), *call.source.terms]),
+            mismatches.show(name, call.arguments),
+            str(locations.Place(*call.place)),
+            call.refusal and _summary(call.refusal),
+        )
+        for peer in call.dissent:
+            self._reports.send(pickle.dumps(own), peer, 0)
+        if call.refusal is not None:
+            for peer in call.dissent:
+                self._reports.recv(peer, 0)
+            raise call.refusal
+        statements = {self.comm.rank: own}
+        for peer, answer in [(peer, self._reports.recv(peer, 0)) for peer in call.dissent]:
+            try:
+                statements[peer] = pickle.loads(answer.wait(_REPORT_TIME)[1])
+            except TimeoutError:
+                statements[peer] = _Statement((), "gave no answer", "", None)
+        raise self._verdict(name, dict(sorted(statements.items())))
+
+    @cached_property
+    def _reports(self) -> _Reports:
+        comm = self.comm
+        return _Reports(comm, comm.context, starts=True, quiet=True, channel=2 * self.number + 1)
+
+    def _planned(self, planner: Any, arguments: dict[str, Any]) -> Plan:
+        if self.pattern is None:
+            raise Error(f"this plan from comm.{self.kind} is closed")
+        # The signature rides with the data for free, and so is always checked.
+        plan = Plan(planner.__name__, list(arguments), self.comm.site.topology, check=True)
+        planner(plan, self.pattern, **arguments)
+        return plan
+
+    def _verdict(self, name: str, statements: dict[int, _Statement]) -> Error:
+        rank, title = self.comm.rank, f"{name} (plan of collective {self.number})"
+        rows = {peer: (each.shown, each.place) for peer, each in statements.items()}
+        error: Error
+        if culprits := [peer for peer, each in statements.items() if each.refusal]:
+            table = rank_sets.table((peer, rows[peer]) for peer in culprits)
+            error = PeerError(
+                f"{title} was refused on {rank_sets.spell(culprits)}\n{table}\n"
+                f"{statements[culprits[0]].refusal}"
+            )
+        else:
+            terms = zip(*(each.terms for each in statements.values() if each.terms), strict=False)
+            term = next((each[0][0] for each in terms if len(set(each)) > 1), "call")
+            error = MismatchError(
+                f"neighbours disagree in {title}: {term}\n{rank_sets.table(rows.items())}\n"
+                "Neighbours have to make a plan's calls in the same order, with the same op, and "
+                "with arrays that differ only in how much of them each rank holds."
+            )
+        error._echo = bool(culprits) or rank != min(statements)
+        return error
+
+
+class _Calls(engine.Caller):
+    def __init__(self, state: _State, starts: bool = False) -> None:
+        context, channel = state.comm.context, 2 * state.number
+        super().__init__(state, context, starts, plans=state.plans, channel=channel)
+
+
+class _Plan(_Calls):
+    @property
+    def neighbors(self) -> tuple[int, ...]:
+        """The other ranks that this one sends to or receives from, in rising order."""
+        found: tuple[int, ...] = self._hooks.neighbors
+        return found
+
+    def close(self) -> None:
+        """Frees the plan on this rank. Calls that have been started still finish."""
+        self._hooks.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = self._hooks
+        what = "closed" if state.pattern is None else f"neighbours {list(state.neighbors)}"
+        return f"<mpicoll.{type(self).__name__} of rank {state.comm.rank}, {what}>"
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            f"a {type(self).__name__} plan belongs to its process, and cannot be pickled"
+        )
+
+
+class GhostCalls(_Calls):
+    @planned(neighbors.forward, exact_shapes=True)
+    def forward(self, x: Any, *, out: Any = None) -> Any:
+        """``whole[wanted]``, from each rank's own rows ``x``, which may be a dict of arrays."""
+
+    @planned(neighbors.reverse, arrays=["values"], exact_shapes=True)
+    def reverse(self, values: Any, x: Any, op: Any = "sum") -> Any:
+        """Reduces ``values[i]`` into the owner's row of ``wanted[i]``, in place, and gives ``x``.
+
+        The order is that of the ranks and then of their lists, so the result repeats bit for bit.
+        """
+
+
+class HaloCalls(_Calls):
+    @planned(neighbors.forward, exact_shapes=True)
+    def forward(self, x: Any) -> Any:
+        """Fills the halo of ``x``, this rank's padded block or a dict of them, and gives ``x``."""
+
+    @planned(neighbors.reverse, exact_shapes=True)
+    def reverse(self, x: Any, op: Any = "sum") -> Any:
+        """Reduces the halo's cells into their owners' cells, in place, and gives ``x``."""
+
+
+class GhostStarter(GhostCalls):
+    if TYPE_CHECKING:
+
+        @overload
+        def forward(self, x: NDArray[_Item], *, out: object = None) -> Handle[NDArray[_Item]]: ...
+        @overload
+        def forward(self, x: object, *, out: object = None) -> Handle[Any]: ...
+        def forward(self, x: Any, *, out: Any = None) -> Any: ...
+        def reverse(self, values: object, x: _T, op: _Ops = "sum") -> Handle[_T]: ...
+
+
+class HaloStarter(HaloCalls):
+    if TYPE_CHECKING:
+
+        def forward(self, x: _T) -> Handle[_T]: ...
+        def reverse(self, x: _T, op: _Ops = "sum") -> Handle[_T]: ...
+
+
+class Ghosts(GhostCalls, _Plan):
+    """Copies of rows that other ranks own. It comes from ``comm.ghosts``."""
+
+    __module__ = "mpicoll"
+
+    start: GhostStarter
+    """``ghosts.start.forward(x)`` and ``ghosts.start.reverse(...)`` give a ``Handle`` at once."""
+
+    def __init__(self, state: _State) -> None:
+        super().__init__(state)
+        self.start = GhostStarter(state, starts=True)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def forward(self, x: NDArray[_Item], *, out: object = None) -> NDArray[_Item]: ...
+        @overload
+        def forward(self, x: object, *, out: object = None) -> Any: ...
+        def forward(self, x: Any, *, out: Any = None) -> Any: ...
+        def reverse(self, values: object, x: _T, op: _Ops = "sum") -> _T: ...
+
+
+class Halo(HaloCalls, _Plan):
+    """The cells around each rank's block. It comes from ``comm.halo``."""
+
+    __module__ = "mpicoll"
+
+    start: HaloStarter
+    """``halo.start.forward(x)`` and ``halo.start.reverse(x)`` give a ``Handle`` at once."""
+
+    def __init__(self, state: _State) -> None:
+        super().__init__(state)
+        self.start = HaloStarter(state, starts=True)
+
+    if TYPE_CHECKING:
+
+        def forward(self, x: _T) -> _T: ...
+        def reverse(self, x: _T, op: _Ops = "sum") -> _T: ...
+
+
+def ghosts(plan: Plan, owned: Any, wanted: Any) -> None:
+    composed.in_python(plan, lambda turn: Ghosts(_state(turn, patterns.find_ghosts(turn))))
+
+
+def halo(plan: Plan, layout: Any, width: Any, periodic: Any, corners: Any) -> None:
+    pattern = patterns.find_halo(plan, layout, width, periodic, corners)
+    composed.in_python(plan, partial(_make_halo, pattern))
+
+
+def _make_halo(pattern: patterns.HaloPattern, turn: Turn) -> Halo:
+    return Halo(_state(turn, pattern))
+
+
+def _state(turn: Turn, pattern: patterns.Pattern) -> _State:
+    return _State(turn.comm._hooks, pattern, turn.name, turn.call.number)
