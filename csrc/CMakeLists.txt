@@ -14,10 +14,11 @@ nanobind_add_module(engine NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_D
   base/memory.cpp
   copy/array.cpp copy/casts.cpp copy/cursor.cpp copy/format.cpp
   reduce/kernels.cpp reduce/reducer.cpp
+  rows/list.cpp rows/partition.cpp
   shm/board.cpp shm/heap.cpp shm/pool.cpp shm/stream.cpp
   mpi/stream.cpp
   sched/agreement.cpp sched/endpoint.cpp sched/engine.cpp sched/matching.cpp sched/operands.cpp
-  sched/request.cpp sched/round.cpp sched/transfers.cpp
+  sched/request.cpp sched/round.cpp sched/selection.cpp sched/transfers.cpp
   bindings/engine/arguments.cpp bindings/engine/dtypes.cpp bindings/engine/extremes.cpp
   bindings/engine/gil.cpp bindings/engine/handles.cpp bindings/engine/methods.cpp
   bindings/engine/module.cpp bindings/engine/plan.cpp bindings/engine/results.cpp
@@ -33,6 +34,6 @@ target_link_libraries(_copy PRIVATE copy_kernels)
 mpicoll_extension(_process
   bindings/process.cpp process/exit_hook.cpp process/relay.cpp process/watchdog.cpp)
 mpicoll_extension(exact bindings/exact.cpp exact/accumulator.cpp exact/blocks.cpp exact/kernels.cpp)
-mpicoll_extension(rows bindings/rows.cpp rows/rows.cpp)
+mpicoll_extension(rows bindings/rows.cpp rows/directory.cpp rows/rows.cpp)
 mpicoll_extension(text
   bindings/text.cpp text/number.cpp text/parser.cpp text/stream.cpp text/table.cpp)

@@ -5,6 +5,7 @@ import typing as _typing
 
 from mpicoll import strided
 from mpicoll._api.communicator import Communicator
+from mpicoll._api.patterns import Ghosts, Halo
 from mpicoll._api.start_up import init
 from mpicoll._base.wildcard import ANY
 from mpicoll._layout import Layout
@@ -28,6 +29,8 @@ __all__ = [
     "CommTimeout",
     "Communicator",
     "Error",
+    "Ghosts",
+    "Halo",
     "Handle",
     "LaunchError",
     "Layout",

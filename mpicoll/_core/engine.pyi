@@ -136,6 +136,7 @@ class Call:
     number: int
     flags: int
     callback: int
+    dissent: list[int]
     match: tuple[int, int]
     unprovided: int
     form: bytes
@@ -167,7 +168,10 @@ class Caller:
     """``starts``: its calls give handles. ``nested``: they belong to a callback.
 
     ``quiet``: they are mpicoll's own, and so for any thread, not traced, and without a deadline.
+    ``plans`` replaces the context's cache, and a ``channel`` keeps its messages from all others.
     """
+
+    _hooks: Any  # Its `state`.
 
     def __init__(
         self,
@@ -176,6 +180,8 @@ class Caller:
         starts: bool = False,
         nested: bool = False,
         quiet: bool = False,
+        plans: PlanCache = ...,
+        channel: int = ...,
     ) -> None: ...
 
 class Method:

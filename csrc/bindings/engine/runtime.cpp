@@ -228,6 +228,7 @@ void bind_view(nb::module_& module) {
         .def_prop_ro("nested", [=](CallView& view) { return request(view).nested; })
         .def_prop_ro("number", [=](CallView& view) { return request(view).number; })
         .def_prop_ro("flags", [=](CallView& view) { return request(view).flags; })
+        .def_prop_ro("dissent", [=](CallView& view) { return request(view).dissent; })
         .def_prop_ro("callback", [=](CallView& view) { return request(view).callback; })
         .def_prop_ro(
             "match",
