@@ -3,14 +3,21 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from mpicoll._core import engine
 from mpicoll._launch.settings import seconds as seconds
 from mpicoll._runtime.pacing import pause
 
+if TYPE_CHECKING:
+    import typing_extensions
 
-class Handle(ABC):
+    _T = typing_extensions.TypeVar("_T", covariant=True, default=Any)
+else:
+    _T = TypeVar("_T", covariant=True)
+
+
+class Handle(ABC, Generic[_T]):
     """A call in progress. It keeps its arrays alive; leave them alone until it is done."""
 
     __module__ = "mpicoll"
@@ -20,7 +27,7 @@ class Handle(ABC):
         """Whether the call has finished or failed, so that ``wait`` would not block."""
 
     @abstractmethod
-    def wait(self, timeout: float | None = None) -> Any:
+    def wait(self, timeout: float | None = None) -> _T:
         """The call's result, or its error.
 
         Raises ``TimeoutError`` after ``timeout`` seconds; the call goes on and can be waited for
@@ -55,7 +62,7 @@ def wait_any(handles: Iterable[Handle], timeout: float | None = None) -> int:
             raise TimeoutError(f"wait_any: none of {len(handles)} calls finished in {limit:g} s")
 
 
-def wait_all(handles: Iterable[Handle], timeout: float | None = None) -> list[Any]:
+def wait_all(handles: Iterable[Handle[_T]], timeout: float | None = None) -> list[_T]:
     """Every handle's result. If some fail, the first error is raised once all are done."""
     if timeout is None and (found := engine.wait_all(handles)) is not None:
         return found

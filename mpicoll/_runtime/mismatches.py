@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._base import rank_sets
+from mpicoll._base import rank_sets, units
 from mpicoll._base.arrays import as_array, on_device
 from mpicoll._launch.settings import UNSET
 from mpicoll._plan.agreements import raised_in_guard
+from mpicoll._plan.ops import op_name
 from mpicoll.errors import Error, MismatchError, PeerError
 
 # What ranks must agree on, by name.
@@ -91,6 +92,8 @@ def _show(value: Any) -> str:
         return f'"{value:.40}"'
     if isinstance(value, np.ufunc):
         return f"np.{value.__name__}"
+    if callable(value):
+        return op_name(value)
     if isinstance(value, int | float | complex | np.generic):
         return repr(value)[:40] if not isinstance(value, int) or abs(value) < 2**128 else "int"
     if isinstance(value, Mapping):
@@ -103,7 +106,10 @@ def _show(value: Any) -> str:
             return " ".join(repr(value).split())[:120]
         except Exception:
             return type(value).__name__
-    return f"{array.dtype}{list(array.shape)}{' on a GPU' * on_device(array)}"
+    unit = units.of(value).name
+    return (
+        f"{array.dtype}{list(array.shape)}{unit and ' in '}{unit}{' on a GPU' * on_device(array)}"
+    )
 
 
 def _first_difference(statements: Sequence[Statement]) -> str:
