@@ -17,6 +17,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,30 +29,34 @@ Vector = NDArray[np.float64]
 BANNER = "%%matrixmarket matrix coordinate (real|integer) (general|symmetric)"
 
 
+class Operator(Protocol):
+    diagonal: Vector
+
+    def __matmul__(self, x: Vector) -> Vector: ...
+
+
 class Matrix:
     """This rank's rows, and the plan for fetching the entries of a vector that they multiply."""
 
     def __init__(self, comm: mpicoll.Communicator, rows: sparse.csr_array) -> None:
-        self.comm = comm
-        starts = np.cumsum([0, *comm.allgather(rows.shape[0])])
-        self.diagonal = rows.diagonal(starts[comm.rank])
+        self.diagonal = rows.diagonal(comm.scan(int(rows.shape[0]), exclusive=True))
 
         rows.sort_indices()
-        needed, columns = np.unique(rows.indices.astype(np.int64), return_inverse=True)
+        needed, columns = np.unique(rows.indices, return_inverse=True)
         self.rows = sparse.csr_array(
             (rows.data, columns, rows.indptr), shape=(rows.shape[0], needed.size)
         )
-        by_owner = np.diff(np.searchsorted(needed, starts))
-        asked, self.sizes = comm.alltoall(needed, sizes=by_owner, return_sizes=True)
-        self.asked = asked - starts[comm.rank]
+        self.ghosts = comm.ghosts(rows.shape[0], needed)
 
     def __matmul__(self, x: Vector) -> Vector:
-        return self.rows @ self.comm.alltoall(x[self.asked], sizes=self.sizes)
+        return self.rows @ self.ghosts.forward(x)
 
 
-def conjugate_gradients(a: Matrix, b: Vector) -> Iterator[tuple[Vector, float]]:
+def conjugate_gradients(
+    comm: mpicoll.Communicator, a: Operator, b: Vector
+) -> Iterator[tuple[Vector, float]]:
     """Yields each iterate, with the norm of its residual relative to that of b."""
-    dot = a.comm.exact_dot
+    dot = comm.exact_dot
     x, r = np.zeros_like(b), b
     p = z = r / a.diagonal
     rz, bb = dot(r, z), dot(b, b)
@@ -128,13 +133,11 @@ def solve(comm: mpicoll.Communicator, args: argparse.Namespace) -> None:
     rows = file_rows(comm, args.matrix) if args.matrix else poisson_rows(comm, args.poisson)
     a = Matrix(comm, rows)
     b = a @ np.ones(rows.shape[0])
-    for iteration, (x, residual) in enumerate(conjugate_gradients(a, b), 1):
+    for iteration, (x, residual) in enumerate(conjugate_gradients(comm, a, b), 1):
         converged = residual <= args.tolerance
-        if converged or iteration % args.every == 0:
-            whole = comm.gather(x)
-            if comm.rank == 0:
-                digest = hashlib.sha256(whole).hexdigest()[:16]
-                print(f"iteration {iteration}: residual {residual:.16e}, SHA-256 of x {digest}")
+        if (converged or iteration % args.every == 0) and (whole := comm.gather(x)) is not None:
+            digest = hashlib.sha256(whole.data).hexdigest()[:16]
+            print(f"iteration {iteration}: residual {residual:.16e}, SHA-256 of x {digest}")
         if converged:
             error = comm.allreduce(abs(x - 1).max(initial=0), "max")
             comm.print(f"converged after {iteration} iterations, with an error of {error:.1e}")
@@ -144,7 +147,7 @@ def solve(comm: mpicoll.Communicator, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="Reproducible conjugate gradients.")
     problem = parser.add_mutually_exclusive_group()
     problem.add_argument("matrix", nargs="?", type=Path, help="a Matrix Market file")
     problem.add_argument("--poisson", type=int, default=128, metavar="N", help="an N by N grid")

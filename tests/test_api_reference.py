@@ -13,7 +13,13 @@ import jobs
 import mpicoll
 
 #: Users get these classes' objects from calls, and the reference calls them by these names.
-OBJECTS = {"Communicator": "comm", "Handle": "handle", "Store": "store"}
+OBJECTS = {
+    "Communicator": "comm",
+    "Handle": "handle",
+    "Store": "store",
+    "Ghosts": "ghosts",
+    "Halo": "halo",
+}
 
 
 def public(names):
