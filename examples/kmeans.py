@@ -96,7 +96,7 @@ def refine(
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     add = parser.add_argument
     add("file", nargs="?", type=Path, help="a .npy file of samples along its first axis")
     add("--clusters", type=int, default=10, help="default: 10")
@@ -114,7 +114,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args = parse_arguments()
     with mpicoll.init() as comm:
-        name, problem = args.file or "handwritten digits", None
+        name, problem, points = args.file or "handwritten digits", None, np.empty((0, 0))
         try:
             points = read_share(comm, args.file, args.clusters)
         except OSError as error:
@@ -139,10 +139,8 @@ def main() -> int:
         comm.print(f"{outcome}, inertia {inertia:.8g}")
         comm.print("cluster sizes:", *sizes)
 
-        if args.output:
-            labels = comm.gather(labels)
-            if comm.rank == 0:
-                np.savez(args.output, centres=centres, labels=labels, start=start)
+        if args.output and (gathered := comm.gather(labels)) is not None:
+            np.savez(args.output, centres=centres, labels=gathered, start=start)
     return 0
 
 

@@ -66,7 +66,7 @@ def train_serially(x, y, steps, lr):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     parser.add_argument("--mode", choices=["sync", "async"], default="sync")
     parser.add_argument("--servers", type=int, default=0, help="ranks that only hold the weights")
     parser.add_argument("--steps", type=int, default=200)

@@ -12,6 +12,7 @@ from mpicoll._api import methods
 
 STUB = ast.parse((jobs.ROOT / "mpicoll/_api/methods.pyi").read_text())
 CLASSES = {node.name: node.body for node in STUB.body if isinstance(node, ast.ClassDef)}
+EXAMPLES = "cg fem kmeans particles softmax"
 PAGES = "collectives irregular-data exact-sums split-tensors pitfalls"
 
 # Both checkers report a comment that ignores no error.
@@ -73,7 +74,7 @@ def test_started_calls_give_handles_of_the_same():
 @pytest.mark.parametrize("checker", ["mypy", "pyright"])
 def test_checkers_accept_the_samples_and_see_mistakes(tmp_path, checker):
     pytest.importorskip(checker)
-    files = [jobs.script(tmp_path, USES, "uses.py"), *(jobs.ROOT / "examples").glob("*.py")]
+    files = [jobs.script(tmp_path, USES, "uses.py"), *(jobs.ROOT / f"examples/{name}.py" for name in EXAMPLES.split())]
     for page in PAGES.split():
         files.append(tmp_path / f"{page.replace('-', '_')}_page.py")
         samples = blocks(jobs.ROOT / "docs" / f"{page}.md", "python")
@@ -83,7 +84,8 @@ def test_checkers_accept_the_samples_and_see_mistakes(tmp_path, checker):
         "follow_imports = silent\nwarn_unused_ignores = True\n"
     )
     (tmp_path / "pyrightconfig.json").write_text(
-        f'{{"extraPaths": ["{jobs.ROOT}"], "reportMissingImports": false}}'
+        f'{{"extraPaths": ["{jobs.ROOT}"], "reportMissingImports": false,'
+        ' "useLibraryCodeForTypes": false}'
     )
     options = ["--pythonpath", sys.executable] * (checker == "pyright")
     jobs.run([sys.executable, "-m", checker, *options, *files], cwd=tmp_path, timeout=280)

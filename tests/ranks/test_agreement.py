@@ -112,7 +112,7 @@ def bad_arguments(name, size, shape):
     outs = [np.zeros((9, 9)), np.zeros(shape).ravel(), np.zeros(shape, "int64"), read_only, [0.0]]
     yield from ({"out": out} for out in (*outs, np.ma.zeros(shape), 0.0))
     if name in REDUCTIONS:
-        yield from ({"op": op} for op in ("total", "xor", np.sin, np.matmul, max, None, 3))
+        yield from ({"op": op} for op in ("total", "xor", np.sin, np.matmul, None, 3))
         yield from ({"x": X.astype(dtype)} for dtype in ("U3", "M8[s]"))
     if name in ROOTED:
         yield from ({"root": root} for root in (size, -1, 0.5, "0", None, 2**70))

@@ -202,6 +202,18 @@ def test_a_neighbour_that_disagrees_is_named_and_nothing_is_written(comm, n):
     assert_in_step(comm)
 
 
+@pytest.mark.mpi(min_size=2)
+def test_a_neighbour_that_never_calls_is_named(new_comm, meet):
+    comm = new_comm()
+    ghosts = comm.ghosts(50_000, np.arange(100_000) if comm.rank < 2 else [])
+    if comm.rank == 0:
+        comm.timeout = 0.3
+        with pytest.raises(mpicoll.CommTimeout, match="forward") as caught:
+            ghosts.forward(np.ones(50_000))
+        assert caught.value.missing == [1]
+    meet()
+
+
 def sources(layout, rank, width, periodic, corners):
     """For each cell of a padded block, the flat index in the whole that it stands for, or -1."""
     cells, outside = np.arange(np.prod(layout.shape)).reshape(layout.shape), 0
