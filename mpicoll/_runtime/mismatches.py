@@ -16,7 +16,7 @@ from mpicoll.errors import Error, MismatchError, PeerError
 Terms = tuple[tuple[str, Hashable], ...]
 
 _MOST_KEYS = 6
-_HIDDEN = {"obj", "objs", "values", "sep", "board", "depth", "failed", "error"}
+_HIDDEN = {"obj", "objs", "values", "sep", "end", "board", "depth", "failed", "error"}
 _REMEDIES = {
     "call": "Every rank has to make the same collective calls, in the same order.",
     "dtype": "{call} needs one dtype on all ranks. Convert with astype where they differ.",
