@@ -74,7 +74,10 @@ def test_started_calls_give_handles_of_the_same():
 @pytest.mark.parametrize("checker", ["mypy", "pyright"])
 def test_checkers_accept_the_samples_and_see_mistakes(tmp_path, checker):
     pytest.importorskip(checker)
-    files = [jobs.script(tmp_path, USES, "uses.py"), *(jobs.ROOT / f"examples/{name}.py" for name in EXAMPLES.split())]
+    files = [
+        jobs.script(tmp_path, USES, "uses.py"),
+        *(jobs.ROOT / f"examples/{name}.py" for name in EXAMPLES.split()),
+    ]
     for page in PAGES.split():
         files.append(tmp_path / f"{page.replace('-', '_')}_page.py")
         samples = blocks(jobs.ROOT / "docs" / f"{page}.md", "python")

@@ -91,11 +91,14 @@ struct At {
     template <class T, Op op>
     static void apply(const PickedRows& picked) {
         auto [base, stride, rows, count, bytes, packed, step] = picked;
-        if (bytes == sizeof(T)) {
+        if (bytes == sizeof(T) && stride == sizeof(T) && step == sizeof(T)) {
 #pragma GCC unroll 4
-            for (std::size_t i = 0; i < count; ++i, packed += step) {
-                char* row = base + rows[i] * stride;
-                sweep<T, op, sizeof(T)>(row, row, packed, 0, sizeof(T));
+            for (std::size_t i = 0; i < count; ++i) {
+                char* row = base + rows[i] * sizeof(T);
+                T a, b;
+                std::memcpy(&a, row, sizeof a), std::memcpy(&b, packed + i * sizeof b, sizeof b);
+                if constexpr (op == Op::sum) a += b, std::memcpy(row, &a, sizeof a);
+                else sweep<T, op, sizeof(T)>(row, row, packed + i * sizeof b, 0, sizeof b);
             }
             return;
         }

@@ -10,6 +10,14 @@ namespace {
 template <bool scatters, std::size_t size>
 void move_sized(const PickedRows& picked) {
     auto [base, stride, rows, count, bytes, packed, step] = picked;
+    if (size && size <= 8 && stride == size && step == size) {  // Addresses need no arithmetic.
+#pragma GCC unroll 8
+        for (std::size_t i = 0; i < count; ++i) {
+            char *row = base + rows[i] * size, *own = packed + i * size;
+            std::memcpy(scatters ? row : own, scatters ? own : row, size);
+        }
+        return;
+    }
 #pragma GCC unroll 4
     for (std::size_t i = 0; i < count; ++i, packed += step) {
         char* row = base + rows[i] * stride;

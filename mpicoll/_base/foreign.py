@@ -22,7 +22,11 @@ def view(x: Any, cupy: Callable[[], Any]) -> Any:
         name = str(getattr(x, "dtype", ""))
         if name.startswith(("torch.bfloat16", "torch.float8")):
             return _narrow_floats(x, name.removeprefix("torch."), library)
-        return library.from_dlpack(x)
+        try:
+            return library.from_dlpack(x)
+        except (BufferError, RuntimeError, TypeError):  # DLPack lacks some dtypes.
+            if library is not np or not hasattr(type(x), "__array__"):
+                raise
     if hasattr(x, "__cuda_array_interface__"):
         return cupy().asarray(x)
     if hasattr(x, "__array_interface__"):

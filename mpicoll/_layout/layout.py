@@ -77,7 +77,8 @@ class Layout:
             size = operator.index(size)
         except TypeError:
             raise TypeError(f"Layout.balanced: size must be an integer, not {size!r}") from None
-        if not 1 <= size <= (most := _MOST_RANKS if shape else 1):
+        most = _MOST_RANKS if shape else 1
+        if not 1 <= size <= most:
             raise ValueError(f"Layout.balanced: size is {size}, but must be from 1 to {most}")
         return cls(shape, geometry.least_surface(shape, size))
 

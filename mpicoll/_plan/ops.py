@@ -129,6 +129,8 @@ def reduction(call: str, op: Op, dtype: DType) -> Reduction:
             f"{call}: dtype {dtype} cannot be reduced, only numeric and bool ones can, and times "
             "by min and max. Any dtype can be gathered, or reduced by a Python function."
         )
+    if dtype.kind in "iu":  # long and long long are equal, and so share an entry of the cache.
+        dtype = np.dtype(dtype.str)
     wide = _FLOAT32 if narrow else dtype
     if isinstance(op, np.ufunc):
         try:
@@ -151,9 +153,10 @@ def reduction(call: str, op: Op, dtype: DType) -> Reduction:
     return Reduction(name, ufunc, wide, dtype, op == "mean", _reducer(name, ufunc, wide))
 
 
-def identity(call: str, op: Op, dtype: DType) -> np.ndarray[Any, Any]:
+def identity(call: str, op: Any, dtype: DType) -> np.ndarray[Any, Any]:
     """The result of an exclusive scan on rank 0."""
-    value = None if op == "mean" else (UFUNCS[op] if isinstance(op, str) else op).identity
+    how: Any = checked_op(call, op, dtype)
+    value = None if how == "mean" else (UFUNCS[how] if isinstance(how, str) else how).identity
     if value is None:
         name = f'"{op}"' if isinstance(op, str) else op.__name__
         raise ValueError(

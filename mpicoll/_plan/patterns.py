@@ -21,6 +21,8 @@ from mpicoll._plan.turn import Turn
 
 _Ids = NDArray[np.int64]  # With the bits of uint64.
 
+_NARROW_FROM = 1 << 12  # Rows. A longer list saves more by its 32 bits than widening them costs.
+
 
 class GhostPattern(NamedTuple):
     """By peer, perhaps this rank. ``roots[b][i]`` on rank ``a`` is ``leaves[a][i]`` on ``b``."""
@@ -187,6 +189,6 @@ def _compact(rows: NDArray[Any]) -> Rows:
     first, last = int(rows[0]), int(rows[-1])
     if last - first == len(rows) - 1 and (np.diff(rows) == 1).all():
         return range(first, last + 1)
-    listed = rows.astype(np.uint32 if rows.max() < 2**32 else np.intp)
+    listed = rows.astype(np.uint32 if len(rows) >= _NARROW_FROM and rows.max() < 2**32 else np.intp)
     listed.flags.writeable = False
     return listed

@@ -195,7 +195,7 @@ def _reconcile(turn: Turn) -> Any:
         if any(units.conflict(theirs.get(key, units.NONE), unit) for key, unit in measured.items()):
             raise turn.dispute("unit")
     roots = values if turn.rank == root else None
-    changes = {"x": None if roots is None else roots.plain(), "out": outs and outs.plain()}
+    changes = {"x": None if roots is None else roots.plain(), "out": outs.plain() if outs else out}
     if call == "scatter":
         changes |= _same_cut(turn, roots)
     result = turn.again(**changes)

@@ -224,6 +224,8 @@ def adapt(given: Any) -> Any:
     """
     if type(given) is not memoryview and isinstance(given, Mapping):
         return dict(given)
+    if type(given) in (list, tuple, range):  # To word their refusal would convert them.
+        return None
     try:
         array = as_array(given, "")
     except Exception:

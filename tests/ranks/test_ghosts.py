@@ -12,7 +12,7 @@ from samples import LAYOUTS, RECORD, Placed, assert_same, sample, samples
 import mpicoll
 from mpicoll import Layout
 
-pytestmark = pytest.mark.transports("mpi", "shm", "cyclic")
+pytestmark = pytest.mark.transports("mpi", "shm", "cyclic", "uneven")
 
 
 class Mesh:

@@ -8,7 +8,7 @@ from samples import BFLOAT16, LAYOUTS, RECORD, Placed, assert_same, samples
 import mpicoll
 from mpicoll._plan import routing
 
-pytestmark = pytest.mark.transports("mpi", "shm", "cyclic")
+pytestmark = pytest.mark.transports("mpi", "shm", "cyclic", "uneven")
 
 
 def destinations(comm, counts, seed=0):

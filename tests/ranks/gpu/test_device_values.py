@@ -10,7 +10,11 @@ cupy = pytest.importorskip("cupy")
 
 
 def test_dicts_in_messages_scatters_and_scans(comm):
-    right, left, own = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, np.arange(comm.size)
+    right, left, own = (
+        (comm.rank + 1) % comm.size,
+        (comm.rank - 1) % comm.size,
+        np.arange(comm.size),
+    )
     x = {"device": cupy.asarray(own + comm.rank), "host": own + comm.rank}
     for found, expected in [
         (comm.sendrecv(x, right, left), own + left),
