@@ -93,7 +93,7 @@ def _show(value: Any) -> str:
     if isinstance(value, np.ufunc):
         return f"np.{value.__name__}"
     if callable(value):
-        return op_name(value)
+        return str(op_name(value))
     if isinstance(value, int | float | complex | np.generic):
         return repr(value)[:40] if not isinstance(value, int) or abs(value) < 2**128 else "int"
     if isinstance(value, Mapping):

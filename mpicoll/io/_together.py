@@ -260,5 +260,5 @@ def _from_peer(kind: type[Exception]) -> type[Exception]:
     return type("PeerError", (PeerError, kind), {"__module__": "mpicoll", "__reduce__": reduce})
 
 
-def _restored(kind: type[Exception], arguments: tuple[Any, ...]) -> Exception:
+def _restored(kind: Any, arguments: tuple[Any, ...]) -> Exception:
     return _from_peer(kind)(*arguments)
