@@ -78,7 +78,7 @@ class _State:
             canonical([("call", name), *call.source.terms]),
             mismatches.show(name, call.arguments),
             str(locations.Place(*call.place)),
-            call.refusal and _summary(call.refusal),
+            None if call.refusal is None else _summary(call.refusal),
         )
         for peer in call.dissent:
             self._reports.send(pickle.dumps(own), peer, 0)

@@ -80,7 +80,7 @@ def reverse(plan: Plan, pattern: Pattern, x: Any, op: Any, values: Any = None) -
     spans = itertools.pairwise(itertools.accumulate(sizes.values(), initial=0))
     rooms = {peer: staged.boxes([(slice(*span),)]) for peer, span in zip(sizes, spans, strict=True)}
     _exchange(plan, pattern, leaving, rooms)
-    joins = [how.ufunc if how else each for how, each in zip(hows, chosen, strict=True)]
+    joins: list[Any] = [how.ufunc if how else each for how, each in zip(hows, chosen, strict=True)]
     reduce = partial(_reduce_in_python, plan.name, pattern, joins)
     plan.result = results.applied(reduce, results.of_bytes(staged, bytearray), given)
 

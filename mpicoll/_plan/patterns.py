@@ -94,7 +94,7 @@ def _read_ids(call: str, owned: Any, wanted: Any) -> tuple[int | _Ids, _Ids]:
     def ids(name: str, given: Any) -> _Ids:
         array = routing.integers(call, name, given)
         routing.check_range(call, name, array, 0, 2**64, "an id must not be negative")
-        return np.require(array, np.int64, "CA")
+        return np.require(array, np.int64, ["C", "A"])
 
     if np.iterable(owned):
         return ids("owned", owned), ids("wanted", wanted)
