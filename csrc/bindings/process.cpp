@@ -69,6 +69,19 @@ PyObject* set_exit_hook(PyObject*, PyObject* hook) {
     Py_RETURN_NONE;
 }
 
+// Libraries such as PETSc wind up after Python has, and need MPI until then.
+PyObject* finalize_last(PyObject*, PyObject* args) {
+    static unsigned long long finalized, finalize;
+    static const pid_t rank = getpid();
+    if (!PyArg_ParseTuple(args, "KK", &finalized, &finalize)) return nullptr;
+    const auto at_exit = [] {
+        int done = 0;
+        if (getpid() == rank && !reinterpret_cast<int (*)(int*)>(finalized)(&done) && !done)
+            reinterpret_cast<int (*)()>(finalize)();
+    };
+    return PyBool_FromLong(Py_AtExit(at_exit) == 0);
+}
+
 // The system call itself: neither an old glibc nor a Python that was built against one wraps it.
 PyObject* memory_file(PyObject*, PyObject*) {
     const long fd = syscall(SYS_memfd_create, "mpicoll", MFD_CLOEXEC);
@@ -77,6 +90,7 @@ PyObject* memory_file(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     {"memory_file", memory_file, METH_NOARGS, "The descriptor of a new memfd."},
+    {"finalize_last", finalize_last, METH_VARARGS, "Takes MPI_Finalized and MPI_Finalize."},
     {"arm", arm, METH_VARARGS, "Ends the process with a message unless disarmed in time."},
     {"disarm", disarm, METH_O, "Cancels what arm() returned."},
     {"watch_lifeline", watch_lifeline, METH_VARARGS, "Ends the process when a socket says so."},

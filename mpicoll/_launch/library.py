@@ -46,6 +46,14 @@ def library_path() -> str | None:
     return next((path for path in _mapped_files() if "/libmpi" in path), None)
 
 
+def function_address(name: str) -> int:
+    """Of the MPI function that mpi4py itself calls: a preloaded profiler's, or its library's."""
+    for library in ctypes.CDLL(None), ctypes.CDLL(load_mpi().__file__):
+        if found := getattr(library, f"MPI_{name}", None):
+            return ctypes.cast(found, ctypes.c_void_p).value or 0
+    raise LaunchError(f"init: the MPI library that mpi4py uses has no MPI_{name}")
+
+
 def unlink_mpi_memory() -> None:
     """Removes the names of MPI's shared memory that it would leave in /dev/shm.
 

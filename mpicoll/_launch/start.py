@@ -8,9 +8,11 @@ import warnings
 from types import ModuleType
 
 from mpicoll._base import shutdown
+from mpicoll._core import _process
 from mpicoll._launch import hooks, launchers
 from mpicoll._launch.library import (
     avoid_refused_reads,
+    function_address,
     limit_ucx_backlog,
     load_mpi,
     unlink_mpi_memory,
@@ -22,6 +24,8 @@ from mpicoll._launch.watchdog import bounded
 from mpicoll.errors import LaunchError
 
 __all__ = ["bounded", "start_mpi"]
+
+_FINALIZING = "Finalized", "Finalize"
 
 _lock = threading.Lock()
 _pid: int | None = None  # of the process in which MPI was first seen running
@@ -115,7 +119,9 @@ def _start(mpi: ModuleType, settings: Settings, independent: bool) -> None:
         unlink_mpi_memory()
     _started_with = settings
     launchers.take_place(settings.address, settings.rank, alone)
-    shutdown.add(shutdown.Stage.MPI, _finalize)
+    # Without a launcher, rank 0 has more to do in Python after that.
+    if settings.address or not _process.finalize_last(*map(function_address, _FINALIZING)):
+        shutdown.add(shutdown.Stage.MPI, _finalize)
 
 
 def _thread_level(mpi: ModuleType) -> int:

@@ -10,20 +10,21 @@ import itertools
 import logging
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
 from mpicoll._base import locations
 from mpicoll._core import engine
+from mpicoll._launch.library import function_address
 from mpicoll._plan import agreements, values
 from mpicoll._plan.plan import Plan
 from mpicoll._plan.topology import Topology
 from mpicoll._runtime import segment
 from mpicoll._runtime.channel import Channel, threaded
 from mpicoll._runtime.placement import Placement
-from mpicoll.errors import Error, LaunchError
+from mpicoll.errors import Error
 
 Board = tuple[int, int]
 
@@ -181,14 +182,7 @@ def _subgroup(comm: MPI.Intracomm, members: Sequence[int]) -> MPI.Group:
 
 
 def _library(comm: MPI.Intracomm) -> engine.Mpi:
-    """The functions that mpi4py itself calls: a preloaded profiler's, or its library's."""
-    process, library = ctypes.CDLL(None), ctypes.CDLL(MPI.__file__)
-    addresses = []
-    for name in _FUNCTIONS:
-        found: Any = getattr(process, f"MPI_{name}", None) or getattr(library, f"MPI_{name}", None)
-        if found is None:
-            raise LaunchError(f"init: the MPI library that mpi4py uses has no MPI_{name}")
-        addresses.append(ctypes.cast(found, ctypes.c_void_p).value or 0)
+    addresses = [function_address(name) for name in _FUNCTIONS]
     status, mark = MPI.Status(), 0x5A17C0DE
     status.Set_source(mark)
     offset = ctypes.string_at(MPI._addressof(status), MPI._sizeof(status)).index(
