@@ -1,45 +1,117 @@
-"""Chooses the CuPy that a test's jobs import: the double, or the real one under `make test-gpu`."""
+"""What tests of device arrays run on: MPICOLL_TEST_GPU is 1 for a GPU, or `standin`.
 
+Both need CuPy and NVRTC, so without that variable such tests are skipped. `.ci/gpu` runs them.
+"""
+
+import contextlib
 import os
+import sys
+import time
+import types
 from pathlib import Path
 
 import pytest
 
 REAL = os.environ.get("MPICOLL_TEST_GPU") == "1"
-DOUBLE = Path(__file__).with_name("double")
+CHOSEN = REAL or os.environ.get("MPICOLL_TEST_GPU") == "standin"
+STANDIN = Path(__file__).with_name("standin")
 
 # tests/gpu and tests/ranks/gpu import CuPy, so only the jobs of test_gpu.py collect them.
 UNCOLLECTED = [] if os.environ.get("MPICOLL_TEST_GPU_JOB") else ["test_*.py"]
 
 needs_real = pytest.mark.skipif(not REAL, reason="needs a GPU: run `make test-gpu`")
-needs_double = pytest.mark.skipif(REAL, reason="looks inside the double")
+needs_standin = pytest.mark.skipif(REAL, reason="looks inside the stand-in")
 
 
-def double(gpus=4, version=14, **variables):
-    """The environment of a job that runs on the double, whatever is installed."""
-    path = os.pathsep.join(filter(None, [str(DOUBLE), os.environ.get("PYTHONPATH")]))
+def standin(gpus=4, **variables):
+    """The environment of a job that runs on the stand-in, even beside a GPU."""
+    if not CHOSEN:
+        pytest.skip("needs CuPy: run .ci/gpu")
+    paths = [STANDIN, STANDIN.parent, os.environ.get("PYTHONPATH")]
     return {
-        "MPICOLL_TEST_GPU": "0",
-        "PYTHONPATH": path,
+        "MPICOLL_TEST_GPU": "standin",
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
-        "CUPY_DOUBLE_GPUS": str(gpus),
-        "CUPY_DOUBLE_VERSION": str(version),
         **variables,
     }
 
 
 def env(**variables):
     """The environment of a job that uses device arrays."""
-    return variables if REAL else double(**variables)
+    return variables if REAL else standin(**variables)
+
+
+def needs_gpus(count):
+    import cupy
+
+    return pytest.mark.skipif(cupy.cuda.runtime.getDeviceCount() < count, reason=f"{count} GPUs")
+
+
+def counting():
+    import cuda_standin
+
+    return cuda_standin.counting()
+
+
+def dawdle():
+    """Keeps the current stream busy. The stand-in's streams are always late."""
+    import cupy
+
+    source = """extern "C" __global__ void dawdle(long long turns) {
+        for (volatile long long turn = 0; turn < turns;) turn = turn + 1;
+    }"""
+    cupy.RawKernel(source, "dawdle")((1,), (1,), (20_000_000 if REAL else 1,))
 
 
 def slowly_fill(x, values):
     """Queues `x[...] = values` on the current stream, behind a kernel that takes its time."""
     import cupy
 
-    source = """extern "C" __global__ void dawdle(long long turns) {
-        for (volatile long long turn = 0; turn < turns;) turn = turn + 1;
-    }"""
     values = cupy.asarray(values)
-    cupy.RawKernel(source, "dawdle")((1,), (1,), (20_000_000,))
+    dawdle()
     x[...] = values
+
+
+def eventually(condition):
+    for _ in range(3000):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def graph_of(stream, queue):
+    with stream:
+        stream.begin_capture()
+        try:
+            queue()
+        finally:
+            graph = stream.end_capture()
+    return graph
+
+
+class Tensor:
+    """Another library's array, whose work goes on a stream of its own. DLPack is all it offers."""
+
+    def __init__(self, x, stream):
+        self.x, self.stream, self.device = x, stream, x.device
+        self.__dlpack_device__ = x.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        from mpicoll._base.devices import using
+
+        with using(self.device.id, self.stream):
+            return self.x.__dlpack__(**options)
+
+
+@contextlib.contextmanager
+def as_torch(streams):
+    """`Tensor` passes for torch's, whose current streams, by device, can be asked for."""
+
+    def current_stream(device):
+        return types.SimpleNamespace(cuda_stream=streams[device.id].ptr)
+
+    cuda = types.SimpleNamespace(current_stream=current_stream)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor, cuda=cuda))
+        yield
