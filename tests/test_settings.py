@@ -32,6 +32,8 @@ def test_defaults():
         ("abort_on_error", "false", False, True),
         ("transport", "MPI", "mpi", "auto"),
         ("gpu_transport", "host", "host", "nccl"),
+        ("gpu_sync", "0", False, True),
+        ("gpu_half", "Native", "native", "float32"),
         ("iface", "ib0", "ib0", "lo"),
     ],
 )

@@ -18,6 +18,8 @@ def init(
     abort_on_error: bool | None = None,
     transport: str = UNSET,
     gpu_transport: str = UNSET,
+    gpu_sync: bool = UNSET,
+    gpu_half: str = UNSET,
     iface: str | None = None,
     address: str | None = None,
     rank: int | None = None,
@@ -35,6 +37,8 @@ def init(
         default it does if mpicoll started MPI.
     transport: "auto", "shm" or "mpi", for host arrays ("auto").
     gpu_transport: "auto", "nccl", "ipc" or "host", for device arrays ("auto").
+    gpu_sync: whether a call on device arrays waits for the GPU, or only queues its work (True).
+    gpu_half: "float32" or "native", in which 16-bit floats travel and add on a GPU ("float32").
     iface: the network interface for MPI and NCCL.
     address, rank, size: join processes that no launcher started, at rank 0's "host:port".
     """

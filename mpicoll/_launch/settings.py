@@ -31,6 +31,8 @@ class Settings:
     abort_on_error: bool | None = None
     transport: str = "auto"
     gpu_transport: str = "auto"
+    gpu_sync: bool = True
+    gpu_half: str = "float32"
     iface: str | None = None
     address: str | None = None
     rank: int | None = None
@@ -190,6 +192,8 @@ _RULES: dict[str, tuple[Callable[[str], Any], Callable[[Any, str], Any]]] = {
     "abort_on_error": (_parse_flag, _flag),
     "transport": (str.lower, _one_of(TRANSPORTS)),
     "gpu_transport": (str.lower, _one_of(GPU_TRANSPORTS)),
+    "gpu_sync": (_parse_flag, _flag),
+    "gpu_half": (str.lower, _one_of(("float32", "native"))),
     "iface": (str, _text),
     "address": (str, _address),
     "rank": (_parse_number, _at_least(0)),
