@@ -1,4 +1,4 @@
-"""Runs the tests of device arrays: on the double, or with `make test-gpu` on real GPUs."""
+"""Runs the tests of device arrays: on the stand-in, or with `make test-gpu` on real GPUs."""
 
 import re
 import shutil
@@ -21,9 +21,10 @@ def passes(command, folder, env, processes=1):
     if done.returncode:
         pytest.fail(f"{done.stdout[-4000:]}\n{done.stderr}", pytrace=False)
     assert len(re.findall(r"\d+ passed", done.stdout)) == processes, done.stdout
-    assert "double:" not in done.stderr, done.stderr
+    assert "stand-in:" not in done.stderr, done.stderr
 
 
+@pytest.mark.skipif(not gpus.CHOSEN, reason="run .ci/gpu")
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_the_kernel_compiles(architecture, tmp_path):
@@ -48,8 +49,8 @@ def test_the_kernel_under_compute_sanitizer(tool, tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_on_ranks(ranks, tmp_path):
-    """On the double, 2 ranks imitate CuPy 14 with one GPU, and 3 ranks CuPy 13 with one each."""
-    env = gpus.env() if gpus.REAL else gpus.double(version=13 if ranks == 3 else 14)
+    """On the stand-in, 2 ranks share a GPU, and 3 have one each and per-thread streams."""
+    env = gpus.env(CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=str(int(ranks == 3)))
     tests = [jobs.ROOT / "tests/ranks/gpu", *(["--transports", "nccl"] if ranks == 1 else [])]
     command = ["mpiexec", "-n", ranks, sys.executable, *PYTEST, "--with-mpi", *tests]
     passes(command, tmp_path, env, ranks)

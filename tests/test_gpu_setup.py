@@ -1,4 +1,4 @@
-"""Choosing a GPU and a transport, and failing together. The double supplies the machine."""
+"""Choosing a GPU and a transport, and failing together. The stand-in supplies the machine."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from mpicoll._gpu import devices
 PRELUDE = """
     import os, sys
     import cupy, mpicoll, numpy as np, pytest
-    from cupy._machine import faults
+    from cuda_standin import counting, counts, inject
 
     world = mpicoll.init()
     rank = world.rank
@@ -29,8 +29,8 @@ def two(job):
 
     def run(source, **variables):
         program = textwrap.dedent(PRELUDE) + textwrap.dedent(source)
-        stderr = job(2, program, env=gpus.double(**variables), timeout=120).stderr
-        assert "double:" not in stderr
+        stderr = job(2, program, env=gpus.standin(**variables), timeout=120).stderr
+        assert "stand-in:" not in stderr
         return stderr
 
     return run
@@ -56,27 +56,24 @@ def test_ranks_spread_over_the_gpus_they_see(views, expected):
 SELECT = """
     import os, sys
     import cupy, mpicoll
-    from cupy import _machine
 
     comm = mpicoll.init()
     for lists in sys.argv[1:]:
         lists = lists.split(";")
-        visible = lists[comm.rank % len(lists)].replace("U", _machine.uuid_text(3))
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible
-        _machine._visible.cache_clear()
+        visible = os.environ["CUDA_VISIBLE_DEVICES"] = lists[comm.rank % len(lists)]
         try:
             device = comm.select_device()
         except mpicoll.LaunchError as error:
             comm.print(set(comm.allgather_object(str(error))))
         else:
             assert device == cupy.cuda.Device().id
-            comm.print(*comm.allgather_object(_machine.gpu_of(device)))
+            comm.print(*comm.allgather_object(visible.split(",")[device]))
 """
 
 
 def test_select_device_follows_visibility(job):
-    lists = ["0,1,2,3", "1", "2,3", "U,0", "0,1;2,3", "3,1;1,U", "0;0;"]
-    *chosen, error = job(3, SELECT, *lists, env=gpus.double()).stdout.splitlines()
+    lists = ["0,1,2,3", "1", "2,3", "3,0", "0,1;2,3", "3,1;1,3", "0;0;"]
+    *chosen, error = job(3, SELECT, *lists, env=gpus.standin(), timeout=120).stdout.splitlines()
     assert chosen == ["0 1 2", "1 1 1", "2 3 2", "3 0 3", "0 2 1", "3 1 3"]
     assert error.count("On rank 2: no GPU is visible") == 1
     assert "CUDA_VISIBLE_DEVICES is ''" in error
@@ -84,48 +81,46 @@ def test_select_device_follows_visibility(job):
 
 def test_auto_takes_nccl_on_separate_gpus_and_ipc_on_a_shared_one(two):
     stderr = two("""
-        from cupy.cuda import nccl, runtime
-
-        with mpicoll.init() as comm:
+        with counting() as used, mpicoll.init() as comm:
             total(comm)
-            assert runtime._opened and not nccl.calls
-        assert not runtime._opened
+        assert used["cudaIpcOpenMemHandle"] == used["cudaIpcCloseMemHandle"] == 1
+        assert not used["nccl-launch"]
         with mpicoll.init(gpu_transport="nccl") as comm:
             with pytest.raises(mpicoll.NcclError, match="is shared by ranks 0-1"):
                 total(comm)
         world.select_device()
-        with mpicoll.init() as comm:
+        with counting() as used, mpicoll.init() as comm:
             total(comm)
             total(comm)
-        assert nccl.calls == {"init": 1, "allReduce": 2, "destroy": 1} and not runtime._opened
+        assert used["ncclCommInitRank"] == used["ncclCommDestroy"] == 1
+        assert used["ncclAllReduce"] == 2
+        assert not used["cudaIpcOpenMemHandle"]
         total(world)  # left open, for mpicoll to close at exit
     """)
     assert stderr == ""
 
 
-@pytest.mark.parametrize("version", [13, 14])
-def test_ranks_raise_or_fall_back_together(two, version):
-    source = """
+def test_ranks_raise_or_fall_back_together(two):
+    stderr = two("""
         world.select_device()
         for fault, culprit, text in [("unique-id", 0, "unique id"), ("init", 1, "joining")]:
-            faults.update([fault] * (rank == culprit))
+            inject(*[fault] * (rank == culprit))
             with mpicoll.init(gpu_transport="nccl") as comm:
                 with pytest.raises(mpicoll.NcclError, match=f"{text}.*NCCL_ERROR_SYSTEM_ERROR"):
                     total(comm)
                 with mpicoll.init() as other:
                     total(other)
-                faults.clear()
+                inject()
                 total(comm)
 
-        faults.update(["ipc"] if rank else ["unique-id"])
+        inject("ipc" if rank else "unique-id")
         with mpicoll.init(gpu_transport="ipc") as comm:
             with pytest.raises(mpicoll.LaunchError, match="On rank 1: .*cudaErrorNotSupported"):
                 total(comm)
         for _ in range(2):
             with mpicoll.init() as comm:
                 total(comm)
-    """
-    stderr = two(source, version=version)
+    """)
     assert stderr.count("go through CUDA IPC") == 1
     _, why = stderr.split("go through host memory")
     assert "NCCL cannot serve. On rank 0" in why and "IPC cannot serve. On rank 1" in why
@@ -135,7 +130,8 @@ def test_nccl_missing_on_one_rank_of_two_nodes(two):
     stderr = two("""
         from unittest import mock
 
-        faults.update(["no-nccl"] * rank)
+        if rank:
+            sys.modules["cupy_backends.cuda.libs.nccl"] = None
         with mock.patch("mpicoll._runtime.placement.node_labels", lambda comm: [0, 1]):
             total(mpicoll.init())
     """)
@@ -158,8 +154,6 @@ def test_cupy_missing_on_one_rank(two):
 
 def test_a_stall_or_an_error_aborts_the_communicator(two):
     two("""
-        from cupy.cuda import nccl
-
         world.select_device()
         for injected, error, text in [
             (["stall"], mpicoll.CommTimeout, "allreduce.*timed out"),
@@ -168,54 +162,119 @@ def test_a_stall_or_an_error_aborts_the_communicator(two):
         ]:
             comm = mpicoll.init()
             total(comm)
-            nccl.calls.clear()
-            faults.update(injected * rank)
+            inject(*injected * rank)
             comm.timeout = 2 if error is mpicoll.CommTimeout else 60
             kinds = error if rank or error is mpicoll.CommTimeout else mpicoll.PeerError
-            with pytest.raises(kinds, match=text):
+            with counting() as used, pytest.raises(kinds, match=text):
                 total(comm)
-            assert (nccl.calls["abort"], nccl.calls["destroy"]) == (1, 0)
+            assert (used["ncclCommAbort"], used["ncclCommDestroy"]) == (1, 0)
             cupy.cuda.Device().synchronize()  # nothing is left waiting
-            faults.clear()
+            inject()
             with pytest.raises(mpicoll.Error, match="closed"):
                 total(comm)
     """)
 
 
-def test_a_peer_that_never_joins_nccl_is_a_timeout(two):
+def test_the_watchdog_frees_the_stream_and_the_next_call_raises(two):
+    stderr = two("""
+        world.select_device()
+        for injected, error, text, then in [
+            (["stall"], mpicoll.CommTimeout, r"(?s)allreduce.*timed out.*job.py:\\d+", "barrier"),
+            (["stall"], mpicoll.CommTimeout, "timed out", "close"),
+            (["stall", "async-error"], mpicoll.NcclError, "NCCL_ERROR_REMOTE_ERROR", "barrier"),
+        ]:
+            comm, x = mpicoll.init(gpu_sync=False), cupy.ones(9)
+            total(comm)
+            world.barrier()
+            inject("stall")
+            comm.timeout = 2
+            with counting() as used:
+                comm.allreduce(x, out=x)
+                inject(*injected)
+                if then != "close":
+                    x.get()
+                with pytest.raises(error, match=text):
+                    getattr(comm, then)()
+                with pytest.raises(mpicoll.Error, match="closed"):
+                    total(comm)
+            assert (used["ncclCommAbort"], used["ncclCommDestroy"]) == (1, 0)
+            world.barrier()
+            inject()
+    """)
+    assert stderr.count("are not valid") == 4
+
+
+def test_a_queued_call_that_fails_last_still_fails_the_job(job):
+    source = """
+        import cupy, mpicoll
+        from cuda_standin import inject
+
+        comm = mpicoll.init(gpu_sync=False)
+        comm.select_device()
+        x = comm.allreduce(cupy.ones(9))
+        x.get()
+        inject(*["stall"] * comm.rank)
+        comm.timeout = 2
+        comm.allreduce(x, out=x)
+    """
+    done = job(2, source, env=gpus.standin(), timeout=120, check=False)
+    assert done.returncode and "timed out after 2 s" in done.stderr
+
+
+def test_a_deadline_during_set_up_aborts_nccl(two):
     two("""
         import threading
-        from cupy.cuda import nccl
+        from gpus import eventually
+        from mpicoll._gpu import nccl
 
         world.select_device()
-        released = threading.Event()
+        comm = mpicoll.init()
+        total(comm)
+        comm.timeout = 2
+        inject("stuck-link")
+        with pytest.raises(mpicoll.CommTimeout):
+            comm.alltoall(cupy.ones(8))
+        assert counts()["ncclCommAbort"] == 1
+        assert eventually(lambda: all(t.name != "mpicoll-nccl" for t in threading.enumerate()))
+        inject()
+
+        # A peer that joins too late finds its communicator aborted at once.
+        released, submit = threading.Event(), nccl._Helper.submit
         if rank:
-            join = nccl.NcclCommunicator.__init__
-            nccl.NcclCommunicator.__init__ = lambda *args: released.wait() and join(*args)
+            nccl._Helper.submit = lambda self, f: submit(self, lambda: released.wait() and f())
         comm = mpicoll.init()
         comm.timeout = 2
         with pytest.raises(mpicoll.CommTimeout):
             total(comm)
         world.barrier()
         released.set()
-        for thread in threading.enumerate():
-            if thread.name == "mpicoll-nccl":
-                thread.join()
-        assert nccl.calls["abort"] == 1
+        assert eventually(lambda: counts()["ncclCommAbort"] == 2)
     """)
 
 
-def test_the_progress_thread_wakes_no_other_gpu(two):
+def test_mpicolls_threads_wake_no_other_gpu(two):
     two("""
-        import time
+        from gpus import eventually
 
         world.select_device()
-        total(world)
-        handles = [world.start.allreduce(cupy.ones(1 << 18)), world.start.allreduce(np.ones(9))]
-        while not all("done" in repr(handle) for handle in handles):
-            time.sleep(0.01)
-        assert cupy._machine.woken == {rank}
+        with mpicoll.init(gpu_sync=False) as comm:
+            total(comm)
+            handles = [comm.start.allreduce(cupy.ones(1 << 18)), comm.start.allreduce(np.ones(9))]
+            assert eventually(lambda: all("done" in repr(handle) for handle in handles))
+        assert [name for name in counts() if name.startswith("awake")] == [f"awake-{rank}"]
     """)
+
+
+@pytest.mark.parametrize("setting", ["gpu_sync=bool(rank)", "gpu_half=['float32', 'native'][rank]"])
+def test_ranks_must_share_the_settings(job, setting):
+    source = f"""
+        import mpicoll, pytest
+
+        rank = mpicoll.init().rank
+        with pytest.raises(mpicoll.MismatchError, match="{setting.partition("=")[0]}="):
+            mpicoll.init({setting})
+    """
+    job(2, source)
 
 
 def describe(env):
@@ -224,12 +283,31 @@ def describe(env):
 
 
 def test_describe():
-    facts = describe(gpus.double(2))
-    assert (facts["nccl"], facts["problems"]) == ("2.28.9", [])
+    facts = describe(gpus.standin(2))
+    assert (facts["nccl"], facts["compiler"], facts["problems"]) == ("2.28.9", None, [])
     assert "sm_90, 16 GiB, GPU-" in facts["devices"][0]
-    assert facts["devices"][1].endswith("the GPU at 0000:28:00.0")
-    assert "no GPU is visible" in describe(gpus.double(0))["problems"][0]
-    assert "libnccl" in describe(gpus.double(CUPY_DOUBLE_FAULTS="no-nccl"))["problems"][0]
+    assert facts["devices"][1].endswith(("the GPU at 0000:28:00.0", "-a1a1a1a1a1a1"))
+    assert "no GPU is visible" in describe(gpus.standin(0))["problems"][0]
+
+
+def test_doctor_names_a_missing_nvrtc(job):
+    source = """
+        import sys
+        from cuda import pathfinder
+
+        def load(name, load=pathfinder.load_nvidia_dynamic_lib):
+            if name == "nvrtc":
+                raise pathfinder.DynamicLibNotFoundError('Failure finding "libnvrtc.so"')
+            return load(name)
+
+        pathfinder.load_nvidia_dynamic_lib = load
+        from mpicoll._tools.cli import main
+
+        sys.exit(main(["doctor", "--json"]))
+    """
+    done = job(2, source, env=gpus.standin(), timeout=120, check=False)
+    assert done.returncode and "CuPy cannot compile kernels on ranks 0-1" in done.stdout
+    assert "libnvrtc.so" in done.stdout and "cuda12 or cuda13" in done.stdout
 
 
 def test_nccl_without_cupy():

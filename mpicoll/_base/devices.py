@@ -1,42 +1,133 @@
 """The GPU and the stream that a call belongs to, for whichever thread carries it out."""
 
 import contextlib
+import functools
+import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mpicoll._base.arrays import Array, as_array, cupy, on_device
+from mpicoll._base.arrays import Array, as_array, cupy
 
-_PER_THREAD = 2  # cudaStreamPerThread
+# CUDA's handles of the default stream that all threads share, and of the calling thread's own.
+LEGACY, PER_THREAD = 1, 2
+
+_graph_memory: list[object] = []  # CUDA does not tell when a graph that uses it is destroyed.
 
 
 class Captured(NamedTuple):
     device: int
     stream: Any
     arrays: list[list[Array]]  # Of each argument, in the caller's order.
+    producers: Sequence[int | None]  # The ``producer_stream`` of each foreign array on a GPU.
 
-    def current(self) -> contextlib.AbstractContextManager[None]:
-        return using(self.device, self.stream)
+    def current(self) -> "using":
+        return using(self.device, on_any_thread(self.stream))
 
 
 def capture(*arguments: Any) -> Captured | None:
     """The GPU of these arguments, or else the current one if the program uses any."""
     if not arguments and ("cupy" not in sys.modules or not _has_gpu()):
         return None
-    values = [given.values() if isinstance(given, Mapping) else [given] for given in arguments]
-    arrays = [[as_array(value, "") for value in each] for each in values]
-    gpus = [array.data.device_id for each in arrays for array in each if on_device(array)]
-    return on(gpus[0] if gpus else cupy().cuda.runtime.getDevice())._replace(arrays=arrays)
+    xp, device, producers = cupy(), None, []
+    arrays: list[list[Array]] = []
+    for given in arguments:
+        arrays.append([])
+        for value in given.values() if isinstance(given, Mapping) else [given]:
+            array = value if type(value) is xp.ndarray else as_array(value, "")
+            arrays[-1].append(array)
+            if isinstance(array, xp.ndarray):
+                device = array.data.device_id if device is None else device
+                if array is not value:
+                    producers.append(producer_stream(value))
+    device = xp.cuda.runtime.getDevice() if device is None else device
+    return Captured(device, xp.cuda.get_current_stream(device), arrays, producers)
 
 
 def on(device: int) -> Captured:
     """This device, and its current stream."""
+    return Captured(device, cupy().cuda.get_current_stream(device), [], ())
+
+
+def on_any_thread(stream: Any) -> Any:
+    """A stream that is ordered with this one, and is the same on every thread.
+
+    With per-thread default streams, CuPy takes even the null stream for the calling thread's.
+    """
+    per_thread = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0"))
+    return _legacy() if stream.ptr == PER_THREAD or (per_thread and not stream.ptr) else stream
+
+
+def producer_stream(foreign: Any) -> int | None:
+    """The stream on which another library goes on with its array, if there is a way to know.
+
+    DLPack orders the consumer's stream behind the producer's, but has no step for the way back.
+    """
+    if (torch := sys.modules.get("torch")) and isinstance(foreign, torch.Tensor):
+        return int(torch.cuda.current_stream(foreign.device).cuda_stream) or LEGACY
+    try:
+        stream = foreign.__cuda_array_interface__["stream"]
+    except Exception:  # Producers raise what they like for a dtype that the interface lacks.
+        return None
+    return LEGACY if stream == PER_THREAD else stream or None
+
+
+def follow(stream: int, earlier: int) -> None:
+    """Orders what is next queued on ``stream`` behind ``earlier``, which is on the current GPU."""
+    if stream != earlier and {stream, earlier} != {0, LEGACY}:
+        cupy().cuda.runtime.streamWaitEvent(stream, fence(earlier).ptr)
+
+
+def fence(stream: int) -> Any:
+    """An event behind the stream's work so far. It serves until this thread asks for another."""
     cuda = cupy().cuda
-    stream = cuda.get_current_stream(device)
-    if stream.ptr == _PER_THREAD:
-        stream = cuda.Stream.null  # It is ordered with that stream, and the same on every thread.
-    return Captured(device, stream, [])
+    device = cuda.runtime.getDevice()
+    if (event := this_thread.fences.get(device)) is None:
+        event = this_thread.fences[device] = cuda.Event(disable_timing=True)
+    cuda.runtime.eventRecord(event.ptr, stream)
+    return event
+
+
+def hand_back(stream: Any, producers: Iterable[int | None]) -> None:
+    """Orders the producers' streams behind this one. For an unknown one, the host waits."""
+    for producer in set(producers):
+        if producer is not None:
+            follow(producer, stream.ptr)
+        elif not capturing(stream):
+            stream.synchronize()
+
+
+def hand_back_arrays(result: Array, given: Iterable[Any]) -> None:
+    """The same for the foreign arrays among these, after work on the GPU of ``result``."""
+    if foreign := [
+        each for each in given if not isinstance(each, (cupy().ndarray, types.NoneType))
+    ]:
+        with result.device:
+            hand_back(cupy().cuda.get_current_stream(), map(producer_stream, foreign))
+
+
+def capturing(stream: Any) -> bool:
+    """Whether the stream's work goes into a graph. Asking the legacy stream can spoil a capture."""
+    return bool(stream.ptr > LEGACY and stream.is_capturing())
+
+
+def keep_for_graph(memory: Any, kept: list[object] = _graph_memory) -> Any:
+    kept.append(memory)
+    return memory
+
+
+@contextlib.contextmanager
+def graph_safe(kept: list[object] = _graph_memory) -> Iterator[None]:
+    """During a capture, what CuPy allocates in the block is kept, as each replay will use it."""
+    cuda = cupy().cuda
+    if not capturing(cuda.get_current_stream()):
+        yield
+        return
+    allocate = cuda.get_allocator()
+    with cuda.using_allocator(lambda nbytes: keep_for_graph(allocate(nbytes), kept)):
+        yield
 
 
 def check_one(call: str, gpus: Mapping[int, str]) -> None:
@@ -52,27 +143,42 @@ def check_one(call: str, gpus: Mapping[int, str]) -> None:
 class _Thread(threading.local):
     is_ours = False  # Then it has no device to go back to.
 
+    def __init__(self) -> None:
+        self.fences: dict[int, Any] = {}
+
 
 this_thread = _Thread()
 
 
-@contextlib.contextmanager
-def using(device: int, stream: Any) -> Iterator[None]:
+class using:
     """Makes the device and the stream current. CuPy's own ``with`` blocks would each do harm.
 
     Leaving a stream's block forgets one that the caller chose with ``use()``. Leaving a device's on
     one of mpicoll's threads selects device 0, which gives every rank of the node a context there.
     """
+
+    def __init__(self, device: int, stream: Any) -> None:
+        self._device, self._stream, self._cuda = device, stream, cupy().cuda
+
+    def __enter__(self) -> None:
+        cuda = self._cuda
+        self._device_before = cuda.runtime.getDevice()
+        self._stream_before = cuda.get_current_stream(self._device)
+        cuda.runtime.setDevice(self._device)
+        self._stream.use()
+
+    def __exit__(self, *_: object) -> None:
+        self._stream_before.use()
+        if self._device_before != self._device and not this_thread.is_ours:
+            self._cuda.runtime.setDevice(self._device_before)
+
+
+@functools.cache
+def _legacy() -> Any:
     cuda = cupy().cuda
-    device_before, stream_before = cuda.runtime.getDevice(), cuda.get_current_stream(device)
-    cuda.runtime.setDevice(device)
-    stream.use()
-    try:
-        yield
-    finally:
-        stream_before.use()
-        if device_before != device and not this_thread.is_ours:
-            cuda.runtime.setDevice(device_before)
+    if not hasattr(cuda.Stream, "from_external"):  # CuPy 13
+        return cuda.ExternalStream(LEGACY)
+    return cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, LEGACY)))
 
 
 def _has_gpu() -> bool:

@@ -1,62 +1,66 @@
 """What the device transports share, and the transport of a rank that is alone."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from mpicoll._base.arrays import Array, cupy, same_elements
+from mpicoll._base.arrays import cupy
 from mpicoll._gpu import parcels, streams
 from mpicoll._gpu.parcels import Stage
-from mpicoll._gpu.transport import Host, Parts, Transport
-from mpicoll._plan.ops import Reduction
-from mpicoll.strided._gpu import copy_bytes, copy_disjoint
+from mpicoll._gpu.program import Pairs, Program
+from mpicoll._gpu.transport import Flat, Host, Parts, Transport
 
 
 class DeviceTransport(Transport):
-    """Moves parcels in stages. An exchange follows the current stream, and ends when it is done."""
+    """Its programs follow the current stream, and may leave work on it."""
+
+    stream_ordered = False  # Its steps only queue work, and none makes the host wait for the GPU.
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host.rank, host.size)
+        self.host = host
+        self.device: int = cupy().cuda.runtime.getDevice()
+        self._event = cupy().cuda.Event(disable_timing=True)
+
+    def settle(self, peers: Sequence[int]) -> None:
+        """Waits for the work queued so far on the current stream, which depends on these ranks."""
+        self._event.record()
+        streams.until(self.host, self._event, peers, self.check)
+
+    def check(self) -> None:
+        """Raises if work that has been queued has failed."""
+
+    def close(self, failed: bool) -> None:
+        """Frees what the transport holds, without waiting for peers if a call has failed."""
+
+
+class HostDriven(DeviceTransport):
+    """Moves parcels in stages, between which the ranks' hosts hear from each other."""
 
     parcel_bytes: int
 
-    def __init__(self, host: Host) -> None:
-        self.host, self.rank, self.size = host, host.rank, host.size
-        self.device: int = cupy().cuda.runtime.getDevice()
-
     @abstractmethod
-    def move(self, stages: Iterator[Stage]) -> None:
+    def move(self, stages: Sequence[Stage]) -> None:
         """Carries out the stages. Copies into the arriving views may be left on the stream."""
 
-    def exchange(self, sends: Parts, recvs: Parts, parcel_bytes: int = 0) -> None:
-        copy_own(sends, recvs, self.rank)
+    def exchange(self, program: Program, sends: Parts, recvs: Parts, parcel_bytes: int = 0) -> None:
+        program.copy(own_copies(sends, recvs, self.rank))
         most = parcel_bytes or self.parcel_bytes
-        self.move(parcels.stages(sends, recvs, self.rank, most))
-        self.settled((sends, recvs))
-        streams.release()
-
-    def settled(self, buffers: object) -> None:
-        """Waits for the work queued so far on the current stream."""
-        streams.until(self.host, streams.mark(), buffers, [self.rank])
+        program.add(self.move, list(parcels.stages(sends, recvs, self.rank, most)))
 
 
-class Alone(Transport):
+class Alone(DeviceTransport):
     """With no peer to wait for, the host waits for nothing."""
 
-    name, rank, size = "alone", 0, 1
+    name = "alone"
     segment = 1 << 30
+    stream_ordered = True
 
-    def __init__(self) -> None:
-        self.device: int = cupy().cuda.runtime.getDevice()
+    def exchange(self, program: Program, sends: Parts, recvs: Parts) -> None:
+        program.copy(own_copies(sends, recvs, 0))
 
-    def exchange(self, sends: Parts, recvs: Parts) -> None:
-        copy_own(sends, recvs, 0)
-
-    def reduce(self, how: Reduction, x: Array, out: Array | None, root: int | None) -> None:
-        if out is not None and out.data.ptr != x.data.ptr:
-            copy_bytes(out.data.ptr, x.data.ptr, x.nbytes)
-
-    def reduce_scatter(self, how: Reduction, pieces: Sequence[Array], out: Array) -> None:
-        self.reduce(how, pieces[0], out, None)
+    def reduce(self, program: Program, flats: Sequence[Flat], root: int | None) -> None:
+        program.copy([(out, x) for _, x, out in flats])
 
 
-def copy_own(sends: Parts, recvs: Parts, rank: int) -> None:
-    if rank in sends:
-        pairs = zip(recvs[rank], sends[rank], strict=True)
-        copy_disjoint([pair for pair in pairs if not same_elements(*pair)])
+def own_copies(sends: Parts, recvs: Parts, rank: int) -> Pairs:
+    return list(zip(recvs[rank], sends[rank], strict=True)) if rank in sends else []

@@ -1,6 +1,7 @@
 """The checks and launches behind ``mpicoll.nccl``, where one process holds every rank."""
 
 import atexit
+import collections
 import contextlib
 import operator
 import threading
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from mpicoll._base.arrays import Array, as_array, cupy, on_device
-from mpicoll._base.devices import using
+from mpicoll._base.devices import follow, graph_safe, hand_back, producer_stream, using
 from mpicoll._gpu import devices, encodings, library, streams
 from mpicoll.errors import NcclError
 
@@ -53,6 +54,7 @@ class Rank:
         self.posted: list[tuple[str, tuple[int, ...]]] = []
         self.scratch: list[Array] = []
         self.finish: Callable[[], object] | None = None
+        self.producers: Sequence[int | None] = ()  # The streams of its foreign arrays.
 
     def post(self, name: str, *arguments: int) -> None:
         if self.x.nbytes:
@@ -93,10 +95,11 @@ def _launch(ranks: Sequence[Rank]) -> None:
         _abort([rank.comm for rank in ranks])
         raise
     for rank in ranks:
-        with using(rank.x.data.device_id, rank.stream):
+        with using(rank.x.data.device_id, rank.stream), graph_safe():
             if rank.finish:
                 rank.finish()
-            streams.outlive((rank.x, rank.out), rank.stream)
+            streams.outlive((rank.x, rank.out))
+            hand_back(rank.stream, rank.producers)
 
 
 def _abort(used: Sequence[Any]) -> None:
@@ -112,6 +115,7 @@ class Call:
 
     def __init__(self, call: str, name: str, inputs: Iterable[Array]) -> None:
         self._call, self._name = f"nccl.{call}", name
+        self._producers: dict[int, list[int | None]] = collections.defaultdict(list)
         listed = self._list(name, inputs)
         self.inputs = [self._array(f"{name}[{i}]", x) for i, x in enumerate(listed)]
         if not self.inputs:
@@ -161,6 +165,11 @@ class Call:
         """Gives the ranks to post calls on, which then join the batch."""
         on, comms = self._streams(given_streams), self._comms(given_comms)
         ranks = list(map(Rank, self.inputs, self._outputs, comms, on))
+        for rank, device in zip(ranks, self._devices, strict=True):
+            if producers := self._producers.get(device):
+                rank.producers = producers
+                with rank.x.device:  # DLPack has ordered only the current stream behind them.
+                    follow(rank.stream.ptr, cupy().cuda.get_current_stream().ptr)
         yield ranks
         with batch() as waiting:
             waiting += ranks
@@ -177,7 +186,7 @@ class Call:
         count = self.count // self.size if name == "reduceScatter" else self.count
         with self.launching(given_streams, given_comms) as ranks:
             for rank in ranks:
-                with using(rank.x.data.device_id, rank.stream):
+                with using(rank.x.data.device_id, rank.stream), graph_safe():
                     x, out, rank.finish = encoding.wrap(rank.x, rank.out)
                 rank.scratch += (x, out)
                 how, result = encoding.reduction, 0 if out is None else out.data.ptr
@@ -237,6 +246,8 @@ class Call:
                 f"{self._call}: {name} has shape {x.shape} and strides {x.strides}, so it is not "
                 "C-contiguous; copy it with cupy.ascontiguousarray"
             )
+        if x is not given:
+            self._producers[x.data.device_id].append(producer_stream(given))
         return x
 
     def _check_device(self, name: str, device: int, i: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mpicoll._base import rank_sets
 from mpicoll._base.arrays import cupy
 from mpicoll._gpu import devices, library
-from mpicoll._gpu.base import Alone
+from mpicoll._gpu.base import Alone, DeviceTransport
 from mpicoll._gpu.ipc import Ipc
 from mpicoll._gpu.nccl import Nccl
 from mpicoll._gpu.staged import Staged
@@ -33,10 +33,10 @@ class _Place(NamedTuple):
     nccl_host: str | None  # NCCL takes ranks that differ in this for ranks on different nodes.
 
 
-def connect(host: Host, choice: str) -> Transport:
+def connect(host: Host, choice: str) -> DeviceTransport:
     """The transport for the current device."""
     if host.size == 1:
-        return Alone()
+        return Alone(host)
 
     def place() -> _Place:
         gpu = devices.identity(cupy().cuda.runtime.getDevice())
@@ -67,7 +67,7 @@ def connect(host: Host, choice: str) -> Transport:
     return Staged(host)
 
 
-def _nccl(host: Host, places: Sequence[_Place]) -> Transport:
+def _nccl(host: Host, places: Sequence[_Place]) -> DeviceTransport:
     sharing = _sharing([((p.node, p.nccl_host), p.gpu) for p in places])
     transport = None
 
@@ -94,7 +94,7 @@ def _nccl(host: Host, places: Sequence[_Place]) -> Transport:
     return transport
 
 
-def _ipc(host: Host, places: Sequence[_Place]) -> Transport:
+def _ipc(host: Host, places: Sequence[_Place]) -> DeviceTransport:
     if (count := len({place.node for place in places})) > 1:
         raise _Unfit(f"The ranks are on {count} nodes.")
     transport = Ipc(host)

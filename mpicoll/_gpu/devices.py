@@ -70,7 +70,10 @@ def select(views: Sequence[list[Identity] | str], nodes: Sequence[int], rank: in
 
 
 def describe() -> dict[str, Any]:
-    """The versions of ``cupy`` and ``nccl``, a line for each of ``devices``, and ``problems``."""
+    """The versions of ``cupy`` and ``nccl``, a line for each of ``devices``, and ``problems``.
+
+    ``compiler`` is what keeps CuPy from compiling kernels, if anything does.
+    """
     facts: dict[str, Any] = {"cupy": None, "nccl": None, "devices": [], "problems": []}
     try:
         facts["cupy"] = cupy().__version__
@@ -80,10 +83,21 @@ def describe() -> dict[str, Any]:
                 f"{about['name'].decode()}, sm_{about['major']}{about['minor']}, "
                 f"{about['totalGlobalMem'] / 2**30:.0f} GiB, {gpu}"
             )
+        facts["compiler"] = _compiler_trouble()
         facts["nccl"] = ".".join(map(str, library.version()))
     except Exception as error:  # A broken CUDA installation can raise anything.
         facts["problems"].append(str(error))
     return facts
+
+
+def _compiler_trouble() -> str | None:
+    """Compiles, and runs nothing. CuPy's own kernels need CUDA's headers too."""
+    source = '#include <cuda_fp16.h>\nextern "C" __global__ void nothing() {}'
+    try:
+        cupy().RawKernel(source, "nothing").compile()
+    except Exception as error:
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return None
 
 
 def _choose(views: Sequence[Sequence[Identity]]) -> list[int]:

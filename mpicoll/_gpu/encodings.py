@@ -1,5 +1,6 @@
 """Brings reductions that NCCL lacks, or gets wrong by NumPy's rules, to a dtype that it has."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,31 +29,50 @@ class Encoding(NamedTuple):
     def _encode(self, x: Array) -> Array:
         if self.nan_key is None:
             return x.astype(self.wire)
-        floats = x.astype(f"f{self.wire.itemsize}", copy=False)
-        return cupy().where(cupy().isnan(floats), self.wire.type(self.nan_key), self._key(floats))
+        bits = x.astype(f"f{self.wire.itemsize}", copy=False).view(self.wire)
+        return key_kernel(self.wire, self.nan_key)(bits)
 
     def _decode(self, got: Array, out: Array) -> None:
         if self.nan_key is not None:
-            got = self._key(got).view(f"f{self.wire.itemsize}")
+            got = key_kernel(self.wire, None)(got, got).view(f"f{self.wire.itemsize}")
         if self.divisor > 1:
             cupy().divide(got, self.divisor, out=got)
         if got is not out:
             cupy().copyto(out, got, casting="unsafe")
 
-    def _key(self, x: Array) -> Array:
-        """Swaps the bits of floats with integers in the same order. The extreme keys give NaNs."""
-        bits = x.view(self.wire)
-        return cupy().where(bits < 0, bits ^ self.wire.type(np.iinfo(self.wire).max), bits)
+
+def keys_for(op: str | None, dtype: np.dtype[Any]) -> tuple[np.dtype[Any], int] | None:
+    """For min and max of floats: the integers that stand for them, and the key of a NaN."""
+    if op not in ("min", "max") or not _is_real(dtype):
+        return None
+    wire: np.dtype[Any] = np.dtype(np.int64 if dtype.itemsize == 8 else np.int32)
+    return wire, int(getattr(np.iinfo(wire), op))
+
+
+@functools.cache
+def key_kernel(wire: np.dtype[Any], nan_key: int | None) -> Any:
+    """Turns the bits of floats into integers in the same order, and without a ``nan_key`` back.
+
+    The extreme keys give NaNs.
+    """
+    most = (1 << 8 * wire.itemsize - 1) - 1
+    key = f"bits < 0 ? bits ^ {most} : bits"
+    if nan_key is not None:
+        infinity = np.array(np.inf, f"f{wire.itemsize}").view(wire)
+        key = f"(bits & {most}) > {infinity} ? {'~' * (nan_key < 0)}{most} : {key}"
+    return cupy().ElementwiseKernel(f"{wire} bits", f"{wire} key", f"key = {key}", "mpicoll_key")
+
+
+def _is_real(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
 def choose(call: str, op: str, dtype: np.dtype[Any], size: int) -> Encoding:
     if not isinstance(op, str) or op not in _OPS:
         raise ValueError(f"{call}: op is {op!r}, but must be one of {', '.join(map(repr, _OPS))}")
-    real = dtype.kind == "f" or dtype.name == "bfloat16"
-    wire, nan_key = dtype, None
-    if real and op in ("min", "max"):
-        wire = np.dtype(np.int64 if dtype.itemsize == 8 else np.int32)
-        nan_key = int(getattr(np.iinfo(wire), op))
+    real, wire, nan_key = _is_real(dtype), dtype, None
+    if keys := keys_for(op, dtype):
+        wire, nan_key = keys
     elif dtype.itemsize == 2 and (real or dtype.kind in "iu"):
         wire = np.dtype(np.float32 if real else np.int32)
     reduction = library.reduction("sum" if op == "mean" else op, wire)

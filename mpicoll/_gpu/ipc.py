@@ -7,19 +7,21 @@ it. So no kernel ever waits for another process, which on a shared GPU would was
 
 import collections
 import contextlib
+import ctypes
+import importlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mpicoll._base.arrays import Array, cupy
 from mpicoll._base.devices import using
-from mpicoll._gpu.base import DeviceTransport
+from mpicoll._gpu.base import HostDriven
 from mpicoll._gpu.parcels import ALIGNMENT, Stage, aligned
-from mpicoll._gpu.transport import Host, combine
-from mpicoll._plan.ops import Reduction
-from mpicoll.strided._gpu import copy_bytes, copy_disjoint
+from mpicoll._gpu.program import Program
+from mpicoll._gpu.transport import Flat, Host, combine
+from mpicoll.strided._gpu import copy_disjoint
 
 OUTBOX_BYTES = 64 << 20
 
@@ -28,14 +30,13 @@ OUTBOX_BYTES = 64 << 20
 _idle: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
 
 
-class Ipc(DeviceTransport):
+class Ipc(HostDriven):
     name = "ipc"
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._others = [peer for peer in range(self.size) if peer != self.rank]
         self.segment = OUTBOX_BYTES
-        self.parcel_bytes = OUTBOX_BYTES // len(self._others) // ALIGNMENT * ALIGNMENT
+        self.parcel_bytes = OUTBOX_BYTES // len(self.others) // ALIGNMENT * ALIGNMENT
         self._boxes: dict[int, Any] = {}
 
     def export(self) -> bytes:
@@ -49,8 +50,8 @@ class Ipc(DeviceTransport):
         return bytes(runtime.ipcGetMemHandle(address))
 
     def open(self, handles: Sequence[bytes]) -> None:
-        for peer in self._others:
-            self._adopt(peer, cupy().cuda.runtime.ipcOpenMemHandle(handles[peer]))
+        for peer in self.others:
+            self._adopt(peer, _mapped(handles[peer]))
 
     def close(self, failed: bool) -> None:
         if failed:
@@ -65,49 +66,50 @@ class Ipc(DeviceTransport):
                         cuda.runtime.ipcCloseMemHandle(box.ptr)
         self._boxes.clear()
 
-    def move(self, stages: Iterator[Stage]) -> None:
+    def move(self, stages: Sequence[Stage]) -> None:
         outbox = self._boxes[self.rank]
         for stage in stages:
             starts = itertools.accumulate((aligned(p.nbytes) for p in stage.leaving), initial=0)
             at = dict(zip(stage.leaving, starts, strict=False))
             if at:
                 copy_disjoint([pair for p in at for pair in p.packing(outbox + at[p])])
-                self.settled(stage)
+                self.settle([self.rank])
             told = self._tell({r: at[p] for r, p in stage.sends.items()}, stage.recvs)
             if told:
                 sources = [(stage.recvs[r], self._boxes[r] + start) for r, start in told.items()]
                 copy_disjoint([pair for p, memory in sources for pair in p.unpacking(memory)])
-                self.settled(stage)
+                self.settle([self.rank])
             self._tell(dict.fromkeys(stage.recvs, 0), stage.sends)
 
-    def broadcast(self, parts: Sequence[Array], root: int) -> None:
+    def broadcast(self, program: Program, parts: Sequence[Array], root: int) -> None:
         if self.rank == root:
-            self.exchange(dict.fromkeys(self._others, parts), {}, self.segment)
+            self.exchange(program, dict.fromkeys(self.others, parts), {}, self.segment)
         else:
-            self.exchange({}, {root: parts}, self.segment)
+            self.exchange(program, {}, {root: parts}, self.segment)
 
-    def allgather(self, mine: Sequence[Array] | None, into: Sequence[Sequence[Array]]) -> None:
-        peers = self._others if mine is None else range(self.size)
-        sends = dict.fromkeys(peers, into[self.rank] if mine is None else mine)
-        self.exchange(sends, {peer: into[peer] for peer in peers}, self.segment)
+    def allgather(
+        self, program: Program, mine: Sequence[Array] | None, into: Sequence[Sequence[Array]]
+    ) -> None:
+        self.exchange(program, *self.to_all(mine, into), self.segment)
 
-    def reduce(self, how: Reduction, x: Array, out: Array | None, root: int | None) -> None:
+    def reduce_one(self, program: Program, flat: Flat, root: int | None) -> None:
         """Each rank reduces its slice of all the outboxes into its own, and then collects."""
+        how, x, out = flat
         most = self.segment // x.itemsize
         for start in range(0, len(x), most):
             part = x[start : start + most]
             boxes = [cupy().ndarray(part.shape, x.dtype, self._boxes[r]) for r in range(self.size)]
             width = aligned(-(-len(part) // self.size))
             slices = [slice(r * width, (r + 1) * width) for r in range(self.size)]
-            copy_bytes(self._boxes[self.rank].ptr, part.data.ptr, part.nbytes)
-            self._barrier(x)
+            program.copy([(boxes[self.rank], part)])
+            program.add(self._barrier)
             sources = [box[slices[self.rank]] for box in boxes]
-            combine(how, sources[self.rank], sources)
-            self._barrier(x)
+            combine(program, how, sources[self.rank], sources)
+            program.add(self._barrier)
             if out is not None:
                 total = out[start : start + most]
-                copy_disjoint([(total[s], box[s]) for s, box in zip(slices, boxes, strict=True)])
-            self._barrier(out)
+                program.copy([(total[s], box[s]) for s, box in zip(slices, boxes, strict=True)])
+            program.add(self._barrier)
 
     def _adopt(self, rank: int, address: int) -> None:
         cuda = cupy().cuda
@@ -118,10 +120,24 @@ class Ipc(DeviceTransport):
         """Sends a number to some peers, and gives the numbers that others send."""
         heard = {peer: [np.empty(1, np.int64)] for peer in sources}
         said = {peer: [np.array([number], np.int64)] for peer, number in numbers.items()}
-        self.host.exchange(said, heard)
+        self.host.trade(said, heard)
         return {peer: int(number[0]) for peer, (number,) in heard.items()}
 
-    def _barrier(self, buffers: object) -> None:
+    def _barrier(self) -> None:
         """Waits until every rank's stream has done the work queued so far."""
-        self.settled(buffers)
-        self._tell(dict.fromkeys(self._others, 0), self._others)
+        self.settle([self.rank])
+        self._tell(dict.fromkeys(self.others, 0), self.others)
+
+
+def _mapped(handle: bytes) -> int:
+    runtime = cupy().cuda.runtime
+    try:
+        return int(runtime.ipcOpenMemHandle(handle))
+    except OverflowError:  # CuPy 14.3.0 refuses bytes from 0x80 up. It comes with these bindings.
+        bindings = importlib.import_module("cuda.bindings.runtime")
+    theirs = bindings.cudaIpcMemHandle_t()
+    ctypes.memmove(theirs.getPtr(), handle, len(handle))
+    status, address = bindings.cudaIpcOpenMemHandle(theirs, bindings.cudaIpcMemLazyEnablePeerAccess)
+    if status:
+        raise runtime.CUDARuntimeError(int(status))
+    return int(address)

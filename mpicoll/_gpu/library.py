@@ -16,7 +16,8 @@ from mpicoll.errors import NcclError
 BYTE = 1  # ncclUint8
 LARGEST_BROADCAST = 1 << 30  # Bytes in one call. CuPy 13 takes the count as a C int.
 
-_TYPES = {"i1": 0, "u1": 1, "i4": 2, "u4": 3, "i8": 4, "u8": 5, "f4": 7, "f8": 8}
+_TYPES = {"int8": 0, "uint8": 1, "int32": 2, "uint32": 3, "int64": 4, "uint64": 5}
+_FLOAT_TYPES = {"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
 _OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3}
 _ON_BOOLS = {"prod": "min", "and": "min", "min": "min", "or": "max", "max": "max"}
 
@@ -30,14 +31,13 @@ class Reduction(NamedTuple):
 @functools.cache
 def reduction(op: str | None, dtype: np.dtype[Any]) -> Reduction | None:
     """NCCL's codes, where it gives NumPy's answer. Its min and max of floats drop NaN."""
-    kind, size, per_item = dtype.kind, dtype.itemsize, 1
-    if kind == "b":
-        kind, op = "u", _ON_BOOLS.get(op or "")
-    elif kind == "c" and op == "sum":
-        kind, size, per_item = "f", size // 2, 2
-    if f"{kind}{size}" not in _TYPES or op not in _OPS or (kind == "f" and op in ("min", "max")):
-        return None
-    return Reduction(_TYPES[f"{kind}{size}"], _OPS[op], per_item)
+    name, per_item = dtype.name, 1
+    if dtype.kind == "b":
+        name, op = "uint8", _ON_BOOLS.get(op or "")
+    elif dtype.kind == "c" and op == "sum":
+        name, per_item = np.finfo(dtype).dtype.name, 2
+    types = _TYPES if op in ("min", "max") else _TYPES | _FLOAT_TYPES
+    return Reduction(types[name], _OPS[op], per_item) if name in types and op in _OPS else None
 
 
 @functools.cache

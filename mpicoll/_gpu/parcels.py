@@ -1,7 +1,7 @@
 """Cuts the parts of an exchange into parcels: runs of bytes of a bounded size."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mpicoll._base.arrays import Array, cupy
@@ -34,10 +34,12 @@ class Parcel:
     def unpacking(self, memory: Any) -> list[tuple[Array, Array]]:
         return [(view, packed) for packed, view in self.packing(memory)]
 
-    def contiguous(self, copies: list[tuple[Array, Array]], leaving: bool) -> Any:
+    def contiguous(
+        self, allocate: Callable[[int], Any], copies: list[tuple[Array, Array]], leaving: bool
+    ) -> Any:
         """Device memory for the parcel. If that is not its own, adds the pairs to copy."""
         if (memory := self.in_place()) is None:
-            memory = cupy().cuda.alloc(self.nbytes)
+            memory = allocate(self.nbytes)
             copies += self.packing(memory) if leaving else self.unpacking(memory)
         return memory
 

@@ -1,122 +1,152 @@
 """Reductions of arrays with any strides and dtype, by a transport that takes only flat ones."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from mpicoll._base import arrays
 from mpicoll._base.arrays import Array, on_device, segments
-from mpicoll._gpu.transport import Transport
-from mpicoll._plan.ops import Reduction
+from mpicoll._base.pieces import cut
+from mpicoll._gpu.program import Pairs, Program
+from mpicoll._gpu.transport import Flat, Transport
+from mpicoll._plan.ops import Reduction, apply
 
 _FUSED = 256 << 10  # A dict's arrays up to this many bytes are packed together.
 _LEAST_SEGMENT = 16 << 10
 
-Pair = tuple[Array, Array | None]  # An array, and the room for its result on this rank.
+
+class Item(NamedTuple):
+    how: Reduction
+    x: Array
+    out: Array | None  # The room for its result on this rank.
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.x.size * self.how.wire.itemsize)
 
 
-def reduce(transport: Transport, how: Reduction, pairs: Sequence[Pair], root: int | None) -> None:
-    for batch in _batches(pairs, how, transport.segment):
-        if len(batch) == 1:
-            _reduce_one(transport, how, *batch[0], root)
-            continue
-        flats = [x.reshape(-1) for x, _ in batch]
-        packed = np.concatenate(flats, dtype=how.wire, casting="unsafe")
-        wanted = root in (None, transport.rank)
-        _reduce_one(
-            transport, how._replace(result=how.wire), packed, packed if wanted else None, root
-        )
-        start = 0
-        for _, out in batch:
-            if out is not None:
-                _convert(out, packed[start : (start := start + out.size)].reshape(out.shape))
+def reduce(program: Program, transport: Transport, items: Sequence[Item], root: int | None) -> None:
+    """The transport gets as many arrays at once as the bound on scratch memory allows."""
+    for batch in _batches(items, transport.segment):
+        with program.scope():
+            flattener = _Flattener(program)
+            flats = [flattener.flat(bundle) for bundle in _bundles(batch)]
+            flattener.pack()
+            transport.reduce(program, flats, root)
+            flattener.unpack(flats, transport.size)
 
 
 def reduce_scatter(
-    transport: Transport, how: Reduction, pieces: Sequence[Array], out: Array
+    program: Program, transport: Transport, how: Reduction, pieces: Sequence[Array], out: Array
 ) -> None:
     most = max(transport.segment // transport.size, _LEAST_SEGMENT) // how.wire.itemsize
-    nothing = arrays.empty((0,), how.wire, on_device(out))
+    nothing = program.empty((0,), how.wire, on_device(out))
     for indices in itertools.zip_longest(*(segments(piece.shape, most) for piece in pieces)):
         views = [
             nothing if i is None else piece[i] for piece, i in zip(pieces, indices, strict=True)
         ]
         index = indices[transport.rank]
-        own = _Segment(how, views[transport.rank], nothing if index is None else out[index])
-        flats = [own.x if r == transport.rank else _flat(v, how) for r, v in enumerate(views)]
-        transport.reduce_scatter(how, flats, own.out)
-        own.finish(transport.size)
+        with program.scope():
+            flattener = _Flattener(program)
+            if all(_suits(view, how) for view in views):
+                flats = [view.reshape(-1) for view in views]
+            else:
+                flats = cut(flattener.packed(how, views), 0, [view.size for view in views])
+            room = flattener.room(how, [nothing if index is None else out[index]])
+            flattener.pack()
+            transport.reduce_scatter(program, how, flats, room)
+            flattener.unpack([Flat(how, room, room)], transport.size)
 
 
-def scan(transport: Transport, how: Reduction, x: Array, out: Array, exclusive: bool) -> None:
-    for index in segments(x.shape, transport.segment // how.wire.itemsize):
-        segment = _Segment(how, x[index], out[index])
-        transport.scan(how, segment.x, segment.out, exclusive)
-        if count := transport.rank + (not exclusive):
-            segment.finish(count)
+def scan(program: Program, transport: Transport, item: Item, exclusive: bool) -> None:
+    for part in _segments(item, transport.segment):
+        with program.scope():
+            flattener = _Flattener(program)
+            flat = flattener.flat([part])
+            flattener.pack()
+            transport.scan(program, flat, exclusive)
+            if count := transport.rank + (not exclusive):
+                flattener.unpack([flat], count)
 
 
-def _reduce_one(
-    transport: Transport, how: Reduction, x: Array, out: Array | None, root: int | None
-) -> None:
-    for index in segments(x.shape, transport.segment // how.wire.itemsize):
-        if out is None:
-            transport.reduce(how, _flat(x[index], how), None, root)
-        else:
-            segment = _Segment(how, x[index], out[index])
-            transport.reduce(how, segment.x, segment.out, root)
-            segment.finish(transport.size)
+def _segments(item: Item, nbytes: int) -> Iterator[Item]:
+    how, x, out = item
+    for index in segments(x.shape, nbytes // how.wire.itemsize):
+        yield Item(how, x[index], None if out is None else out[index])
 
 
-def _batches(pairs: Sequence[Pair], how: Reduction, most: int) -> Iterator[list[Pair]]:
-    """Large arrays alone, and small ones together."""
-    batch, held = [], 0
-    for pair in pairs:
-        nbytes = pair[0].size * how.wire.itemsize
-        if nbytes > _FUSED:
-            yield [pair]
-            continue
-        batch.append(pair)
-        if (held := held + nbytes) >= most:
+def _batches(items: Iterable[Item], most: int) -> Iterator[list[Item]]:
+    """They follow from the shapes alone, so all ranks make the same ones."""
+    batch: list[Item] = []
+    held = 0
+    for part in (part for item in items for part in _segments(item, most)):
+        if batch and held + part.nbytes > most:
             yield batch
             batch, held = [], 0
+        batch.append(part)
+        held += part.nbytes
     if batch:
         yield batch
 
 
-class _Segment:
-    """Part of an array and of its result, flat and in the dtype in which they are combined.
+def _bundles(batch: Sequence[Item]) -> Iterator[list[Item]]:
+    """Large arrays alone, and small ones that are reduced alike together."""
+    for _, run in itertools.groupby(batch, lambda item: item.how):
+        alike = list(run)
+        yield from ([item] for item in alike if item.nbytes > _FUSED)
+        if small := [item for item in alike if item.nbytes <= _FUSED]:
+            yield small
 
-    They are the caller's own memory where that suits, and otherwise scratch arrays.
-    """
 
-    def __init__(self, how: Reduction, x: Array, room: Array) -> None:
-        self._how, self._room, self.x = how, room, _flat(x, how)
-        self._direct = _suits(room, how)
-        self.out = room.reshape(-1) if self._direct else np.empty_like(self.x)
+class _Flattener:
+    """Gives flat arrays: the caller's own memory where that suits, and otherwise scratch arrays."""
 
-    def finish(self, count: int) -> None:
-        if self._how.mean:
-            with np.errstate(all="ignore"):
-                self.out /= count
-        if not self._direct:
-            _convert(self._room, self.out.reshape(self._room.shape))
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._packing: Pairs = []
+        self._unpacking: Pairs = []
+
+    def flat(self, bundle: Sequence[Item]) -> Flat:
+        how, x, out = bundle[0]
+        direct = len(bundle) == 1 and _suits(x, how)
+        sent = x.reshape(-1) if direct else self.packed(how, [item.x for item in bundle])
+        if out is None:
+            return Flat(how, sent, None)
+        outs = [item.out for item in bundle]
+        return Flat(how, sent, self.room(how, outs, None if direct else sent))
+
+    def packed(self, how: Reduction, views: Sequence[Array]) -> Array:
+        flat = self._scratch(how, views)
+        self._packing += zip(_shaped(flat, views), views, strict=True)
+        return flat
+
+    def room(self, how: Reduction, outs: Sequence[Array], spare: Array | None = None) -> Array:
+        if len(outs) == 1 and _suits(outs[0], how):
+            return outs[0].reshape(-1)
+        flat = self._scratch(how, outs) if spare is None else spare
+        self._unpacking += zip(outs, _shaped(flat, outs), strict=True)
+        return flat
+
+    def pack(self) -> None:
+        self._program.copy(self._packing)
+
+    def unpack(self, flats: Iterable[Flat], count: int) -> None:
+        """``count`` is the number of ranks that a mean is over."""
+        for how, _, out in flats:
+            if how.mean and out is not None and count > 1:
+                self._program.add(apply, np.divide, out, count, out)
+        self._program.copy(self._unpacking)
+
+    def _scratch(self, how: Reduction, views: Sequence[Array]) -> Array:
+        length = sum(view.size for view in views)
+        return self._program.empty((length,), how.wire, on_device(views[0]))
+
+
+def _shaped(flat: Array, likes: Sequence[Array]) -> list[Array]:
+    pieces = cut(flat, 0, [like.size for like in likes])
+    return [piece.reshape(like.shape) for piece, like in zip(pieces, likes, strict=True)]
 
 
 def _suits(array: Array, how: Reduction) -> bool:
     return bool(array.dtype == how.wire and array.flags.c_contiguous)
-
-
-def _flat(x: Array, how: Reduction) -> Array:
-    if _suits(x, how):
-        return x.reshape(-1)
-    flat = arrays.empty((math.prod(x.shape),), how.wire, on_device(x))
-    _convert(flat.reshape(x.shape), x)
-    return flat
-
-
-def _convert(into: Array, array: Array) -> None:
-    with np.errstate(all="ignore"):
-        into[...] = array

@@ -1,13 +1,13 @@
 """Device arrays by way of pinned host memory and the host's transport. It works everywhere."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll._base.arrays import Array, cupy
 from mpicoll._gpu import streams
-from mpicoll._gpu.base import DeviceTransport
+from mpicoll._gpu.base import HostDriven
 from mpicoll._gpu.parcels import Parcel, Stage
 from mpicoll._gpu.transport import Host
 from mpicoll.strided._gpu import copy_bytes, copy_disjoint
@@ -25,7 +25,7 @@ class _Fetched(NamedTuple):
     buffers: dict[Parcel, Array]
 
 
-class Staged(DeviceTransport):
+class Staged(HostDriven):
     """While the host moves one stage, the GPU delivers the one before and fetches the next."""
 
     name = "host"
@@ -35,20 +35,20 @@ class Staged(DeviceTransport):
         super().__init__(host)
         self.parcel_bytes = min(max(_STAGE_BYTES // host.size, _SMALLEST_PARCEL), _LARGEST_PARCEL)
 
-    def move(self, stages: Iterator[Stage]) -> None:
+    def move(self, stages: Sequence[Stage]) -> None:
         fetches = map(_fetch, stages)
         coming, current = next(fetches, None), None
         try:
             while coming:
                 current, coming = coming, next(fetches, None)
                 stage, event, buffers = current
-                streams.until(self.host, event, current, [self.rank])
+                streams.until(self.host, event, [self.rank])
                 arrived = {peer: [_pinned(parcel.nbytes)] for peer, parcel in stage.recvs.items()}
                 leaving = {peer: [buffers[parcel]] for peer, parcel in stage.sends.items()}
-                self.host.exchange(leaving, arrived)
+                self.host.trade(leaving, arrived)
                 _deliver(stage, arrived)
         except BaseException:
-            streams.hold(streams.mark(), (current, coming))
+            streams.hold((current, coming))
             raise
 
 
@@ -58,19 +58,19 @@ def _pinned(nbytes: int) -> Array:
 
 def _fetch(stage: Stage) -> _Fetched:
     copies: list[tuple[Array, Array]] = []
-    memories = {parcel: parcel.contiguous(copies, leaving=True) for parcel in stage.leaving}
+    memories = {p: p.contiguous(cupy().cuda.alloc, copies, leaving=True) for p in stage.leaving}
     copy_disjoint(copies)
     buffers = {parcel: _pinned(parcel.nbytes) for parcel in memories}
     for parcel, memory in memories.items():
         copy_bytes(buffers[parcel].ctypes.data, memory.ptr, parcel.nbytes)
-    return _Fetched(stage, streams.mark(), buffers)
+    return _Fetched(stage, cupy().cuda.get_current_stream().record(), buffers)
 
 
 def _deliver(stage: Stage, arrived: dict[int, list[Array]]) -> None:
     copies: list[tuple[Array, Array]] = []
     for peer, parcel in stage.recvs.items():
-        memory = parcel.contiguous(copies, leaving=False)
+        memory = parcel.contiguous(cupy().cuda.alloc, copies, leaving=False)
         copy_bytes(memory.ptr, arrived[peer][0].ctypes.data, parcel.nbytes)
     copy_disjoint(copies)
     # The pool of pinned memory knows nothing of streams.
-    streams.hold(streams.mark(), arrived)
+    streams.hold(arrived)

@@ -5,13 +5,14 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from mpicoll._base import devices
 from mpicoll._base.arrays import Array, cupy
 from mpicoll.strided import _recipes
 from mpicoll.strided._recipes import Batch, Geometry
@@ -36,25 +37,35 @@ def copy_pieces(pairs: Sequence[tuple[Array, Array]]) -> None:
     pairs = [pair for pair in pairs if pair[0].nbytes]
     if not pairs:
         return
-    with pairs[0][0].device as device:
-        # CuPy's copy brings an array over from another GPU.
-        pairs = [(d, s if s.data.device_id == device.id else s.copy()) for d, s in pairs]
+    with pairs[0][0].device as device, devices.graph_safe():
+        pairs = [(d, s if s.data.device_id == device.id else _brought_over(s)) for d, s in pairs]
         batches = _batches(pairs)
         if not _overlap(batches):
-            _launch(batches)
+            _launcher(batches)()
             return
-        spares = [_spare(src) for _, src in pairs]
+        spares = [empty(src.shape, src.dtype) for _, src in pairs]
         copy_disjoint([(spare, src) for spare, (_, src) in zip(spares, pairs, strict=True)])
         copy_disjoint([(dst, spare) for spare, (dst, _) in zip(spares, pairs, strict=True)])
 
 
 def copy_disjoint(pairs: Sequence[tuple[Array, Array]]) -> None:
     """The same for pairs on the current GPU, where no source shares a byte with a destination."""
+    if launch := prepared(pairs):
+        launch()
+
+
+def prepared(pairs: Sequence[tuple[Array, Array]]) -> Callable[[], None] | None:
+    """What queues ``copy_disjoint`` for these addresses, any number of times. None: no bytes."""
+    pairs = [pair for pair in pairs if pair[0].nbytes]
     if len(pairs) == 1 and pairs[0][0].flags.c_contiguous and pairs[0][1].flags.c_contiguous:
         dst, src = pairs[0]
-        copy_bytes(dst.data.ptr, src.data.ptr, dst.nbytes)
-    elif batches := _batches([pair for pair in pairs if pair[0].nbytes]):
-        _launch(batches)
+        return functools.partial(copy_bytes, dst.data.ptr, src.data.ptr, dst.nbytes)
+    return _launcher(_batches(pairs)) if pairs else None
+
+
+def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An empty array, also of the dtypes that CuPy can hold but will not allocate."""
+    return cupy().ndarray(shape, dtype, cupy().cuda.alloc(dtype.itemsize * math.prod(shape)))
 
 
 def copy_bytes(dst: int, src: int, nbytes: int) -> None:
@@ -84,7 +95,7 @@ def join_alike(parts: Sequence[Any], axis: Any, out: Any) -> Array | None:
     with first.device:
         fresh = out is None
         if fresh:
-            out = _spare(first, tuple(shape))
+            out = empty(shape, first.dtype)
         elif type(out) is not kind or 0 in out.strides:
             return None
         if (out.shape, out.dtype, out.device) != (tuple(shape), first.dtype, first.device):
@@ -97,7 +108,7 @@ def join_alike(parts: Sequence[Any], axis: Any, out: Any) -> Array | None:
         )
         if not fresh and _overlap([batch]):
             return None
-        _launch([batch])
+        _launcher([batch])()
     return out
 
 
@@ -110,21 +121,47 @@ def _kernel() -> Any:
     return cupy().RawKernel(source(), "copy_pieces", options=OPTIONS)
 
 
-def _launch(batches: Sequence[Batch]) -> None:
+def _launcher(batches: Sequence[Batch]) -> Callable[[], None]:
     table, blocks = _recipes.table(batches)
     if len(table) <= _INLINE.itemsize:
         arguments = np.frombuffer(table.ljust(_INLINE.itemsize, b"\0"), _INLINE), _NO_UPLOAD
     else:
-        # The pool hands this memory out again only on this stream, so after the kernel.
-        arguments = _NO_INLINE, cupy().asarray(np.frombuffer(table, np.int64))
-    _kernel()((blocks,), (_recipes.THREADS,), arguments)
+        arguments = _NO_INLINE, _uploaded(table)
+    return functools.partial(_kernel(), (blocks,), (_recipes.THREADS,), arguments)
 
 
-def _spare(like: Array, shape: tuple[int, ...] | None = None) -> Array:
-    """An empty array, also of the dtypes that CuPy can hold but will not allocate."""
-    shape = like.shape if shape is None else shape
-    memory = cupy().cuda.alloc(like.itemsize * math.prod(shape))
-    return cupy().ndarray(shape, like.dtype, memory)
+def _uploaded(table: bytes) -> Array:
+    """The pool hands this memory out again only on this stream, so after the kernel."""
+    cuda, words = cupy().cuda, np.frombuffer(table, np.int64)
+    if not devices.capturing(cuda.get_current_stream()):
+        return cupy().asarray(words)
+    # Each replay of the graph repeats the upload.
+    pinned = devices.keep_for_graph(cuda.alloc_pinned_memory(len(table)))
+    np.frombuffer(pinned, np.int64, len(words))[:] = words
+    uploaded = devices.keep_for_graph(empty(words.shape, words.dtype))
+    copy_bytes(uploaded.data.ptr, pinned.ptr, len(table))
+    return uploaded
+
+
+def _brought_over(src: Array) -> Array:
+    """A copy on this GPU of an array on another, in order with the current streams of both.
+
+    CuPy's own copy packs on the one stream and sends on the other, with no event between them.
+    """
+    cuda = cupy().cuda
+    here, arrived = cuda.get_current_stream(), empty(src.shape, src.dtype)
+    with src.device:
+        there, packed = cuda.get_current_stream(), src
+        if not src.flags.c_contiguous:
+            packed = empty(src.shape, src.dtype)
+            copy_disjoint([(packed, src)])
+        ready = devices.fence(there.ptr)
+    here.wait_event(ready)
+    arrived.data.copy_from_device_async(packed.data, packed.nbytes, here)
+    read = devices.fence(here.ptr)
+    with src.device:
+        there.wait_event(read)
+    return arrived
 
 
 def _batches(pairs: Sequence[tuple[Array, Array]]) -> list[Batch]:

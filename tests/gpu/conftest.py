@@ -1,4 +1,4 @@
-"""Tests of one process with CuPy. tests/test_gpu.py runs them, on the double or on a GPU."""
+"""Tests of one process with CuPy. tests/test_gpu.py runs them, on the stand-in or on a GPU."""
 
 import gpus
 

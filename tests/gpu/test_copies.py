@@ -193,27 +193,27 @@ def test_a_copy_follows_the_current_stream():
         np.testing.assert_array_equal(y.get(), values.T)
 
 
-@gpus.needs_double
+@gpus.needs_standin
 def test_one_launch_serves_all_methods_and_any_number_of_pieces():
     dst, src, pairs = concatenation(1031, [1] * 300 + [131], "u1")
     square = slice(0, 128), slice(300, 428)
     pairs[-1] = pairs[-1][0][200:], pairs[-1][1][200:]
     whole = dst.array((1031, 431), "u1")
     pairs += [(whole[square], src.array((128, 128), "u1").T), (whole[150, 300:305], src.host[:5])]
-    before = len(cupy._kernels.launches)
-    assert len(check(dst, src, pairs)) == 4
-    assert len(cupy._kernels.launches) == before + 1
+    with gpus.counting() as used:
+        assert len(check(dst, src, pairs)) == 4
+    assert used["cuLaunchKernel"] == 1
 
 
-@gpus.needs_double
+@gpus.needs_gpus(2)
 def test_arrays_on_other_gpus():
     x = cupy.arange(6).reshape(2, 3)
-    with cupy.cuda.Device(2):
+    with cupy.cuda.Device(1):
         y = cupy.empty((3, 2), x.dtype)
     _gpu.copy_pieces([(y, x.T)])
     assert y.get().tolist() == [[0, 3], [1, 4], [2, 5]]
     joined = strided.concatenate([y, y])
-    assert joined.device.id == 2 and joined.get().tolist() == 2 * y.get().tolist()
+    assert joined.device.id == 1 and joined.get().tolist() == 2 * y.get().tolist()
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (3, 300), (1024, 3), (64, 64)])

@@ -240,15 +240,19 @@ def test_errors_name_the_offending_argument():
         assert_same(get(x), host)
 
 
-@gpus.needs_double
+@gpus.needs_standin
 @pytest.mark.parametrize("fault", ["launch", "async-error"])
-def test_a_failure_aborts_the_cached_communicators(fault, monkeypatch):
+def test_a_failure_aborts_the_cached_communicators(fault):
+    from cuda_standin import inject
+
     hosts, arrays = inputs()
     old = nccl.communicators(DEVICES)
-    with monkeypatch.context() as patch:
-        patch.setattr(cupy._machine, "faults", {fault})
+    inject(fault)
+    try:
         with pytest.raises(mpicoll.NcclError, match="NCCL failed while launching: NCCL_ERROR_"):
             nccl.allreduce(arrays)
+    finally:
+        inject()
     assert not any(comm.comm for comm in old)
     nccl.allreduce(arrays)
     assert_same(get(arrays[0]), sum(hosts))

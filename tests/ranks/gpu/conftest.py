@@ -1,7 +1,8 @@
-"""Device arrays on every rank. tests/test_gpu.py runs these, on the double or on real GPUs."""
+"""Device arrays on every rank. tests/test_gpu.py runs these, on the stand-in or on real GPUs."""
 
 import collections
 import contextlib
+import importlib
 import os
 
 import gpus
@@ -13,7 +14,8 @@ import mpicoll
 
 collect_ignore_glob = gpus.UNCOLLECTED
 
-WAYS = ["nccl", "ipc", "host"]
+WAYS = {name: {"gpu_transport": name} for name in ("nccl", "ipc", "host")}
+WAYS["queued"] = {"gpu_transport": "nccl", "gpu_sync": False}
 
 
 def pytest_generate_tests(metafunc):
@@ -23,7 +25,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The double is slow, so there the transports take turns at the matrix's cases.
+    """The stand-in is slow, so there the transports take turns at the matrix's cases.
 
     Which takes which depends on the number of ranks. --transports runs every case on those named.
     """
@@ -36,7 +38,7 @@ def pytest_collection_modifyitems(config, items):
             return True
         way = item.callspec.params["way"]
         turns[way] += 1
-        return WAYS[(turns[way] + MPI.COMM_WORLD.size) % len(WAYS)] == way
+        return list(WAYS)[(turns[way] + MPI.COMM_WORLD.size) % len(WAYS)] == way
 
     items[:] = filter(chosen, items)
 
@@ -47,8 +49,9 @@ def _gpu():
     import cupy
 
     rank, count = MPI.COMM_WORLD.rank, cupy.cuda.runtime.getDeviceCount()
-    if not gpus.REAL and MPI.COMM_WORLD.size == 2:
-        count = 1
+    if not gpus.REAL:
+        importlib.import_module("cuda_standin").compile_in_turn()
+        count = 1 if MPI.COMM_WORLD.size == 2 else count
     if count < MPI.COMM_WORLD.size:
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     cupy.cuda.Device(rank % count).use()
@@ -56,7 +59,7 @@ def _gpu():
 
 @pytest.fixture(scope="session")
 def comm(way):
-    with mpicoll.init(gpu_transport=way, timeout=120) as comm:
+    with mpicoll.init(**WAYS[way], timeout=120) as comm:
         yield comm
 
 
@@ -64,7 +67,7 @@ def comm(way):
 def new_comm(way):
     with contextlib.ExitStack() as stack:
         yield lambda **options: stack.enter_context(
-            mpicoll.init(**{"gpu_transport": way, "timeout": 120, **options})
+            mpicoll.init(**{**WAYS[way], "timeout": 120, **options})
         )
 
 
@@ -76,9 +79,7 @@ class Device:
 
     def holds(self, dtype):
         dtype = np.dtype(dtype)
-        if dtype.name == "bfloat16":
-            return int(self._cupy.__version__.split(".")[0]) >= 14
-        return dtype.isnative and dtype.char in "?bhilqBHILQefdFD"
+        return dtype.name == "bfloat16" or (dtype.isnative and dtype.char in "?bhilqBHILQefdFD")
 
     def put(self, x):
         return self._cupy.asarray(x)

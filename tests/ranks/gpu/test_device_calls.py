@@ -1,6 +1,7 @@
 """What is special to device arrays: streams, lifetimes, stages, and errors."""
 
 import gc
+import re
 
 import cupy
 import gpus
@@ -56,30 +57,33 @@ def test_messages_follow_their_stream(comm):
         assert_same(comm.sendrecv(x, right, left).get(), xs[left])
 
 
-@gpus.needs_double
+@gpus.needs_standin
 def test_nothing_synchronises_the_device(comm, device):
-    before = cupy._streams.device_synchronizations
-    for name in serial.COLLECTIVES:
-        check(comm, device, name, samples(comm, (5, 4)), Style("fortran", "interior"))
-    assert cupy._streams.device_synchronizations == before
+    with gpus.counting() as used:
+        for name in serial.COLLECTIVES:
+            check(comm, device, name, samples(comm, (5, 4)), Style("fortran", "interior"))
+    assert used["cuLaunchKernel"] and not used["cudaDeviceSynchronize"] + used["cudaFree"]
 
 
-@gpus.needs_double
+@gpus.needs_standin
 def test_nccl_does_the_work_where_it_can(comm, device, way):
-    from cupy.cuda.nccl import calls
-
-    for name, options, used in [
-        ("allreduce", {}, "allReduce"),
-        ("allreduce", {"op": "max"}, "p2p"),
-        ("reduce", {}, "reduce"),
-        ("broadcast", {}, "broadcast"),
-        ("allgather", {}, "allGather"),
-        ("alltoall", {}, "p2p"),
+    for name, length, options, calls in [
+        ("allreduce", 3000, {}, {"AllReduce"}),
+        ("allreduce", 3000, {"op": "max"}, {"AllReduce"}),
+        ("allreduce", 3000, {"op": np.fmax}, {"Send", "Recv"}),
+        ("reduce", 3000, {}, {"Reduce"}),
+        ("reduce_scatter", 3000, {}, {"ReduceScatter"}),
+        ("reduce_scatter", 3001, {"op": "min"}, {"Reduce"}),
+        ("broadcast", 3000, {}, {"Broadcast"}),
+        ("allgather", 3000, {}, {"AllGather"}),
+        ("alltoall", 3000, {}, {"Send", "Recv"}),
     ]:
-        check(comm, device, name, samples(comm, 3000), **options)
-        calls.clear()
-        check(comm, device, name, samples(comm, 3000), **options)
-        assert set(calls) == ({used} if way == "nccl" and comm.size > 1 else set())
+        comm.allreduce(cupy.ones(1))
+        with gpus.counting() as used:
+            check(comm, device, name, samples(comm, length), **options)
+        made = {key[4:] for key in used if re.match("nccl(?!-|Comm|Group)", key)}
+        assert made == (calls if way in ("nccl", "queued") and comm.size > 1 else set())
+        assert not made or used["nccl-launch"] == 1 + (options.get("op") is np.fmax)
 
 
 def test_many_stages(new_comm, device, monkeypatch):
@@ -150,11 +154,15 @@ def test_out_must_be_where_the_input_is(comm):
         comm.allreduce(x, out=x if comm.rank else np.zeros(4))
 
 
-@gpus.needs_double
+def another_gpu():
+    return (cupy.cuda.Device().id + 1) % cupy.cuda.runtime.getDeviceCount()
+
+
+@gpus.needs_gpus(2)
 def test_arrays_need_not_be_on_the_current_device(comm, new_comm):
     x = cupy.arange(6.0)
     comm.allreduce(x)
-    with cupy.cuda.Device(3):
+    with cupy.cuda.Device(other := another_gpu()):
         for each in comm, new_comm():
             for result in (
                 each.allreduce(x),
@@ -163,22 +171,22 @@ def test_arrays_need_not_be_on_the_current_device(comm, new_comm):
                 each.allgather(x),
             ):
                 assert result.device == x.device and result.get().any()
-            assert cupy.cuda.Device().id == 3
+            assert cupy.cuda.Device().id == other
 
 
-@gpus.needs_double
+@gpus.needs_gpus(2)
 @pytest.mark.mpi(min_size=2)
 def test_a_communicator_keeps_to_one_gpu(comm):
     x = cupy.arange(6.0)
     comm.allreduce(x)
-    with cupy.cuda.Device(3):
-        elsewhere = x.copy()
-    with blamed(comm, 1, ValueError, "device 3"):
+    with cupy.cuda.Device(another_gpu()):
+        elsewhere = cupy.arange(6.0)
+    with blamed(comm, 1, ValueError, "has been using device"):
         comm.allreduce(elsewhere if comm.rank == 1 else x)
 
 
-@gpus.needs_double
-def test_an_op_that_cupy_lacks_is_refused(comm):
+def test_an_op_that_cupy_lacks_is_refused(comm, monkeypatch):
+    monkeypatch.delattr(cupy, "heaviside", raising=False)
     with refused(comm, TypeError, "heaviside"):
         comm.allreduce(cupy.ones(3), np.heaviside)
 
