@@ -23,7 +23,7 @@ from mpicoll._runtime.pacing import pause
 from mpicoll._runtime.state import CommState, open_states
 from mpicoll.errors import Error, LaunchError, MismatchError, PeerError, _summary
 
-_SHARED_SETTINGS = ("check", "transport", "gpu_transport")
+_SHARED_SETTINGS = ("check", "transport", "gpu_transport", "gpu_sync", "gpu_half")
 _LINGER_IF_FAILING = 2.0  # Seconds.
 
 _pid: int | None = None  # of the process that still has to take its leave
@@ -116,6 +116,8 @@ def _leave() -> None:
         try:
             state.close("has exited" + (f" after {_summary(error)}" if error else ""), bool(error))
         except Error as busy:  # A daemon thread is still in a call.
+            if state.closed:  # Or a call that had returned has failed, and nobody has heard.
+                hooks.abort(1)
             state.abandon(busy)
     # `python -m mpi4py` ends a failed job only after this, and does not tell whether it will.
     failing = error is not None or "mpi4py.run" in sys.modules

@@ -123,6 +123,9 @@ class CommState:
         try:
             if not reported:
                 self._drain()
+                if self.gpu is not None:
+                    self.gpu.finish()
+                self._raise_doom()
             self._shut(Cause(self.rank, how, reported), Error(f"rank {self.rank} {how}"), False)
         finally:
             self.context.busy = False
@@ -136,7 +139,14 @@ class CommState:
         how = f"gave up after {_summary(error).splitlines()[0]}"
         self._shut(Cause(self.rank, how, True), error, True)
 
+    def doom(self, error: Error) -> None:
+        """For any thread: a call that has returned has failed on the GPU, so the next raises."""
+        if not self.closed:
+            logging.getLogger("mpicoll").error("mpicoll: on rank %d, %s", self.rank, error)
+            self._doomed, self.context.closed = error, True
+
     def check_open(self, name: str) -> None:
+        self._raise_doom()
         if self.closed:
             raise Error(f"{name}: the communicator is closed, because {self.closed}")
 
@@ -201,6 +211,11 @@ class CommState:
 
     def break_off(self, call: engine.Call, error: BaseException) -> None:
         self.abandon(error)
+
+    def _raise_doom(self) -> None:
+        if self._doomed and not self.closed:
+            self.abandon(self._doomed)
+            raise self._doomed
 
     def _drain(self) -> None:
         for handle, name, place in self.context.started():

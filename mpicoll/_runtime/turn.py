@@ -34,7 +34,12 @@ class Turn:
         self.comm, self.start = state.calls(nested=True), state.calls(starts=True, nested=True)
         self.awaited: Sequence[int] = ()
         self._state, self._plan = state, call.source
-        self._outermost: Turn = outer._outermost if outer else self  # The call that the user made.
+        self._outer = outer
+
+    @property
+    def _outermost(self) -> Turn:
+        """The call that the user made. A reference to itself would keep its arguments alive."""
+        return self._outer._outermost if self._outer else self
 
     def run(self) -> Any:
         call = self.call
@@ -103,7 +108,7 @@ class Turn:
         from mpicoll._gpu.executor import Executor
 
         state = self._state
-        state.gpu = state.gpu or Executor(self, state.settings.gpu_transport)
+        state.gpu = state.gpu or Executor(self, state.settings, state.doom)
         return state.gpu.run(self, self._plan, movement)
 
     def _lack(self) -> Exception | None:
