@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll import strided
 from mpicoll._base import devices
-from mpicoll._base.arrays import as_array, cupy
+from mpicoll._base.arrays import as_array
 from mpicoll._base.wildcard import ANY
 from mpicoll._plan import objects, results
 from mpicoll._plan.data import Data
 from mpicoll._plan.plan import Plan
 from mpicoll._plan.values import Values, check_outputs
+from mpicoll.strided import _gpu, _staging
 
 
 class Message(NamedTuple):
@@ -110,9 +110,7 @@ def _take(plan: Plan, room: Data | None) -> None:
 
 
 def _fetch(x: Any) -> Any:
-    array = as_array(x, "")
-    with array.device:
-        return array.get()
+    return _staging.to_host(as_array(x, ""))
 
 
 def _deliver(call: str, arrived: Any, device: bool, out: Any, kept: devices.Captured | None) -> Any:
@@ -122,10 +120,11 @@ def _deliver(call: str, arrived: Any, device: bool, out: Any, kept: devices.Capt
         outs = Values.read(call, "out", out, written=True)
         check_outputs(call, outs, outs.form()._replace(dtypes=(array.dtype,)), [array.shape])
     with kept.current() if kept else contextlib.nullcontext():
-        if out is None:
-            return cupy().asarray(array)
-        strided.copy(outs[0].array, cupy().asarray(array))
-    return out
+        into = _gpu.empty(array.shape, array.dtype) if out is None else outs[0].array
+        _staging.to_device(into, array)
+        if kept and kept.producers:
+            devices.hand_back(devices.on_any_thread(kept.stream), kept.producers)
+    return into if out is None else out
 
 
 def _has_dest(plan: Plan, dest: Any, tag: Any) -> bool:
