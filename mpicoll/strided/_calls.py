@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mpicoll._base.arrays import Array, as_array, as_output, empty, on_device
+from mpicoll._base.devices import hand_back_arrays
 from mpicoll._base.pieces import checked_axis, checked_sizes, cut
 from mpicoll._layout import Box, check_tiling, checked_shape, slices_within, table_of
 from mpicoll.strided import _cpu, _gpu
@@ -14,7 +15,7 @@ from mpicoll.strided import _cpu, _gpu
 
 def copy(dst: Array, src: Array) -> None:
     """``np.copyto(dst, src)`` for arrays of one shape and dtype, which may overlap."""
-    call = "strided.copy"
+    call, given = "strided.copy", (dst, src)
     dst, src = as_output(dst, call, "dst"), as_array(src, call, "src")
     if dst.shape != src.shape:
         raise ValueError(
@@ -24,6 +25,7 @@ def copy(dst: Array, src: Array) -> None:
     _check_alike(call, dst, "dst", src, "src")
     if on_device(dst):
         _gpu.copy_pieces([(dst, src)])
+        hand_back_arrays(dst, given)
     else:
         _cpu.copy(dst, src)
 
@@ -53,6 +55,7 @@ def concatenate(parts: Iterable[Array], axis: int = 0, *, out: Array | None = No
 
     if on_device(whole):
         _gpu.copy_pieces(list(zip(cut(whole, axis, sizes), arrays, strict=True)))
+        hand_back_arrays(whole, [*parts, out])
     elif out is None:
         _cpu.join(whole, arrays, axis)
     else:
@@ -104,6 +107,7 @@ def assemble(
     if on_device(whole):
         places = slices_within(table, [0] * len(shape))
         _gpu.copy_pieces([(whole[*at, ...], x) for at, x in zip(places, arrays, strict=True)])
+        hand_back_arrays(whole, [*(piece[1] for piece in pieces), out])
     elif whole.size:
         if out is not None:
             arrays = [_cpu.apart_from(whole, array) for array in arrays]
