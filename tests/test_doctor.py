@@ -28,12 +28,14 @@ def test_alone():
     assert "0 problem(s)" in text
 
 
-def test_under_a_launcher():
-    found = findings(jobs.mpiexec(3, *DOCTOR, "--json", env=gpus.env()))
+@pytest.mark.parametrize("device", ["host", "device"])
+def test_under_a_launcher(device):
+    env = gpus.env() if device == "device" else None
+    found = findings(jobs.mpiexec(3, *DOCTOR, "--json", env=env))
     assert "mpiexec" in found["launcher"]["detail"]
     assert found["nodes"]["detail"].startswith("3 rank(s) on 1 node(s)")
     assert found["transport"]["detail"].startswith("shm, because")
-    assert found["collectives"]["status"] == found["GPU collectives"]["status"] == "ok"
+    assert found["GPU collectives" if device == "device" else "collectives"]["status"] == "ok"
 
 
 def test_a_wrong_result_is_a_problem(job):

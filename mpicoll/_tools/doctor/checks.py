@@ -141,6 +141,15 @@ def gpus(ranks: list[Facts]) -> Iterator[Finding]:
             f"{len(ranks)} ranks share {len(devices)} GPU(s), which rules out NCCL",
             "Start one rank for each GPU.",
         )
+    if broken := [facts for facts in seeing if facts.gpu.get("compiler")]:
+        yield Finding(
+            "NVRTC",
+            "problem",
+            f"CuPy cannot compile kernels on {spell(facts.rank for facts in broken)}: "
+            f"{broken[0].gpu['compiler']}",
+            "Install mpicoll with its cuda12 or cuda13 extra, which brings NVRTC and CUDA's "
+            "headers, or load the site's CUDA module.",
+        )
     if lacking := [facts.rank for facts in seeing if facts.gpu["nccl"] is None]:
         yield Finding(
             "NCCL",

@@ -47,7 +47,8 @@ def _job(comm: mpicoll.Communicator) -> Iterator[Finding]:
         yield from check(ranks) if ranks else ()
     yield Finding("transport", "ok", comm._transport_report)
     yield _verify(comm, "collectives", np.asarray, np.asarray)
-    if comm.broadcast_object(all(each.gpu["devices"] for each in ranks)):
+    usable = all(each.gpu["devices"] and not each.gpu.get("compiler") for each in ranks)
+    if comm.broadcast_object(usable):
         yield _verify_gpus(comm)
 
 
