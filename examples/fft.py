@@ -2,6 +2,7 @@
 
 mpiexec -n 4 python examples/fft.py                       # a noisy wave, whose frequency it finds
 mpiexec -n 4 python examples/fft.py field.npy --output spectrum.npy
+mpiexec -n 4 python examples/fft.py --device gpu          # with CuPy and cuFFT
 """
 
 import argparse
@@ -30,10 +31,11 @@ def fftn(
     comm: mpicoll.Communicator, block: np.ndarray, layouts: list[mpicoll.Layout]
 ) -> np.ndarray:
     """``np.fft.fftn``, from a block of the last layout to a block of the first."""
-    block = np.fft.fft(block, axis=2)
+    block = np.fft.fft(block, axis=2)  # NumPy passes a CuPy array on to cupy.fft.
     for axis in (1, 0):
         block = comm.redistribute(block, layouts[axis + 1], layouts[axis])
-        np.fft.fft(block, axis=axis, out=block)
+        in_place = {"out": block} if isinstance(block, np.ndarray) else {}  # CuPy has no out.
+        block = np.fft.fft(block, axis=axis, **in_place)
     return block
 
 
@@ -64,7 +66,7 @@ def strongest(
     return magnitude, tuple(cut.start + int(i) for cut, i in zip(cuts, within, strict=True))
 
 
-def run(comm: mpicoll.Communicator, path: Path | None, output: Path | None) -> int:
+def run(comm: mpicoll.Communicator, path: Path | None, output: Path | None, gpu: bool) -> int:
     problem = None
     try:
         field = open_field(path)
@@ -77,14 +79,20 @@ def run(comm: mpicoll.Communicator, path: Path | None, output: Path | None) -> i
         return 1
 
     layouts = pencils(field.shape, comm.size)
-    spectrum = fftn(comm, field[layouts[-1].slices(comm.rank)].astype(np.complex128), layouts)
+    block = field[layouts[-1].slices(comm.rank)].astype(np.complex128)
+    if gpu:
+        import cupy
+
+        comm.select_device()
+        block = cupy.asarray(block)
+    spectrum = fftn(comm, block, layouts)
 
     magnitude, mode = strongest(comm, spectrum, layouts[0])
     comm.print(f"strongest mode {mode}, amplitude {magnitude / field.size:.3g}")
     if output:
         whole = comm.assemble(spectrum, layouts[0], root=0)
         if comm.rank == 0:
-            np.save(output, whole)
+            np.save(output, whole.get() if gpu else whole)
     return 0
 
 
@@ -92,9 +100,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("field", nargs="?", type=Path, help="a .npy file with three axes")
     parser.add_argument("--output", type=Path, help="a .npy file for the whole spectrum")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="gpu needs CuPy")
     options = parser.parse_args()
-    with mpicoll.init() as comm:
-        return run(comm, options.field, options.output)
+    with mpicoll.init(gpu_sync=False) as comm:
+        return run(comm, options.field, options.output, options.device == "gpu")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@
 
 Each rank holds one block of the plate, and updates its interior while its halo is on the way. With
 --checkpoints, the run saves as it goes, stops on SIGUSR1, and resumes on any number of ranks; the
-file `finished` in that folder says whether it has reached the last step.
+file `finished` in that folder says whether it has reached the last step. With --device gpu the
+blocks are CuPy arrays, and the host queues each step without waiting for the one before.
 """
 
 import argparse
@@ -36,6 +37,10 @@ def relax(new: np.ndarray, old: np.ndarray, window: tuple[slice, ...]) -> None:
 def advance(
     comm: mpicoll.Communicator, layout: mpicoll.Layout, new: np.ndarray, old: np.ndarray
 ) -> None:
+    if not isinstance(old, np.ndarray):  # The GPU's stream orders the halo and the update.
+        comm.exchange_halo(old, layout)
+        relax(new, old, np.s_[:, :])
+        return
     halo = comm.start.exchange_halo(old, layout)
     relax(new, old, np.s_[1:-1, 1:-1])  # These cells need nothing from other ranks.
     halo.wait()
@@ -48,6 +53,11 @@ def solve(comm: mpicoll.Communicator, args: argparse.Namespace) -> None:
     layout = mpicoll.Layout((args.size, args.size), (comm.size // columns, columns))
     # A rim of one cell holds the halo, or at the edge of the plate, zeros.
     u = np.pad(hot_spots(args.size, layout.slices(comm.rank)), 1)
+    if args.device == "gpu":
+        import cupy
+
+        comm.select_device()
+        u = cupy.asarray(u)
     spare, own, step = np.zeros_like(u), np.s_[1:-1, 1:-1], 0
 
     if args.checkpoints:
@@ -72,6 +82,8 @@ def solve(comm: mpicoll.Communicator, args: argparse.Namespace) -> None:
 
     plate = comm.assemble(u[own], layout, root=0) if args.output or args.picture else None
     if comm.rank == 0:
+        if args.device == "gpu" and plate is not None:
+            plate = plate.get()
         if args.output:
             np.save(args.output, plate)
         if args.picture:
@@ -107,8 +119,9 @@ def main() -> None:
     parser.add_argument("--every", type=positive, default=500, help="steps between checkpoints")
     parser.add_argument("--output", type=Path, help="a .npy file for the final field")
     parser.add_argument("--picture", type=Path, help="an image of it; needs matplotlib")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="gpu needs CuPy")
     args = parser.parse_args()
-    with mpicoll.init() as comm:
+    with mpicoll.init(gpu_sync=False) as comm:
         solve(comm, args)
 
 

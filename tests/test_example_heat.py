@@ -1,3 +1,4 @@
+import gpus
 import jobs
 import numpy as np
 import pytest
@@ -40,6 +41,15 @@ def test_the_field_is_the_serial_one(tmp_path, ranks, size):
     jobs.mpiexec(ranks, HEAT, *options, cwd=tmp_path, timeout=200)
     np.testing.assert_array_equal(np.load(tmp_path / "u.npy"), serial(size, 40))
     assert imread(tmp_path / "u.png").std() > 0.1
+
+
+def test_on_gpus_with_a_checkpoint(tmp_path):
+    options = ["--device=gpu", "--size=23", "--checkpoints=c", "--output=u.npy"]
+    for ranks, steps in (3, 25), (2, 40):
+        jobs.mpiexec(
+            ranks, HEAT, *options, f"--steps={steps}", cwd=tmp_path, env=gpus.env(), timeout=200
+        )
+    np.testing.assert_array_equal(np.load(tmp_path / "u.npy"), serial(23, 40))
 
 
 def test_it_stops_on_a_signal_and_resumes_on_other_ranks(tmp_path, job):

@@ -1,5 +1,6 @@
 """examples/fft.py against numpy.fft.fftn."""
 
+import gpus
 import jobs
 import numpy as np
 import pytest
@@ -18,6 +19,22 @@ def test_the_spectrum_is_numpys(tmp_path, ranks, shape, dtype):
     jobs.mpiexec(ranks, EXAMPLE, "my field.npy", "--output", "out.npy", cwd=tmp_path)
     expected = np.fft.fftn(field.astype(np.complex128))
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, atol=1e-9)
+
+
+def test_on_gpus(tmp_path, job):
+    source = f"""
+        import runpy
+
+        if {not gpus.REAL}:
+            import cuda_standin
+
+            cuda_standin.transform_on_host()
+        runpy.run_path("{EXAMPLE}", run_name="__main__")
+    """
+    field = sample((9, 6, 7))
+    np.save(tmp_path / "field.npy", field)
+    job(3, source, "field.npy", "--output=out.npy", "--device=gpu", env=gpus.env(), timeout=200)
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), np.fft.fftn(field), atol=1e-9)
 
 
 def test_it_finds_the_wave_in_the_noise():
