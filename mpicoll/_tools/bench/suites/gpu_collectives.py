@@ -1,7 +1,7 @@
 """allreduce on device arrays, with checks on, beside NCCL's other bindings and a trip by the host.
 
 NCCL's bindings take part only if every rank has a GPU of its own. "allreduce host time" does not
-wait for the GPU, so on one rank it shows what a call costs the host.
+wait for the GPU, so it shows what a call costs the host. "mpicoll queued" has gpu_sync=False.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import mpicoll
 from mpicoll._base.arrays import Array, cupy
 from mpicoll._gpu import devices, library
 from mpicoll._tools.bench import Bench, Case, Contender, KiB, MiB, gpu
@@ -28,6 +29,56 @@ def cases(bench: Bench) -> Iterator[Case]:
     for nbytes in bench.sizes(8, 64 * KiB, MiB, 64 * MiB, 256 * MiB, quick=[64 * KiB]):
         yield Case("allreduce", nbytes, partial(_allreduce, bench, nbytes, wait=True))
     yield Case("allreduce host time", KiB, partial(_allreduce, bench, KiB, wait=False))
+    for side in bench.sizes(64, 256, quick=[8]):
+        yield Case("periodic 3-D halo", 8 * side**3, partial(_halo, bench, side))
+    for nbytes in bench.sizes(512 * KiB, quick=[KiB]):
+        yield Case("allreduce of a dict of ten", 10 * nbytes, partial(_dict, bench, nbytes))
+
+
+def _both_ways(
+    bench: Bench,
+    call: Callable[[mpicoll.Communicator], object],
+    verify: Callable[[object], bool],
+    prepare: Callable[[int], None],
+) -> Iterator[Sequence[Contender]]:
+    calls = 2 if bench.quick else 100
+    with mpicoll.init(bench.mpi, gpu_sync=False) as queuing:
+        yield [
+            Contender(name, gpu.repeated(partial(call, comm), calls), verify, prepare, calls)
+            for name, comm in {"mpicoll": bench.comm, "mpicoll queued": queuing}.items()
+        ]
+
+
+def _halo(bench: Bench, side: int) -> Iterator[Sequence[Contender]]:
+    layout = mpicoll.Layout((side * bench.size, side, side), (bench.size, 1, 1))
+    u = cupy().empty((side + 2,) * 3)
+    planes = cupy().arange(side * bench.rank - 1, side * (bench.rank + 1) + 1) % layout.shape[0]
+    filled = planes.astype(u.dtype)[:, None, None]
+
+    def prepare(_: int) -> None:
+        u.fill(-1)
+        u[1:-1, 1:-1, 1:-1] = filled[1:-1]
+        gpu.finish()
+
+    def call(comm: mpicoll.Communicator) -> None:
+        comm.exchange_halo(u, layout, periodic=True)
+
+    return _both_ways(bench, call, lambda _: bool((u == filled).all()), prepare)
+
+
+def _dict(bench: Bench, nbytes: int) -> Iterator[Sequence[Contender]]:
+    x = {key: cupy().full(nbytes // 4, key, "float32") for key in range(10)}
+    out = {key: cupy().empty_like(each) for key, each in x.items()}
+
+    def prepare(_: int) -> None:
+        for each in out.values():
+            each.fill(-1)
+        gpu.finish()
+
+    def verify(_: object) -> bool:
+        return all((each == key * bench.size).all() for key, each in out.items())
+
+    return _both_ways(bench, lambda comm: comm.allreduce(x, out=out), verify, prepare)
 
 
 def _allreduce(bench: Bench, nbytes: int, wait: bool) -> Iterator[Sequence[Contender]]:
@@ -47,8 +98,10 @@ def _allreduce(bench: Bench, nbytes: int, wait: bool) -> Iterator[Sequence[Conte
         return bool((out == (pattern + added) * ranks + ranks * (ranks - 1) // 2).all())
 
     with contextlib.ExitStack() as stack:
+        queuing = stack.enter_context(mpicoll.init(bench.mpi, gpu_sync=False))
         ways: dict[str, _Way] = {
             "mpicoll": lambda x, out: partial(bench.comm.allreduce, x, out=out),
+            "mpicoll queued": lambda x, out: partial(queuing.allreduce, x, out=out),
             **(_nccl_bindings(bench, stack) if _nccl_serves(bench) else {}),
         }
         if wait:
