@@ -92,3 +92,9 @@ class Device:
 @pytest.fixture
 def device():
     return Device()
+
+
+@pytest.fixture(scope="session")
+def examples(examples):
+    """On the stand-in, each new dtype and layout costs a compilation for the host."""
+    return lambda strategy, count: examples(strategy, count if gpus.REAL else count // 6)
