@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, overload
 
 from mpicoll._api.planned import planned
 from mpicoll._base import locations, rank_sets
@@ -14,6 +15,7 @@ from mpicoll._plan.dtypes import canonical
 from mpicoll._plan.ops import KeepingOp
 from mpicoll._plan.plan import Plan
 from mpicoll._plan.turn import Turn
+from mpicoll._plan.values import Values
 from mpicoll._runtime import mismatches
 from mpicoll.errors import Error, MismatchError, PeerError, _summary
 
@@ -55,6 +57,7 @@ class _State:
         self.comm, self.kind, self.number = comm, kind, number
         self.pattern: patterns.Pattern | None = pattern
         self.neighbors = tuple(peer for peer in neighbors.peers(pattern) if peer != comm.rank)
+        self._on_gpu = False  # The latest arrays that it has planned for.
         self.plans = engine.PlanCache()  # They hold the lists of rows, and so go with the pattern.
 
     def __getattr__(self, name: str) -> Any:
@@ -65,14 +68,20 @@ class _State:
         self.plans.clear()
 
     def plan(self, call: engine.Call, cached: engine.Plan | None) -> engine.Plan:
+        with contextlib.suppress(Exception):  # The planner says what is wrong.
+            self._on_gpu = any(Values.read("", "x", call.arguments["x"], dicts=True).form().devices)
         return cached or self._planned(call.method.planner, call.arguments).compile()
 
     @property
     def refusal(self) -> engine.Plan:
+        if self._on_gpu and self.pattern is not None:
+            return self.comm.refusal
         return self._planned(neighbors.refusal, {}).compile()
 
-    def callback(self, call: engine.Call, _: None) -> NoReturn:
+    def callback(self, call: engine.Call, _: None) -> Any:
         """This rank's arguments are bad, or some neighbours differ. Each pair trades statements."""
+        if call.source.device or call.source is self.comm.refusal.source:
+            return self.comm.callback(call, None)  # On a GPU it is a collective.
         name = f"{self.kind}.{call.method.planner.__name__}"
         own = _Statement(
             canonical([("call", name), *call.source.terms]),
@@ -105,6 +114,8 @@ class _State:
         # The signature rides with the data for free, and so is always checked.
         plan = Plan(planner.__name__, list(arguments), self.comm.site.topology, check=True)
         planner(plan, self.pattern, **arguments)
+        if plan.device:
+            plan.same("plan", self.number)
         return plan
 
     def _verdict(self, name: str, statements: dict[int, _Statement]) -> Error:

@@ -143,7 +143,7 @@ class Executor:
             while not (made := self._write(plan, movement, operands, self._scratch)).program.fits:
                 self._forget()
                 self._scratch = cupy().cuda.alloc(_rounded(made.program.scratch_bytes))
-            if key[-1] is not None:
+            if key[-1] is not None and made.program.reusable:
                 self._programs[key] = made
                 if len(self._programs) > _MOST_PROGRAMS:
                     self._programs.popitem(last=False)
@@ -155,11 +155,12 @@ class Executor:
         """A graph may be launched at any time, so it gets scratch memory of its own."""
         with devices.graph_safe(self._graph_memory):
             operands, scratch = Operands(plan, turn.call), None
-            if turn.call.started or operands.key() is None or not self._only_queues(turn):
+            on_host = operands.key() is None or movement.name == "route"
+            if turn.call.started or on_host or not self._only_queues(turn):
                 raise ValueError(
                     f"{turn.name}: the current stream is capturing a CUDA graph, which needs "
                     "init(gpu_sync=False), the transport NCCL, a call without start, and all its "
-                    f"arrays on the GPU; here gpu_sync is {self._settings.gpu_sync} and the "
+                    f"data on the GPU; here gpu_sync is {self._settings.gpu_sync} and the "
                     f'transport is "{self._transport.name}"'
                 )
             while not (program := self._write(plan, movement, operands, scratch).program).fits:

@@ -3,18 +3,24 @@
 A dict may hold arrays of both kinds. Each side's then go by a transport of their own.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from mpicoll._base.arrays import Array, on_device, same_elements
-from mpicoll._gpu import reducing
+import numpy as np
+
+from mpicoll._base.arrays import Array, cupy, on_device, same_elements
+from mpicoll._gpu import indexed, reducing
 from mpicoll._gpu.base import DeviceTransport
 from mpicoll._gpu.operands import Views
 from mpicoll._gpu.program import Program
 from mpicoll._gpu.reducing import Item
 from mpicoll._gpu.transport import Transport
 from mpicoll._plan import ops
-from mpicoll._plan.data import Data
+from mpicoll._plan.data import Data, Rows
+from mpicoll._plan.patterns import GhostPattern
 from mpicoll._plan.reducing import Operands as Section
+from mpicoll.strided import _rows
 
 
 class Movements:
@@ -66,6 +72,66 @@ class Movements:
         if exclusive and not turn.rank:
             first = ops.identity(turn.name, turn.arguments["op"], how.result)
             self._program.add(room.fill, first.item())
+
+    def route(
+        self, x: Data, receives: Mapping[int, Data], listed: Callable[..., Mapping[int, Rows]]
+    ) -> None:
+        """``listed`` gives the rows for each rank, from the call's arguments."""
+        self._program.reusable, arguments = False, self._transport.host.turn.arguments
+        lists = listed(arguments["dest"], arguments["rows"])
+        rows = cupy().asarray(indexed.joined(lists))
+        sends = indexed.packed(self._program, self._views(x), lists, rows)
+        arriving = {peer: self._views(data) for peer, data in receives.items()}
+        self._transport.exchange(self._program, sends, arriving)
+
+    def forward_rows(self, pattern: GhostPattern, x: Data, out: Data, kept: list[Any]) -> None:
+        """``kept`` is the plan's, for its lists on the GPU."""
+        if not kept:
+            places = np.argsort(indexed.joined(pattern.leaves))
+            kept += indexed.uploaded(indexed.joined(pattern.roots), places)
+        arrived = self._trade_rows(x, pattern.roots, kept[0], pattern.leaves)
+        for room, whole in zip(self._views(out), arrived, strict=True):
+            self._program.add(_rows.gather(room, whole, kept[1]))
+
+    def reverse_rows(
+        self,
+        pattern: GhostPattern,
+        terms: Data,
+        x: Data,
+        names: Sequence[str | None],
+        kept: list[Any],
+    ) -> None:
+        if not kept:
+            groups = _rows.Groups.of(indexed.joined(pattern.roots))
+            kept += indexed.uploaded(indexed.joined(pattern.leaves), *groups)
+        arrived = self._trade_rows(terms, pattern.leaves, kept[0], pattern.roots)
+        for op, array, whole in zip(names, self._views(x), arrived, strict=True):
+            self._program.add(_rows.fold(op, array, whole, _rows.Groups(*kept[1:])))
+
+    def reverse_boxes(
+        self, sends: Mapping[int, Data], receives: Mapping[int, Data], names: Sequence[str | None]
+    ) -> None:
+        """Boxes may overlap, so each has a launch of its own. ``names`` has each array's op."""
+        program = self._program
+        boxes = {peer: self._views(receives[peer]) for peer in sorted(receives)}
+        arriving = {peer: list(map(program.empty_like, each)) for peer, each in boxes.items()}
+        self._transport.exchange(program, {p: self._views(d) for p, d in sends.items()}, arriving)
+        for peer, each in boxes.items():
+            for box, terms, name in zip(each, arriving[peer], itertools.cycle(names)):
+                if name is None:
+                    program.copy([(box, terms)])
+                else:
+                    program.add(ops.apply, ops.UFUNCS[name], box, terms, box)
+
+    def _trade_rows(
+        self, x: Data, leaving: Mapping[int, Rows], rows: Array, arriving: Mapping[int, Rows]
+    ) -> list[Array]:
+        """For each array, all the rows that arrive, in rank order."""
+        arrays = self._views(x)
+        sends = indexed.packed(self._program, arrays, leaving, rows)
+        wholes, recvs = indexed.rooms(self._program, arrays, arriving)
+        self._transport.exchange(self._program, sends, recvs)
+        return wholes
 
     def _how(self, how: ops.Reduction, x: Array) -> ops.Reduction:
         half = how.result.name in ("float16", "bfloat16") and how.name in ("sum", "prod")

@@ -1,6 +1,7 @@
 """forward and reverse: the calls on a pattern, which involve and check only neighbours.
 
-Each has one plan for each shape, so its planner may look at lengths.
+Each has one plan for each shape, so its planner may look at lengths. On a GPU they are collectives
+of all ranks, because NCCL has no tags and so needs one order for all of a communicator's calls.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll._base import units
-from mpicoll._plan import blocks, functions, objects, ops, results, routing
+from mpicoll._plan import blocks, functions, moves, objects, ops, results, routing
 from mpicoll._plan.data import NOTHING, Data
 from mpicoll._plan.patterns import GhostPattern, HaloPattern, Pattern
 from mpicoll._plan.plan import CONSTANT, DISSENT, REFUSED, Plan
@@ -45,6 +46,11 @@ def forward(plan: Plan, pattern: Pattern, x: Any, out: Any = None) -> None:
         x = plan.input(values)
         out = plan.provide(outs, plan.shaped(x, (0, CONSTANT, pattern.wanted)), form)
         plan.detach(x, out)
+    if plan.device:
+        plan.agree()
+        if isinstance(pattern, GhostPattern):
+            return plan.call(moves.Movement("forward_rows", (pattern, x, out, [])))
+        return moves.exchange(plan, _select(x, pattern.roots), _select(x, pattern.leaves))
     _exchange(plan, pattern, _select(x, pattern.roots), _select(out, pattern.leaves))
 
 
@@ -67,6 +73,15 @@ def reverse(plan: Plan, pattern: Pattern, x: Any, op: Any, values: Any = None) -
         terms = plan.input(_terms(plan.name, pattern, roots, values), wires)
         plan.detach(terms, x)
     leaving, given = _select(terms, pattern.leaves), results.argument(plan.argument("x"))
+    if plan.device:
+        names = [_op_on_gpu(plan.name, each, v) for each, v in zip(chosen, roots, strict=True)]
+        plan.result = given
+        plan.agree()
+        if isinstance(pattern, GhostPattern):
+            return plan.call(moves.Movement("reverse_rows", (pattern, terms, x, names, [])))
+        return plan.call(
+            moves.Movement("reverse_boxes", (leaving, _select(x, pattern.roots), names))
+        )
     if natively:
         reducers = [how and how.reducer for how in hows]
         _exchange(plan, pattern, leaving, _select(x, pattern.roots), reducers)
@@ -88,7 +103,7 @@ def reverse(plan: Plan, pattern: Pattern, x: Any, op: Any, values: Any = None) -
 def _roots(plan: Plan, pattern: Pattern, x: Any, written: bool) -> Values:
     """``x``, checked, of which all but this rank's own extent is signed."""
     values = Values.read(plan.name, "x", x, dicts=True, written=written)
-    values.require_host(plan.name)
+    values.on_gpu(plan.name)
     if isinstance(pattern, GhostPattern):
         count = routing.row_count(plan.name, values)
         if count not in (None, pattern.owned):
@@ -108,7 +123,8 @@ def _terms(call: str, pattern: GhostPattern, roots: Values, given: Any) -> Value
     terms = Values.read(call, "values", given, dicts=True)
     if terms.names() != roots.names():
         raise ValueError(f"{call}: values and x must both be arrays, or dicts with the same keys")
-    terms.require_host(call)
+    if terms.on_gpu(call) != roots.on_gpu(call):
+        raise TypeError(f"{call}: values and x must both be on a GPU, or both on the host")
     for term, root in zip(terms, roots, strict=True):
         ours, theirs = term.label("values"), root.label("x")
         if term.array.shape != (shape := (pattern.wanted, *root.array.shape[1:])):
@@ -134,6 +150,17 @@ def _reduction(call: str, op: ops.Op | functions.Function, root: Value) -> ops.R
     if how.result != root.dtype:
         raise TypeError(f'{call}: {root.label("x")} is bool, which cannot hold a sum; use "or"')
     return how
+
+
+def _op_on_gpu(call: str, op: Any, root: Value) -> str | None:
+    """Its name, or None to keep the last term."""
+    name = next((name for name, ufunc in ops.UFUNCS.items() if op in (name, ufunc)), None)
+    if op is not ops.last and (name is None or root.dtype.kind in "mM"):
+        raise TypeError(
+            f"{call}: on a GPU, op must be one of {', '.join(ops.UFUNCS)} on numbers, or "
+            f"MPI.REPLACE, not {ops.op_name(op)} on {root.dtype}"
+        )
+    return name
 
 
 def _select(data: Data, places: Mapping[int, Any]) -> dict[int, Data]:

@@ -37,11 +37,11 @@ def route(plan: Plan, x: Any, dest: Any, rows: Any, return_sizes: Any) -> None:
     with plan.when(UNEVEN):
         gathers.exchange_lengths(plan, leaving, arriving)
     out = plan.confirm(None, plan.shaped(x, (0, TOTAL, arriving)))
-    moves.exchange(
-        plan,
-        {rank: x.routed(leaving, rank) for rank in plan.ranks},
-        {rank: out.piece(arriving, rank) for rank in plan.ranks},
-    )
+    receives = {rank: out.piece(arriving, rank) for rank in plan.ranks}
+    if values.on_gpu(plan.name):
+        plan.call(moves.Movement("route", (x, receives, partial(_by_rank, plan.size))))
+    else:
+        moves.exchange(plan, {rank: x.routed(leaving, rank) for rank in plan.ranks}, receives)
     if return_sizes and values:
         plan.result = results.with_lengths(plan.result, arriving, _INT64)
     elif return_sizes:
@@ -50,8 +50,7 @@ def route(plan: Plan, x: Any, dest: Any, rows: Any, return_sizes: Any) -> None:
 
 
 def row_count(call: str, values: Values) -> int | None:
-    """The length on the first axis that all the arrays, which are on the host, must share."""
-    values.require_host(call)
+    """The length on the first axis that all the arrays must share."""
     for value in values:
         label = value.label(values.argument)
         if not value.array.ndim:
@@ -74,7 +73,8 @@ def integers(call: str, name: str, given: Any) -> NDArray[Any]:
                 raise ValueError(f"{call}: {name} has {outside[0]}, which is out of range")
             array = np.array(list(map(int, given)), np.uint64)
     elif on_device(array := as_array(given, call, name)):
-        raise TypeError(f"{call}: {name} is on a GPU, but must be on the host; pass {name}.get()")
+        with array.device:
+            array = array.get()
     if array.ndim != 1:
         raise ValueError(f"{call}: {name} has shape {array.shape}, but must have one axis")
     if not array.size:
@@ -104,6 +104,14 @@ def _check_route(plan: Plan, length: int | None, dest: Any, rows: Any) -> None:
         raise ValueError(f"{call}: x has {length} rows, but dest has {len(dest)} entries")
     ranks = f"the ranks are 0 to {plan.size - 1}, and -1 drops a row"
     check_range(call, "dest", dest, -1, plan.size, ranks)
+
+
+def _by_rank(size: int, dest: Any, rows: Any) -> dict[int, NDArray[Any]]:
+    """The lists that ``Plan.partition`` has made, for a GPU."""
+    ranks = _converted("route", "dest", dest)
+    order = np.argsort(ranks, kind="stable")
+    listed = order if rows is None else _converted("route", "rows", rows)[order]
+    return dict(enumerate(np.split(listed, np.searchsorted(ranks[order], range(size)))[1:]))
 
 
 def _listed(plan: Plan, name: str, given: Any) -> tuple[Data, bool]:

@@ -87,10 +87,12 @@ def _read(call: str, keys: Any, values: Any) -> tuple[Values, Values | None]:
             f"{call}: keys has shape {own[0].array.shape}, but must have one axis. To sort by "
             "several columns, pass them as the fields of records."
         )
+    own.require_host(call)
     count = routing.row_count(call, own)
     if values is None:
         return own, None
     carried = Values.read(call, "values", values, dicts=True)
+    carried.require_host(call)
     if (length := routing.row_count(call, carried)) not in (None, count):
         raise ValueError(f"{call}: keys has {count} entries, but values has {length} rows")
     return own, carried

@@ -146,6 +146,16 @@ class Values(list[Value]):
                 f"it there with {label}.get()"
             )
 
+    def on_gpu(self, call: str) -> bool:
+        """Whether the arrays are, for a call that takes no mixture."""
+        for value in self:
+            if value.device != self[0].device:
+                raise TypeError(
+                    f"{call}: {value.label(self.argument)} is {side(value.device)} and "
+                    f"{self[0].label(self.argument)} is not; copy one of them across"
+                )
+        return bool(self) and self[0].device
+
     def key(self, value: Value) -> Hashable:
         return (self.keys or ())[value.place]
 

@@ -63,6 +63,12 @@ def comm(way):
         yield comm
 
 
+@pytest.fixture(scope="session")
+def queuing():
+    with mpicoll.init(**WAYS["queued"], timeout=120) as comm:
+        yield comm
+
+
 @pytest.fixture
 def new_comm(way):
     with contextlib.ExitStack() as stack:

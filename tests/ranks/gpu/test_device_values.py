@@ -10,7 +10,11 @@ cupy = pytest.importorskip("cupy")
 
 
 def test_dicts_in_messages_scatters_and_scans(comm):
-    right, left, own = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, np.arange(comm.size)
+    right, left, own = (
+        (comm.rank + 1) % comm.size,
+        (comm.rank - 1) % comm.size,
+        np.arange(comm.size),
+    )
     x = {"device": cupy.asarray(own + comm.rank), "host": own + comm.rank}
     for found, expected in [
         (comm.sendrecv(x, right, left), own + left),
@@ -21,11 +25,12 @@ def test_dicts_in_messages_scatters_and_scans(comm):
         assert found["device"].get().tolist() == found["host"].tolist() == list(expected)
 
 
-def test_irregular_calls_say_that_they_need_host_arrays(comm):
-    x = np.zeros(2) if comm.rank else cupy.zeros(2)
-    ghosts = comm.ghosts(2, np.arange(2 * comm.size))
-    for call in (lambda x: comm.route(x, [0, 0])), comm.sort, ghosts.forward:
-        with blamed(comm, 0, TypeError, match="on a GPU"):
-            call(x)
-    with refused(comm, TypeError, match="on a GPU"):
-        comm.halo(mpicoll.Layout(2 * comm.size, comm.size)).forward(cupy.zeros(4))
+def test_sort_says_that_it_needs_host_arrays(comm):
+    with blamed(comm, 0, TypeError, match="on a GPU"):
+        comm.sort(np.zeros(2) if comm.rank else cupy.zeros(2))
+
+
+@pytest.mark.mpi(min_size=2)
+def test_ranks_must_route_on_the_same_side(comm):
+    with refused(comm, mpicoll.MismatchError, match="device"):
+        comm.route(np.zeros(2) if comm.rank else cupy.zeros(2), [0, 0])

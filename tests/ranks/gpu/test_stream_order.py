@@ -16,12 +16,6 @@ import mpicoll
 several = pytest.mark.mpi(min_size=2)
 
 
-@pytest.fixture(scope="session")
-def queuing():
-    with mpicoll.init(gpu_transport="nccl", gpu_sync=False, timeout=120) as comm:
-        yield comm
-
-
 def halo_of(comm, seed=0):
     """A layout, this rank's block with an empty halo, and the same with the halo filled."""
     whole = sample((4 * comm.size, 5, 6), seed=seed)
