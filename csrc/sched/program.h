@@ -226,8 +226,10 @@ struct Reduce {
 // A message to the call's `dest`, and one from its `source`. That goes to `out` if there is one and
 // it fits, and otherwise to a new `result`. A `result` of -1 only looks.
 struct Post {
+    enum Progress : std::int64_t { pending, ready, failed };
     int operand;
     bool object;
+    int progress;  // -1, or an operand by which another thread tells when it has written the data.
 };
 struct Take {
     int out, result;

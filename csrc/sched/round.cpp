@@ -1,6 +1,7 @@
 #include "sched/round.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -46,6 +47,32 @@ class Round::SendTask final : public Task {
   private:
     const Task* after_;
     bool holds_back_;
+};
+
+// A message whose data another thread is still writing. It is announced at once, so that no later
+// one overtakes it.
+class Round::LateSendTask final : public Task {
+  public:
+    LateSendTask(const Owner& owner, const int* peer, const Outgoing& outgoing, const Cursor& data,
+                 const std::int64_t* progress)
+        : sender_(owner, peer, 1, outgoing, data), progress_(progress) {}
+
+    bool step(Round&) override {
+        const std::int64_t progress = __atomic_load_n(progress_, __ATOMIC_ACQUIRE);
+        if (progress == instruction::Post::failed) throw Fault{Fault::system, EIO};
+        const bool moved =
+            sender_.step(progress == instruction::Post::ready ? sender_.data.size() : 0);
+        finished = sender_.finished();
+        return moved;
+    }
+    std::size_t done() const override { return sender_.done(); }
+    bool blocked() const override { return sender_.blocked(); }
+    void list_awaited(std::vector<int>& ranks) const override { sender_.list_awaited(ranks); }
+    bool abandon() override { return sender_.revoke(); }
+
+  private:
+    Sender sender_;
+    const std::int64_t* progress_;
 };
 
 class Round::ReceiveTask : public Task {
@@ -521,6 +548,14 @@ void Round::add(const instruction::Reduce& reduce, Tag tag) {
 void Round::add(const instruction::Post& post, const int& dest, Tag tag, bool answered) {
     begin_instruction();
     Outgoing outgoing{tag, operands_.describe(post.operand, -1), post.object};
+    if (post.progress >= 0 && operands_[post.operand].wire_bytes()) {
+        auto* progress = reinterpret_cast<std::int64_t*>(operands_[post.progress].arrays->data);
+        if (__atomic_load_n(progress, __ATOMIC_ACQUIRE) != instruction::Post::ready) {
+            outgoing.trails = true, outgoing.may_lend = false;
+            const Cursor data = operands_.cursor(operands_[post.operand]);
+            return void(make<LateSendTask>(owner_, &dest, outgoing, data, progress));
+        }
+    }
     outgoing.answered = answered;
     add_sender(&post, &dest, 1, outgoing, operands_.cursor(operands_[post.operand]), nullptr,
                false);

@@ -75,6 +75,7 @@ class Round {
 
   private:
     class SendTask;
+    class LateSendTask;
     class ReceiveTask;
     class TakeTask;
     class CopyTask;

@@ -61,7 +61,8 @@ Sender::Sender(const Owner& owner, const int* peers, int count, const Outgoing& 
     : data(from), owner_(owner), peers_(peers), count_(count), outgoing_(outgoing) {
     Endpoint& endpoint = owner.endpoint();
     Link& link = owner.group->link(*peers);
-    if (data.size() <= endpoint.eager_limit(link.rank) && count == 1) return;
+    const bool late_message = outgoing.trails && outgoing.description.bytes;
+    if (data.size() <= endpoint.eager_limit(link.rank) && count == 1 && !late_message) return;
     if (endpoint.loans) endpoint.loans->collect();
     number_ = ++endpoint.rendezvous;
     if (!outgoing.description.bytes || !crowded(link)) {

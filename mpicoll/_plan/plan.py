@@ -378,11 +378,11 @@ class Plan:
             send[6] = 1 + (send[1].operand == into.operand)  # Its hazard.
         return self._task("Reduce", into, sources, reducer, divisor, after, False)
 
-    def post(self, x: Data, pickled: bool) -> None:
-        """A message to the argument ``dest``."""
+    def post(self, x: Data, pickled: bool, progress: Data | None = None) -> None:
+        """A message to the argument ``dest``. ``progress`` tells when ``x`` has been written."""
         self._begin(collective=False)
         self._attach_form(x)
-        self._task("Post", x.operand, pickled)
+        self._task("Post", x.operand, pickled, progress.operand if progress else -1)
 
     def take(self, out: Data | None, pickled: bool) -> Data:
         """A message from the argument ``source``, and the array for it if ``out`` does not fit."""

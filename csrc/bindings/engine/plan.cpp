@@ -199,7 +199,7 @@ Program::Instruction read_instruction(nb::handle item) {
         MPICOLL_READ(Copy, &T::into, &T::from, &T::after),
         MPICOLL_READ(Reduce, &T::into, &T::sources, &T::reducer, &T::divisor, &T::after,
                      &T::followed),
-        MPICOLL_READ(Post, &T::operand, &T::object),
+        MPICOLL_READ(Post, &T::operand, &T::object, &T::progress),
         MPICOLL_READ(Take, &T::out, &T::result, &T::object),
         MPICOLL_READ(Partition, &T::cut, &T::operand, &T::dest, &T::rows, &T::signed_dest,
                      &T::signed_rows, &T::most_noted),
