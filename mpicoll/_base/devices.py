@@ -174,6 +174,12 @@ class using:
 
 
 @functools.cache
+def side_stream(device: int) -> Any:
+    """For short copies that must wait for nothing else. That GPU must be the current one."""
+    return cupy().cuda.Stream(non_blocking=True)
+
+
+@functools.cache
 def _legacy() -> Any:
     cuda = cupy().cuda
     if not hasattr(cuda.Stream, "from_external"):  # CuPy 13

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from mpicoll._base import devices
 from mpicoll._base.wildcard import ANY
-from mpicoll._plan import objects, results
+from mpicoll._plan import fetching, objects, results
 from mpicoll._plan.data import Data
 from mpicoll._plan.plan import Plan
 from mpicoll._plan.values import (
-    Value,
     Values,
     as_kind,
     check_outputs,
@@ -33,9 +32,9 @@ class Message(NamedTuple):
 
 def send(plan: Plan, x: Any, dest: Any, tag: Any) -> None:
     if _has_dest(plan, dest, tag):
-        data = _outgoing(plan, x)
+        data, progress = _outgoing(plan, x)
         with plan.round():
-            plan.post(data, pickled=False)
+            plan.post(data, pickled=False, progress=progress)
 
 
 def recv(plan: Plan, source: Any, tag: Any, out: Any, timeout: Any) -> None:
@@ -47,13 +46,13 @@ def recv(plan: Plan, source: Any, tag: Any, out: Any, timeout: Any) -> None:
 
 def sendrecv(plan: Plan, x: Any, dest: Any, source: Any, tag: Any, out: Any) -> None:
     sends, receives = _has_dest(plan, dest, tag), _has_source(plan, source, tag)
-    data = _outgoing(plan, x) if sends else None
+    data, progress = _outgoing(plan, x) if sends else (None, None)
     room = _room(plan, out) if receives else None
     if data and room:
         plan.detach(data, room)
     with plan.round():
         if data:
-            plan.post(data, pickled=False)
+            plan.post(data, pickled=False, progress=progress)
         if receives:
             _take(plan, room)
 
@@ -89,12 +88,16 @@ def probe(plan: Plan, source: Any, tag: Any) -> None:
         plan.result = results.of_match(Message)
 
 
-def _outgoing(plan: Plan, x: Any) -> Data:
+def _outgoing(plan: Plan, x: Any) -> tuple[Data, Data | None]:
     values = Values.read(plan.name, "x", x, dicts=True)
     form = values.form()
-    data = plan.made(_fetch, ["x"], form) if any(form.devices) else plan.input(values)
+    if any(form.devices):
+        data = plan.made(fetching.begin, ["x"], form)
+        progress = plan.made(fetching.progress, [], fetching.PROGRESS, counted=False)
+    else:
+        data, progress = plan.input(values), None
     plan.fit_as(data, form.on_host())  # An `out` may be on either side.
-    return data
+    return data, progress
 
 
 def _room(plan: Plan, out: Any) -> Data | None:
@@ -114,16 +117,6 @@ def _room(plan: Plan, out: Any) -> Data | None:
 def _take(plan: Plan, room: Data | None) -> None:
     arrived = plan.take(room, pickled=False)
     plan.result = results.received(arrived, plan.argument("out"), partial(_deliver, plan.name))
-
-
-def _fetch(x: Any) -> Any:
-    def on_host(value: Value) -> Any:
-        if not value.device:
-            return value.array.astype(value.dtype, copy=False)
-        return _staging.to_host(value.array)
-
-    values = Values.read("", "x", x, dicts=True)
-    return dict(enumerate(map(on_host, values)))
 
 
 def _deliver(call: str, arrived: Any, code: bytes, out: Any, kept: devices.Captured | None) -> Any:

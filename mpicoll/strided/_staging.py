@@ -33,9 +33,8 @@ class _Chunk:
 _idle: dict[int, collections.deque[list[_Chunk]]] = collections.defaultdict(collections.deque)
 
 
-def to_host(array: Array) -> Array:
-    """A copy of a device array, once the current stream has come to it."""
-    host = np.empty(array.shape, array.dtype)
+def to_host(host: Array, array: Array) -> None:
+    """``host[...] = array``, once the current stream has come to it."""
     filling: collections.deque[tuple[Array, _Chunk]] = collections.deque()
     with array.device, _turns(array) as turns:
         for index, chunk in turns:
@@ -50,7 +49,6 @@ def to_host(array: Array) -> Array:
                 _drain(*filling.popleft())
         for each in filling:
             _drain(*each)
-    return host
 
 
 def to_device(into: Array, host: Array) -> None:

@@ -150,5 +150,6 @@ def test_staging_in_chunks(shape, monkeypatch):
         for x in cupy.zeros(shape), cupy.zeros(shape[::-1]).T:
             gpus.dawdle()
             _staging.to_device(x, values)
-            assert_same(_staging.to_host(x), values)
+            _staging.to_host(back := np.empty(shape), x)
+            assert_same(back, values)
             assert_same(x.get(), values)

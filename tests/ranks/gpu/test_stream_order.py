@@ -274,3 +274,33 @@ def test_messages_take_bounded_pinned_memory(comm):
         arrived = comm.sendrecv(x, peer, peer)
     assert used["pinned-bytes"] <= 8 << 20
     assert_same(arrived.get(), values)
+
+
+@gpus.needs_standin
+@several
+@pytest.mark.parametrize("carrier", ["shm", "mpi"])
+def test_started_messages_do_not_wait_for_the_gpu_and_keep_their_order(queuing, carrier):
+    import cuda_standin
+
+    lengths = [1, 0, 300, 1 << 17, *[7] * 8]
+    with mpicoll.init(transport=carrier, timeout=120) as comm:
+        right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+        xs = [cupy.full(n, float(comm.rank)) for n in lengths]
+        total = queuing.allreduce(cupy.ones(1))
+        total.get()
+        cuda_standin.inject("stall")
+        try:
+            queuing.allreduce(total, out=total)  # The stream stops here.
+            for x in xs:
+                x += 1
+            sends = [comm.start.send(each, right) for x in xs for each in (x, np.arange(2))]
+            receives = [comm.start.recv(left) for _ in sends]
+            assert not sends[0].done() and not receives[0].done()
+            comm.barrier()
+        finally:
+            cuda_standin.inject()
+        arrived = mpicoll.wait_all(receives)
+        mpicoll.wait_all(sends)
+    for n, first, second in zip(lengths, arrived[::2], arrived[1::2], strict=True):
+        assert_same(first.get(), np.full(n, left + 1.0))
+        assert_same(second, np.arange(2))
