@@ -12,7 +12,7 @@ from samples import LAYOUTS, RECORD, Placed, assert_same, sample, samples
 import mpicoll
 from mpicoll import Layout
 
-pytestmark = pytest.mark.transports("mpi", "shm", "cyclic")
+pytestmark = pytest.mark.transports("mpi", "shm", "cyclic", "uneven")
 
 
 class Mesh:
@@ -200,6 +200,18 @@ def test_a_neighbour_that_disagrees_is_named_and_nothing_is_written(comm, n):
     assert not out.any() and (x == 1).all()
     assert ghosts.forward(x, out=out).all()
     assert_in_step(comm)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_neighbour_that_never_calls_is_named(new_comm, meet):
+    comm = new_comm()
+    ghosts = comm.ghosts(50_000, np.arange(100_000) if comm.rank < 2 else [])
+    if comm.rank == 0:
+        comm.timeout = 0.3
+        with pytest.raises(mpicoll.CommTimeout, match="forward") as caught:
+            ghosts.forward(np.ones(50_000))
+        assert caught.value.missing == [1]
+    meet()
 
 
 def sources(layout, rank, width, periodic, corners):
