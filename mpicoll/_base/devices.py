@@ -35,7 +35,8 @@ def capture(*arguments: Any) -> Captured | None:
     arrays: list[list[Array]] = []
     for given in arguments:
         arrays.append([])
-        for value in given.values() if isinstance(given, Mapping) else [given]:
+        is_dict = type(given) is not xp.ndarray and isinstance(given, Mapping)
+        for value in given.values() if is_dict else [given]:
             array = value if type(value) is xp.ndarray else as_array(value, "")
             arrays[-1].append(array)
             if isinstance(array, xp.ndarray):
@@ -158,7 +159,7 @@ class using:
     """
 
     def __init__(self, device: int, stream: Any) -> None:
-        self._device, self._stream, self._cuda = device, stream, cupy().cuda
+        self._device, self._stream, self._cuda = device, stream, sys.modules["cupy"].cuda
 
     def __enter__(self) -> None:
         cuda = self._cuda

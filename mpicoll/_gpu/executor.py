@@ -81,6 +81,8 @@ class Executor:
             with devices.using(device, self._own_stream):
                 devices.follow(self._own_stream.ptr, stream.ptr)
                 self._launch(turn, ready, self._own_stream, True)
+        elif not turn.call.started and device == self._current_device():
+            self._launch(turn, ready, stream, waits)
         else:
             with devices.using(device, stream):
                 self._launch(turn, ready, stream, waits)
@@ -127,7 +129,7 @@ class Executor:
                 raise turn.fail_together(error) from None
             self._in_flight = InFlight(self._transport, self._report)
             self._own_stream = cupy().cuda.Stream(non_blocking=True)
-            self._gpu = place.device
+            self._gpu, self._current_device = place.device, cupy().cuda.runtime.getDevice
 
     def _prepare(self, turn: Turn, plan: Plan, movement: Movement) -> _Ready:
         place, call = self._place(turn, plan), turn.call

@@ -1,7 +1,9 @@
 """Calls that only queue their work, graphs, other libraries' streams, and cached programs."""
 
 import contextlib
+import gc
 import sys
+import traceback
 
 import cupy
 import gpus
@@ -26,12 +28,23 @@ def halo_of(comm, seed=0):
 
 @contextlib.contextmanager
 def python_calls():
+    """Those that come of waiting for a slow peer, or of collecting garbage, are left out."""
     names = []
-    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+
+    def note(frame, event, _):
+        files = {each.f_code.co_filename for each, _ in traceback.walk_stack(frame)}
+        waiting = frame.f_code.co_name == "watch" and frame.f_code.co_filename.endswith("state.py")
+        waiting |= frame.f_back.f_code.co_name == "watch"
+        if event == "call" and not waiting and not any(f.endswith("stalls.py") for f in files):
+            names.append(frame.f_code.co_name)
+
+    gc.disable()
+    sys.setprofile(note)
     try:
         yield names
     finally:
         sys.setprofile(None)
+        gc.enable()
 
 
 @contextlib.contextmanager
@@ -223,7 +236,7 @@ def test_a_periodic_halo_takes_two_kernels_and_one_group(queuing):
         with gpus.counting() as used, no_allocations(), python_calls() as names:
             queuing.exchange_halo(u, layout, periodic=True)
     assert (used["cuLaunchKernel"], used["nccl-launch"], used["cudaMemcpyAsync"]) == (2, 1, 0)
-    assert len(names) < 60, names
+    assert len(names) < 60, " ".join(names)
     assert_same(u.get(), filled)
 
 
