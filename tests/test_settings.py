@@ -16,7 +16,7 @@ def no_variables(monkeypatch):
 
 def test_defaults():
     assert dataclasses.astuple(resolve(timeout=UNSET)) == (
-        (1800.0, 300.0, True, None, "auto", "auto", None, None, None, None)
+        (1800.0, 300.0, True, None, "auto", "auto", True, "float32", None, None, None, None)
     )
 
 
@@ -32,6 +32,8 @@ def test_defaults():
         ("abort_on_error", "false", False, True),
         ("transport", "MPI", "mpi", "auto"),
         ("gpu_transport", "host", "host", "nccl"),
+        ("gpu_sync", "0", False, True),
+        ("gpu_half", "Native", "native", "float32"),
         ("iface", "ib0", "ib0", "lo"),
     ],
 )

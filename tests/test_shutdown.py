@@ -21,6 +21,21 @@ def test_exit_handlers_can_communicate_whenever_they_were_registered(job, start)
     assert (done.stdout, done.stderr) == ("after 2 2\nfinaliser 2 2\nbefore 2 2\n", "")
 
 
+def test_mpi_outlasts_python(job):
+    source = """
+        import os, mpicoll
+        mpicoll.init()
+        from mpi4py import MPI
+
+        class Solver:
+            def __del__(self, write=os.write, finalized=MPI.Is_finalized):
+                write(1, b"too late" if finalized() else b"freed")
+
+        solver = Solver()  # It goes when modules do.
+    """
+    assert job(2, source).stdout == "freed" * 2
+
+
 def test_an_exit_handler_may_finalise(job):
     source = """
         import atexit

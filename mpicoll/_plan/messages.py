@@ -7,15 +7,12 @@ import sys
 from functools import partial
 from typing import Any, NamedTuple
 
-from mpicoll import strided
 from mpicoll._base import devices
-from mpicoll._base.arrays import cupy
 from mpicoll._base.wildcard import ANY
-from mpicoll._plan import objects, results
+from mpicoll._plan import fetching, objects, results
 from mpicoll._plan.data import Data
 from mpicoll._plan.plan import Plan
 from mpicoll._plan.values import (
-    Value,
     Values,
     as_kind,
     check_outputs,
@@ -23,6 +20,7 @@ from mpicoll._plan.values import (
     decode_form,
     outputs_with_keys,
 )
+from mpicoll.strided import _gpu, _staging
 
 
 class Message(NamedTuple):
@@ -34,9 +32,9 @@ class Message(NamedTuple):
 
 def send(plan: Plan, x: Any, dest: Any, tag: Any) -> None:
     if _has_dest(plan, dest, tag):
-        data = _outgoing(plan, x)
+        data, progress = _outgoing(plan, x)
         with plan.round():
-            plan.post(data, pickled=False)
+            plan.post(data, pickled=False, progress=progress)
 
 
 def recv(plan: Plan, source: Any, tag: Any, out: Any, timeout: Any) -> None:
@@ -48,13 +46,13 @@ def recv(plan: Plan, source: Any, tag: Any, out: Any, timeout: Any) -> None:
 
 def sendrecv(plan: Plan, x: Any, dest: Any, source: Any, tag: Any, out: Any) -> None:
     sends, receives = _has_dest(plan, dest, tag), _has_source(plan, source, tag)
-    data = _outgoing(plan, x) if sends else None
+    data, progress = _outgoing(plan, x) if sends else (None, None)
     room = _room(plan, out) if receives else None
     if data and room:
         plan.detach(data, room)
     with plan.round():
         if data:
-            plan.post(data, pickled=False)
+            plan.post(data, pickled=False, progress=progress)
         if receives:
             _take(plan, room)
 
@@ -90,12 +88,16 @@ def probe(plan: Plan, source: Any, tag: Any) -> None:
         plan.result = results.of_match(Message)
 
 
-def _outgoing(plan: Plan, x: Any) -> Data:
+def _outgoing(plan: Plan, x: Any) -> tuple[Data, Data | None]:
     values = Values.read(plan.name, "x", x, dicts=True)
     form = values.form()
-    data = plan.made(_fetch, ["x"], form) if any(form.devices) else plan.input(values)
+    if any(form.devices):
+        data = plan.made(fetching.begin, ["x"], form)
+        progress = plan.made(fetching.progress, [], fetching.PROGRESS, counted=False)
+    else:
+        data, progress = plan.input(values), None
     plan.fit_as(data, form.on_host())  # An `out` may be on either side.
-    return data
+    return data, progress
 
 
 def _room(plan: Plan, out: Any) -> Data | None:
@@ -117,17 +119,6 @@ def _take(plan: Plan, room: Data | None) -> None:
     plan.result = results.received(arrived, plan.argument("out"), partial(_deliver, plan.name))
 
 
-def _fetch(x: Any) -> Any:
-    def on_host(value: Value) -> Any:
-        if not value.device:
-            return value.array.astype(value.dtype, copy=False)
-        with value.array.device:
-            return value.array.get()
-
-    values = Values.read("", "x", x, dicts=True)
-    return dict(enumerate(map(on_host, values)))
-
-
 def _deliver(call: str, arrived: Any, code: bytes, out: Any, kept: devices.Captured | None) -> Any:
     """Puts a message on the GPU or in an ``out`` that was not its like, or says why it cannot."""
     form, values = decode_form(code), Values.read(call, "x", arrived, dicts=True)
@@ -140,16 +131,21 @@ def _deliver(call: str, arrived: Any, code: bytes, out: Any, kept: devices.Captu
     with kept.current() if kept else contextlib.nullcontext():
         if out is None:
             return values.replaced(
-                lambda i, v: (
-                    cupy().asarray(v.array) if form.devices[i] else as_kind(v.array, v.kind)
-                )
+                lambda i, v: _on_gpu(v.array) if form.devices[i] else as_kind(v.array, v.kind)
             )
         for target, value in zip(outs, values, strict=True):
             if target.device:
-                strided.copy(target.array, cupy().asarray(value.array))
+                _staging.to_device(target.array, value.array)
             else:
                 target.array[...] = value.array
+        if kept and kept.producers:
+            devices.hand_back(devices.on_any_thread(kept.stream), kept.producers)
     return out
+
+
+def _on_gpu(array: Any) -> Any:
+    _staging.to_device(into := _gpu.empty(array.shape, array.dtype), array)
+    return into
 
 
 def _has_dest(plan: Plan, dest: Any, tag: Any) -> bool:

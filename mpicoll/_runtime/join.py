@@ -20,9 +20,9 @@ from mpicoll._runtime.endpoint import endpoint_for
 from mpicoll._runtime.leaving import linger
 from mpicoll._runtime.pacing import pause
 from mpicoll._runtime.state import CommState, open_states
-from mpicoll.errors import LaunchError, MismatchError, PeerError, _summary
+from mpicoll.errors import Error, LaunchError, MismatchError, PeerError, _summary
 
-_SHARED_SETTINGS = ("check", "transport", "gpu_transport")
+_SHARED_SETTINGS = ("check", "transport", "gpu_transport", "gpu_sync", "gpu_half")
 _LINGER_IF_FAILING = 2.0  # Seconds.
 
 _abandoned: list[MPI.Request] = []  # MPI may still complete them.
@@ -107,7 +107,10 @@ def _leave() -> None:
         return
     error = getattr(sys, "last_value", None)
     for state in reversed(list(open_states)):
-        state.exit("has exited" + (f" after {_summary(error)}" if error else ""), bool(error))
+        try:
+            state.exit("has exited" + (f" after {_summary(error)}" if error else ""), bool(error))
+        except Error:  # A call that had returned has failed on the GPU, and nobody has heard.
+            hooks.abort(1)
     # `python -m mpi4py` ends a failed job only after this, and does not tell whether it will.
     failing = error is not None or "mpi4py.run" in sys.modules
     if not linger(_LINGER_IF_FAILING if failing else math.inf):
