@@ -31,6 +31,10 @@ class Request final : public Waiter {
     }
     // Whether it awaits an agreement within its node, for which no packet is needed.
     bool on_board() const { return agreeing_ && !group->agreement->spans_nodes(); }
+    // Whether it awaits an agreement, and so every rank.
+    bool agreeing() const { return agreeing_; }
+    // Adds to what the ranks must agree on.
+    void sign(std::uint64_t digest) { header_.signature = mix(header_.signature, digest); }
     // Whether only a packet can move it on.
     bool blocked() const;
     // Whether it is a receive and nothing more, which no message has matched.

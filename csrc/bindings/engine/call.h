@@ -62,6 +62,7 @@ struct Context {
 
     double timeout = 0;
     bool closed = false;
+    bool same_line = false;    // Ranks must make each collective from the same line.
     bool busy = false;         // A thread is in a call.
     unsigned long thread = 0;  // The one that made the latest call.
     nb::object while_open{};   // Itself, because the engine knows it.

@@ -141,6 +141,10 @@ nb::object dispatch(Call& call) {
         use_plan(call, nb::handle(caller.state).attr("refusal"));
         call.bind();
     }
+    if (exclusive) {
+        note_call(method.name, context.group.id, request.dest, request.source, request.tag);
+        if (context.same_line) request.sign(Place::of_caller().digest());
+    }
     turn.submitted = true;
     if (!request.started) return run(call);
     turn.call = nullptr;

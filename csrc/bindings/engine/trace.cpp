@@ -25,7 +25,42 @@ bool is_outside(PyCodeObject* code) {
     return true;
 }
 
+// A call that is repeated with nothing in between has one entry.
+struct Past {
+    PyObject *name, *code;
+    int offset, dest, source;
+    std::uint64_t group;
+    std::int64_t tag;
+    std::uint64_t times;
+};
+constexpr std::size_t most_past = 64;
+Past past[most_past];
+std::size_t latest = 0;
+
+nb::list history() {
+    nb::list calls;
+    for (std::size_t i = 1; i <= most_past; ++i) {
+        const Past each = past[(latest + i) % most_past];
+        if (!each.name) continue;
+        calls.append(nb::make_tuple(nb::handle(each.name), each.group, each.dest, each.source,
+                                    each.tag, Place{nb::borrow(each.code), each.offset}.describe(),
+                                    each.times));
+    }
+    return calls;
+}
+
 }  // namespace
+
+void note_call(PyObject* name, std::uint64_t group, int dest, int source, std::int64_t tag) {
+    Place place = Place::of_caller();
+    if (Past& last = past[latest]; last.offset == place.offset && last.code == place.code.ptr() &&
+                                   last.name == name && last.group == group && last.dest == dest &&
+                                   last.source == source && last.tag == tag)
+        return void(++last.times);
+    Past& next = past[latest = (latest + 1) % most_past];
+    const nb::object forgotten = nb::steal(next.code);
+    next = {name, place.code.release().ptr(), place.offset, dest, source, group, tag, 1};
+}
 
 Place Place::of_caller() {
     Place place;
@@ -44,6 +79,18 @@ nb::object Place::describe() const {
     auto* found = reinterpret_cast<PyCodeObject*>(code.ptr());
     return nb::make_tuple(nb::handle(found->co_filename), PyCode_Addr2Line(found, offset),
                           nb::handle(found->co_name));
+}
+
+std::uint64_t Place::digest() const {
+    if (!code) return 0;
+    auto* found = reinterpret_cast<PyCodeObject*>(code.ptr());
+    std::uint64_t digest = PyCode_Addr2Line(found, offset);
+    for (Py_ssize_t i = PyUnicode_GET_LENGTH(found->co_filename); i--;) {
+        const Py_UCS4 letter = PyUnicode_READ_CHAR(found->co_filename, i);
+        if (letter == '/') break;  // Hosts may keep the program in different folders.
+        digest = mix(digest, letter);
+    }
+    return digest;
 }
 
 std::uint32_t Trace::site(nb::handle call, const Place& place) {
@@ -77,6 +124,9 @@ void bind_traces(nb::module_& module) {
         .def(nb::init<nb::object, nb::object, std::size_t>())
         .def("add", &Trace::add)
         .def("take", &Trace::take);
+    module.def("history", history);
+    module.attr("note_call") =
+        checked(PyCapsule_New(reinterpret_cast<void*>(note_call), "note_call", nullptr));
     module.def("pass_over", [](nb::tuple prefixes) { own_prefixes = prefixes.release().ptr(); });
 }
 

@@ -7,6 +7,8 @@
 
 #include "base/cpu.h"
 #include "bindings/python.h"
+// After Python's header has been configured.
+#include "bindings/engine/history.h"
 
 namespace mpicoll {
 
@@ -15,6 +17,7 @@ struct Place {
     // The innermost frame that is not mpicoll's.
     static Place of_caller();
     nb::object describe() const;  // As (file, line, function).
+    std::uint64_t digest() const;  // Of the file's name and the line, the same in every process.
 
     nb::object code;
     int offset = 0;
