@@ -8,10 +8,12 @@ from mpicoll._api.communicator import Communicator
 from mpicoll._api.start_up import init
 from mpicoll._base.wildcard import ANY
 from mpicoll._layout import Layout
+from mpicoll._mpi4py import wrap
 from mpicoll._runtime.handles import Handle, wait_all, wait_any
 from mpicoll.errors import (
     CheckpointError,
     CommTimeout,
+    DeadlockError,
     Error,
     LaunchError,
     MismatchError,
@@ -27,6 +29,7 @@ __all__ = [
     "CheckpointError",
     "CommTimeout",
     "Communicator",
+    "DeadlockError",
     "Error",
     "Handle",
     "LaunchError",
@@ -41,6 +44,7 @@ __all__ = [
     "strided",
     "wait_all",
     "wait_any",
+    "wrap",
 ]
 
 __version__ = "0.1.0"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 __all__ = [
     "CheckpointError",
     "CommTimeout",
+    "DeadlockError",
     "Error",
     "LaunchError",
     "MismatchError",
@@ -43,6 +44,12 @@ class CommTimeout(Error):
     def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.missing = sorted(missing)
+
+
+class DeadlockError(CommTimeout):
+    """It is proved that the call could never finish, so it has not waited for its deadline."""
+
+    __module__ = "mpicoll"
 
 
 class LaunchError(Error):

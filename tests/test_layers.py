@@ -18,7 +18,7 @@ LAYERS = [
     "_gpu",
     "_runtime nccl",
     "_api",
-    "io",
+    "io _mpi4py",
     "params",
     "__init__",
     "_tools",

@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <csignal>
 #include <exception>
 
 #include "process/exit_hook.h"
@@ -75,7 +77,26 @@ PyObject* memory_file(PyObject*, PyObject*) {
     return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
 }
 
+std::atomic<bool> signalled{false};
+
+// Python's own handlers run only in the main thread, which may be in compiled code.
+PyObject* catch_signal(PyObject*, PyObject* args) {
+    int number;
+    if (!PyArg_ParseTuple(args, "i", &number)) return nullptr;
+    struct sigaction action {};
+    if (sigaction(number, nullptr, &action)) return PyErr_SetFromErrno(PyExc_OSError);
+    if (action.sa_handler != SIG_DFL) Py_RETURN_NONE;
+    action.sa_handler = [](int) { signalled = true; };
+    action.sa_flags = SA_RESTART;
+    if (sigaction(number, &action, nullptr)) return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
+PyObject* take_signal(PyObject*, PyObject*) { return PyBool_FromLong(signalled.exchange(false)); }
+
 PyMethodDef methods[] = {
+    {"catch_signal", catch_signal, METH_VARARGS, "Notes a signal, unless it has a handler."},
+    {"take_signal", take_signal, METH_NOARGS, "Whether it has come since the last call."},
     {"memory_file", memory_file, METH_NOARGS, "The descriptor of a new memfd."},
     {"arm", arm, METH_VARARGS, "Ends the process with a message unless disarmed in time."},
     {"disarm", disarm, METH_O, "Cancels what arm() returned."},

@@ -114,6 +114,10 @@ class Matcher {
     void cancel(Posted& posted) { posted_.remove(posted.entry); }
     void deliver(Arrival& arrival);
 
+    template <class Visit>
+    void for_each_unexpected(Visit visit) {
+        in_order_.for_each(visit);
+    }
     // Removes the unexpected packets for which `take` is true, which then owns them.
     template <class Take>
     void remove_unexpected(Take take) {

@@ -4,7 +4,9 @@ from typing import Any
 
 from mpicoll._api.communicator import Communicator
 from mpicoll._api.methods import OwnCalls
+from mpicoll._core import entries
 from mpicoll._launch import hooks
+from mpicoll._launch.library import load_mpi
 from mpicoll._launch.settings import UNSET, Settings, resolve
 from mpicoll._launch.start import start_mpi
 
@@ -15,6 +17,7 @@ def init(
     timeout: float | None = UNSET,
     init_timeout: float | None = UNSET,
     check: bool = UNSET,
+    same_line: bool = UNSET,
     abort_on_error: bool | None = None,
     transport: str = UNSET,
     gpu_transport: str = UNSET,
@@ -31,6 +34,7 @@ def init(
     timeout: the seconds that a call may wait (1800). None waits for ever.
     init_timeout: the seconds that start-up may take, MPI's own included (300).
     check: whether to compare the ranks' arguments in every collective (True).
+    same_line: whether ranks must also make each collective from the same source line (False).
     abort_on_error: whether an uncaught exception or a non-zero exit on one rank ends the job. By
         default it does if mpicoll started MPI.
     transport: "auto", "shm" or "mpi", for host arrays ("auto").
@@ -52,4 +56,8 @@ def init(
 
     from mpicoll._runtime.join import join
 
+    mpi = load_mpi()
+    parent = mpi.COMM_WORLD if mpi_comm is None else mpi_comm
+    if entries.owner(parent):  # What mpicoll derives from it for itself must not be wrapped.
+        mpi_comm = mpi.Intracomm(parent)
     return Communicator(join(mpi_comm, settings, refusal, OwnCalls))

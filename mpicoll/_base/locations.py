@@ -1,14 +1,18 @@
 """Where in the user's program a thread is."""
 
 import contextlib
+import itertools
 import os
 import sys
 import sysconfig
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
 OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
+_COMMANDS = (sysconfig.get_path("scripts") + os.sep,)
+_CALLERS = 2  # So that a call made through a helper or two can be told from another.
 
 
 class Place(NamedTuple):
@@ -26,15 +30,20 @@ def caller() -> Place:
 
 
 def of_thread(thread: int) -> str:
-    """The innermost line of a thread, and the program's own line if that is in a library."""
+    """The program's own line and its callers, and the innermost line if that is in a library."""
     frame = sys._current_frames().get(thread)
     if frame is None:
         return "its thread has ended"
     inner = _outside(frame, OURS)
-    own = _outside(inner, OURS + _LIBRARIES)
-    if own is inner or own.f_code.co_filename.startswith(OURS + _LIBRARIES):
-        return str(_place(inner))
-    return f"{_place(own)}, inside {_place(inner)}"
+    own = (f for f, _ in traceback.walk_stack(inner) if _is_the_programs(f))
+    first, *callers = list(itertools.islice(own, 1 + _CALLERS)) or [inner]
+    text = str(_place(first)) if first is inner else f"{_place(first)}, inside {_place(inner)}"
+    return text + "".join(f", from {_place(each)}" for each in callers)
+
+
+def _is_the_programs(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not file.startswith(OURS + _LIBRARIES + _COMMANDS)
 
 
 def _outside(frame: FrameType, prefixes: tuple[str, ...]) -> FrameType:

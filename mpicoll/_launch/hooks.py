@@ -48,6 +48,7 @@ def install() -> None:
     _pid = os.getpid()
     _previous_hook, sys.excepthook = sys.excepthook, _on_exception
     _process.set_exit_hook(_on_exit)
+    _process.catch_signal(signal.SIGUSR2)  # It asks where the ranks are.
     # Unlike atexit's handlers, these run before the interpreter waits for other threads.
     with contextlib.suppress(RuntimeError):
         getattr(threading, "_register_atexit", atexit.register)(_on_shutdown)

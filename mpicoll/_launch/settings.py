@@ -28,6 +28,7 @@ class Settings:
     timeout: float | None = 1800.0
     init_timeout: float | None = 300.0
     check: bool = True
+    same_line: bool = False
     abort_on_error: bool | None = None
     transport: str = "auto"
     gpu_transport: str = "auto"
@@ -187,6 +188,7 @@ _RULES: dict[str, tuple[Callable[[str], Any], Callable[[Any, str], Any]]] = {
     "timeout": (_parse_seconds, _deadline),
     "init_timeout": (_parse_seconds, _deadline),
     "check": (_parse_flag, _flag),
+    "same_line": (_parse_flag, _flag),
     "abort_on_error": (_parse_flag, _flag),
     "transport": (str.lower, _one_of(TRANSPORTS)),
     "gpu_transport": (str.lower, _one_of(GPU_TRANSPORTS)),

@@ -7,22 +7,31 @@ waited for that peer for a while.
 
 import contextlib
 import itertools
+import math
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from mpi4py import MPI
 
-from mpicoll._base import locations
-from mpicoll._core import engine
-from mpicoll._runtime import pacing
+from mpicoll._base import locations, rank_sets
+from mpicoll._core import _process, engine
+from mpicoll._runtime import history, pacing, threads
 
 _SERVICE_PERIOD = 0.1  # Seconds between looks at the channels. Each one disturbs a busy core.
 _DEPARTURES_KEPT = 1024
 _MOST_TOLD_UNASKED = 64
 _NEW_WATCHES = 32  # At one time, so that a wait on thousands of ranks floods nobody.
 _ANSWER_TIME, _ANSWER_TIME_PER_RANK = 1.5, 2e-4
+_SURVEY_PAUSE, _SURVEY_STAGGER = 2.0, 0.3  # A launcher may pass one signal on to every rank.
+_NO_GROUP = -1
+
+# How a communicator was made: its parent's origin, the call, its color, and a count. None for one
+# from `init`.
+Origin = tuple[Any, str, Any, int] | None
+_Handler = TypeVar("_Handler", bound=Callable[..., None])
 
 # What each thread is waiting in, for those that have waited long enough to be asked.
 waiting_in: dict[int, str] = {}
@@ -35,6 +44,11 @@ class Cause(NamedTuple):
     text: str
     # That rank has an error of its own to show.
     reported: bool
+
+    @property
+    def crashed(self) -> bool:
+        """Whether an uncaught exception has ended the rank."""
+        return self.reported and self.text.startswith("has exited")
 
 
 class Departure(NamedTuple):
@@ -50,12 +64,16 @@ class _Left(NamedTuple):
     completed: int
     cause: Cause
     packets: Callable[[int], tuple[int, int]]
+    members: Sequence[int]
+    origin: Origin
 
 
 class Answer(NamedTuple):
     issued: int  # Collectives that the rank has begun.
     waiting_in: str | None
     place: str
+    calls: str = ""
+    sent_at: Mapping[tuple[int, int, int], str] = {}
 
     def __str__(self) -> str:
         return f"waiting in {self.waiting_in} at {self.place}" if self.waiting_in else self.place
@@ -64,6 +82,8 @@ class Answer(NamedTuple):
 class Group:
     """One communicator, as the channel knows it. Its methods number ranks as that one does."""
 
+    counted = True  # Its messages are the engine's packets.
+
     def __init__(
         self,
         channel: "Channel",
@@ -71,8 +91,9 @@ class Group:
         members: Sequence[int],
         context: engine.Context,
         packets: Callable[[int], tuple[int, int]],
+        origin: Origin = None,
     ) -> None:
-        self.channel, self.key, self.members = channel, key, members
+        self.channel, self.key, self.members, self.origin = channel, key, members, origin
         self.rank, self.size = members.index(channel.rank), len(members)
         self.context, self.counts, self.packets = context, context.counts, packets
         context.thread = threading.get_ident()
@@ -86,6 +107,28 @@ class Group:
         self._watched = {self.rank}
         with channel.lock:
             channel.groups[key] = self
+
+    @property
+    def name(self) -> str:
+        """Such as ``split(0)#2``. That of the first communicator is empty."""
+        return _spell(self.origin)
+
+    @property
+    def processes(self) -> Sequence[int]:
+        """The members, in a form that is short for the whole channel's."""
+        return range(self.size) if self.size == self.channel.size else self.members
+
+    def unmatched(self) -> list[tuple[int, int]]:
+        """The sources and tags of messages that have come, and that no receive has matched."""
+        return self.context.unmatched()
+
+    def holds(self, source: int, tag: int) -> bool:
+        return (source, tag) in self.unmatched()
+
+    def list_unmatched(self) -> list[tuple[int, int, int]]:
+        """The first few, by communicator, process and tag."""
+        first = itertools.islice(dict.fromkeys(self.unmatched()), _MOST_TOLD_UNASKED)
+        return [(self.key, self.members[source], tag) for source, tag in first]
 
     def tell(self, ranks: Iterable[int], *message: Any) -> None:
         self.channel.send([self.members[rank] for rank in ranks], *message)
@@ -104,15 +147,15 @@ class Group:
 
     def leave(self, cause: Cause) -> None:
         channel = self.channel
-        left = _Left(self.rank, self.counts()[1], self.cause or cause, self.packets)
+        left = _Left(self.rank, self.counts()[1], self.cause or cause, self.packets, self.members, self.origin)
         with channel.lock:
             del channel.groups[self.key]
             channel.left[self.key] = left
             if len(channel.left) > _DEPARTURES_KEPT:
                 del channel.left[next(iter(channel.left))]
             watchers = channel.watchers.pop(self.key, set())
-            if not threaded() and self.size <= _MOST_TOLD_UNASKED:
-                # Nobody will answer for this rank until it next calls mpicoll.
+            if cause.crashed or (not threaded() and self.size <= _MOST_TOLD_UNASKED):
+                # Nobody will answer for this rank, at least until it next calls mpicoll.
                 watchers = set(self.members) - {channel.rank}
             for watcher in watchers:
                 channel.tell_of_leaving(watcher, self.key)
@@ -122,7 +165,7 @@ class Group:
 
 class Channel:
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self.comm, self.rank = comm, comm.Get_rank()
+        self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
         self.lock = threading.RLock()
         self.groups: dict[int, Group] = {}
         self.watchers: dict[int, set[int]] = {}
@@ -132,6 +175,10 @@ class Channel:
         # Processes that did not answer at a deadline, and have not been heard from since.
         self.silent: set[int] = set()
         self.mute = False
+        # For deadlocks: who has ever asked, and the waits in which peers last flushed their links.
+        self.inquirers: set[int] = set()
+        self.flushed: dict[int, tuple[int, ...]] = {}
+        self.surveyed = -math.inf  # When some rank last asked where all are.
         self._sending: list[MPI.Request] = []
         self._answers: dict[int, dict[int, Answer]] = {}
         self._questions = itertools.count()
@@ -148,7 +195,8 @@ class Channel:
                 with pacing.priority() if in_background else contextlib.nullcontext():
                     sender, kind, *arguments = message.recv()
                     self.silent.discard(sender)
-                    getattr(self, f"_on_{kind}")(sender, *arguments)
+                    handle = _handlers.get(kind) or getattr(Channel, f"_on_{kind}")
+                    handle(self, sender, *arguments)
             if self._sending:
                 self._sending = [request for request in self._sending if not request.Test()]
             return not self._sending
@@ -176,8 +224,16 @@ class Channel:
             self.raised[self.rank] = key, number, text
             self.send(set().union(*self.watchers.values()), "raised", key, number, text)
 
+    def sent_at(self) -> dict[tuple[int, int, int], str]:
+        """The lines of the latest sends, by communicator, receiving process and tag."""
+        return {
+            (key, known.members[dest], tag): line
+            for (key, dest, tag), line in history.sends().items()
+            if (known := self.groups.get(key) or self.left.get(key))
+        }
+
     def tell_of_leaving(self, process: int, key: int) -> None:
-        rank, completed, cause, packets = self.left[key]
+        rank, completed, cause, packets, *_ = self.left[key]
         self.send([process], "left", key, rank, Departure(completed, packets(process)[0], cause))
 
     def _on_watch(self, sender: int, key: int) -> None:
@@ -198,7 +254,10 @@ class Channel:
         self, sender: int, question: int, key: int, asker: int, roll: tuple[int, bool] | None
     ) -> None:
         group = self.groups.get(key)
-        if group is None:
+        if key == _NO_GROUP:
+            self.surveyed, thread = time.monotonic(), threading.main_thread().ident or 0
+            answer = Answer(-1, waiting_in.get(thread), locations.of_thread(thread))
+        elif group is None:
             place = self.left[key].cause.text if key in self.left else "not in this communicator"
             answer = Answer(-1, None, place)
         else:
@@ -206,7 +265,8 @@ class Channel:
                 group.rolls[roll] = asker, time.monotonic()
             thread = group.context.thread
             answer = Answer(group.counts()[0], waiting_in.get(thread), locations.of_thread(thread))
-        self.send([sender], "here", question, answer)
+        calls = history.last_calls(name_of, answer.waiting_in)
+        self.send([sender], "here", question, answer._replace(calls=calls, sent_at=self.sent_at()))
 
     def _on_here(self, sender: int, question: int, answer: Answer) -> None:
         if question in self._answers:
@@ -218,8 +278,58 @@ class Channel:
 
 
 channels: list[Channel] = []
+_handlers: dict[str, Callable[..., None]] = {}
 _stopping = threading.Event()
 _service: threading.Thread | None = None
+
+
+def handler(function: _Handler) -> _Handler:
+    """Has ``_on_<kind>(channel, sender, ...)`` called with each message of that kind."""
+    _handlers[function.__name__.removeprefix("_on_")] = function
+    return function
+
+
+def name_of(key: int) -> str:
+    """Of one of the process's communicators."""
+    for channel in channels:
+        if group := channel.groups.get(key):
+            return group.name
+        if left := channel.left.get(key):
+            return _spell(left.origin)
+    return "a closed communicator"
+
+
+def _spell(origin: Origin) -> str:
+    steps = []
+    while origin:
+        origin, call, color, count = origin
+        steps.append(f"{call}({color})#{count}")
+    return ".".join(reversed(steps))
+
+
+def survey_if_asked() -> None:
+    """After SIGUSR2, says where every rank is."""
+    if not _process.take_signal():
+        return
+    channel = max(channels, key=lambda each: each.size)
+    turn = time.monotonic() + _SURVEY_STAGGER * math.log2(1 + channel.rank)
+    while time.monotonic() < turn:
+        channel.serve()
+        time.sleep(0.01)
+    if time.monotonic() - channel.surveyed < _SURVEY_PAUSE + _SURVEY_STAGGER * math.log2(channel.size):
+        return
+    answers = channel.ask(set(range(channel.size)), _NO_GROUP, channel.rank, None)
+    table = rank_sets.table((r, row_of(answers.get(r), "running")) for r in range(channel.size))
+    calls = history.table({rank: answer.calls for rank, answer in answers.items()})
+    sys.stderr.write(f"mpicoll: where the ranks are\n{table}{calls}\n")
+    sys.stderr.flush()
+
+
+def row_of(answer: Answer | None, otherwise: str) -> tuple[str, str]:
+    """What a rank is doing, and where."""
+    if answer is None:
+        return "gave no answer", ""
+    return f"waiting in {answer.waiting_in}" if answer.waiting_in else otherwise, answer.place
 
 
 def threaded() -> bool:
@@ -234,6 +344,9 @@ def channel_for(comm: MPI.Intracomm) -> Channel:
         if MPI.Comm.Compare(channel.comm, comm) == MPI.CONGRUENT:
             return channel
     channel = Channel(comm.Dup())
+    if not channels:
+        with pacing.priority():  # Which starts a thread.
+            threads.note_library_threads()
     channels.append(channel)
     if _service is None and threaded() and comm.Get_size() > 1:
         _service = threading.Thread(target=_serve_all, name="mpicoll-control", daemon=True)
@@ -251,3 +364,4 @@ def _serve_all() -> None:
     while not _stopping.wait(_SERVICE_PERIOD):
         for channel in channels:
             channel.serve(in_background=True)
+        survey_if_asked()

@@ -4,23 +4,32 @@ MPI_Finalize would wait for the other ranks in silence. So a process waits for t
 where it can still tell those that need it that it has left.
 """
 
+import sys
 import time
 from collections.abc import Callable
 
 from mpi4py import MPI
 
+from mpicoll._runtime import deadlocks
 from mpicoll._runtime.channel import channels, stop_service
 from mpicoll._runtime.endpoint import endpoints, runtime
 from mpicoll._runtime.pacing import pause
+from mpicoll.errors import _summary
 
 # Seconds, after which processes that have failed to answer once are asked for the last time.
 _PATIENCE = 30.0
+
+farewells: list[Callable[[], None]] = []  # Called once the communicators have been closed.
 
 
 def linger(limit: float) -> bool:
     """Answers peers until all are leaving, or for ``limit`` seconds. False if some are lost."""
     stop_service()
     runtime().stop()
+    for farewell in farewells:
+        farewell()
+    error = getattr(sys, "last_value", None)
+    deadlocks.note_end("has ended" + (f" after {_summary(error).splitlines()[0]}" if error else ""))
     began = time.monotonic()
 
     def until(ready: Callable[[], bool], seconds: float) -> bool:

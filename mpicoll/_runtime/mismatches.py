@@ -9,6 +9,7 @@ from mpicoll._base import rank_sets
 from mpicoll._base.arrays import as_array, on_device
 from mpicoll._launch.settings import UNSET
 from mpicoll._plan.agreements import raised_in_guard
+from mpicoll._runtime import history
 from mpicoll.errors import Error, MismatchError, PeerError
 
 # What ranks must agree on, by name.
@@ -18,6 +19,7 @@ _MOST_KEYS = 6
 _HIDDEN = {"obj", "objs", "values", "sep", "board", "depth", "failed", "error"}
 _REMEDIES = {
     "call": "Every rank has to make the same collective calls, in the same order.",
+    "source line": "With same_line, every rank has to make a collective from the same line.",
     "dtype": "{call} needs one dtype on all ranks. Convert with astype where they differ.",
     "device": "{call} needs arrays on the host on all ranks, or on a GPU on all ranks.",
     "keys": "{call} needs a dict with the same keys on all ranks, or an array on all ranks.",
@@ -38,6 +40,7 @@ class Statement(NamedTuple):
     refusal: str | None  # What was wrong with its own arguments.
     raised: str | None  # What it raised inside `guard()`.
     guards: int
+    calls: str = ""  # Its last ones.
 
 
 def verdict(
@@ -46,6 +49,8 @@ def verdict(
     number: int | None,
     term: str | None,
     own: Exception | None,
+    comm: str = "",
+    remedy: str | None = None,
 ) -> Exception:
     """What this rank raises. All but one rank's error are marked as echoes."""
     raisers = [r for r, statement in enumerate(statements) if statement.raised]
@@ -65,12 +70,13 @@ def verdict(
     else:
         term = term or _first_difference(statements)
         general = term.partition(" of ")[0]
-        remedy = _REMEDIES.get(general, f"{{call}} needs the same {general} on all ranks.")
+        usual = _REMEDIES.get(general, f"{{call}} needs the same {general} on all ranks.")
         table = rank_sets.table((r, (s.shown, s.place)) for r, s in enumerate(statements))
         error = MismatchError(
-            f"ranks disagree in collective {number}: {term}\n{table}\n"
+            f"ranks disagree in collective {number}{comm and f' on {comm}'}: {term}\n{table}\n"
             + _odd_keys(statements) * (term == "keys")
-            + remedy.format(call=statements[0].call)
+            + (remedy or usual.format(call=statements[0].call))
+            + history.table({r: s.calls for r, s in enumerate(statements)})
         )
     error._echo = bool(culprits) or rank != 0
     return error
@@ -79,14 +85,14 @@ def verdict(
 def show(call: str, arguments: Mapping[str, Any]) -> str:
     """``allreduce(float64[128, 64], op="sum")``."""
     words = [
-        _show(value) if name == "x" else f"{name}={_show(value)}"
+        show_value(value) if name == "x" else f"{name}={show_value(value)}"
         for name, value in arguments.items()
         if value is not None and value is not False and value is not UNSET and name not in _HIDDEN
     ]
     return f"{call}({', '.join(words)})"
 
 
-def _show(value: Any) -> str:
+def show_value(value: Any) -> str:
     if isinstance(value, str):
         return f'"{value:.40}"'
     if isinstance(value, np.ufunc):
@@ -94,7 +100,7 @@ def _show(value: Any) -> str:
     if isinstance(value, int | float | complex | np.generic):
         return repr(value)[:40] if not isinstance(value, int) or abs(value) < 2**128 else "int"
     if isinstance(value, Mapping):
-        items = [f"{key!r}: {_show(value[key])}" for key in sorted(value, key=repr)[:_MOST_KEYS]]
+        items = [f"{key!r}: {show_value(value[key])}" for key in sorted(value, key=repr)[:_MOST_KEYS]]
         return "{" + ", ".join(items + ["..."] * (len(value) > _MOST_KEYS)) + "}"
     try:
         array = as_array(value, "")

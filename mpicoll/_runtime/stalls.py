@@ -9,12 +9,14 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mpicoll._base import rank_sets
+from mpicoll._base import locations, rank_sets
 from mpicoll._core import engine
-from mpicoll._runtime.channel import Answer, Cause, Group, threaded, waiting_in
+from mpicoll._runtime import deadlocks, history
+from mpicoll._runtime.channel import Answer, Cause, Group, row_of, survey_if_asked, threaded, waiting_in
+from mpicoll._runtime.wait_graph import Kind, Need
 from mpicoll.errors import CommTimeout, PeerError, _summary
 
 WARN_AFTER = 120.0
@@ -28,11 +30,24 @@ _ANNOUNCE_AFTER = 0.5
 _STAGGER = 0.05  # For each doubling of the rank.
 _VERDICT_TIME = 6.0
 
+_MOST_SHOWN = 3
+
 
 class Waiting(NamedTuple):
     peers: Sequence[int]  # Without which the call may not finish.
     either: bool  # Any one of them will do.
     moves: int  # Grows whenever data has moved.
+
+
+class _Choice(threading.local):
+    """The calls of a thread's wait, which the end of any one of them ends."""
+
+    serial = 0
+    wait: deadlocks.Wait
+    calls: dict[int, tuple[Need | None, str, int, float]]
+
+
+_choice = _Choice()
 
 
 class Watcher:
@@ -42,6 +57,7 @@ class Watcher:
         self._group, self._since = group, since or time.monotonic()
         self._watched: tuple[str, int, bool] | None = None
         self._moves = 0
+        self._wait: deadlocks.Wait | None = None
 
     def check(self, call: engine.Call, timed: bool, awaited: Sequence[int]) -> None:
         """Raises if the call cannot finish. ``awaited`` are the peers of a callback."""
@@ -56,10 +72,48 @@ class Watcher:
         elif moves != self._moves:
             self._watch.began = now
         self._moves = moves
+        self._look_for_deadlock(call, name, number)
         self._watch.check(Waiting(peers or awaited, either, moves), now)
 
     def pause(self) -> None:
         waiting_in.pop(threading.get_ident(), None)
+        if self._wait:
+            self._wait.end()
+
+    def _look_for_deadlock(self, call: engine.Call, name: str, number: int) -> None:
+        group, (everyone, source, dest, tag) = self._group, call.needs()
+        spelled = self._watch.spelled = history.spell_call(name, dest, source, tag, group.name)
+        serial, count = engine.blocked()
+        if not count:
+            return
+        if _choice.serial != serial:
+            _choice.serial, _choice.calls = serial, {}
+            _choice.wait = deadlocks.Wait(group.channel, time.monotonic())
+        wait = self._wait = _choice.wait
+        need = None
+        if everyone:
+            need = Need(Kind.ARRIVAL, group.key, group.processes, number)
+        elif dest >= 0:
+            need = Need(Kind.RECEIPT, group.key, (group.members[dest],), tag, counted=True)
+        elif source != history.NOBODY:
+            ranks = range(group.size) if source == history.ANYONE else [source]
+            senders = [group.members[r] for r in ranks if not _has_left_for_good(group, r)]
+            need = Need(Kind.MESSAGE, group.key, tuple(senders), tag, counted=True)
+            need = need if set(senders) - {wait.channel.rank} or len(senders) == len(ranks) else None
+        own = need if group.channel is wait.channel else None
+        _choice.calls[id(self)] = own, spelled, self._moves, self._watch.deadline
+        if len(_choice.calls) == count:
+            needs, calls, moves, deadlines = zip(*_choice.calls.values(), strict=True)
+            _choice.calls = {}
+            wait.name, wait.deadline = name, min(deadlines)
+            wait.call = " or ".join(calls[:_MOST_SHOWN] + ("...",) * (count > _MOST_SHOWN))
+            wait.look(group, needs, True, sum(moves))
+
+
+def _has_left_for_good(group: Group, rank: int) -> bool:
+    """Whether it has left, and all that it sent has come."""
+    left = group.departures.get(rank)
+    return left is not None and group.packets(group.members[rank])[1] >= left.packets
 
 
 class Watch:
@@ -71,10 +125,16 @@ class Watch:
         """``number`` is that of a collective. ``raised`` is the error that ends a guard."""
         self._group, self._call, self._number, self._raised = group, call, number, raised
         self._title = call if number is None else f"{call} (collective {number})"
-        self._timeout = timeout
+        self._title += group.name and f" on {group.name}"
+        self._closing = "The communicator is now closed. " * (group.counted or number is not None)
+        self._timeout, self.spelled = timeout, call  # The call with its peers and tag.
         self._stagger = 0 if number is None else _STAGGER * math.log2(1 + group.rank)
         self._warned = False
         self._doomed: tuple[tuple[int, bool], float] | None = None
+
+    @property
+    def deadline(self) -> float:
+        return self.began + self._timeout
 
     def restart(self, began: float) -> None:
         self.began, self._next = began, began + min(_QUIET, self._timeout)
@@ -87,6 +147,8 @@ class Watch:
         group, waited = self._group, now - self.began
         group.watch(waiting.peers)
         group.channel.serve()
+        if not threaded():
+            survey_if_asked()
         if self._raised and self._number is not None and waited > _ANNOUNCE_AFTER:
             group.channel.announce(group.key, self._number, self._raised)
             self._raised = None
@@ -120,22 +182,25 @@ class Watch:
         needed = math.inf if number is None else number
         left = group.departures
         gone = [peer for peer in waiting.peers if peer in left and left[peer].completed < needed]
-        if waiting.either and len(gone) < len(waiting.peers):
-            gone = []
+        # A wildcard may yet hear from another rank, and MPI's messages outlast their communicator.
+        if not group.counted or (waiting.either and len(gone) < len(waiting.peers)):
+            gone = [peer for peer in gone if left[peer].cause.crashed]
         cause = left[gone[0]].cause if gone else self._raised_in_guard(waiting.peers)
         if cause is None:
             return None
         if number is None or not gone:
             # Only collectives are counted. Otherwise, what this rank needs may yet be on its way.
-            arrived = all(group.packets(group.members[r])[1] >= left[r].packets for r in gone)
+            arrived = group.counted and all(_has_left_for_good(group, r) for r in gone)
             if self._doomed is None or self._doomed[0] != (waiting.moves, arrived):
                 self._doomed = (waiting.moves, arrived), now
             if now - self._doomed[1] < (_SETTLING if gone and arrived else _IN_FLIGHT):
                 return None
+        # A rank that has failed may be in no state to answer, and its error says enough.
+        answers = {} if cause.reported else group.ask({group.rank, cause.rank})
         error = PeerError(
-            f"{self._title} cannot finish on rank {group.rank}: rank {cause.rank} {cause.text}\n"
-            "The communicator is now closed. Every rank has to make the calls that its peers "
-            "wait for before it leaves."
+            f"{self._title} cannot finish on rank {group.rank}: rank {cause.rank} {cause.text}"
+            f"{self._unmatched(answers)}\n{self._closing}Every rank has to make the calls that its "
+            f"peers wait for before it leaves.{_last_calls(answers)}"
         )
         group.cause = cause
         error._echo = cause.reported or (number is not None and group.rank != (cause.rank == 0))
@@ -157,12 +222,13 @@ class Watch:
 
     def _time_out(self, waiting: Waiting) -> None:
         group = self._group
-        absence, table, missing, present = self._call_roll(waiting, fatal=True)
+        absence, table, calls, missing, present = self._call_roll(waiting, fatal=True)
+        limit = "comm.timeout" if group.counted else "--timeout"
         if self._awaits_verdict(time.monotonic()):
             return
         report = (
             f"{self._title} timed out after {self._timeout:g} s: {absence}\n{table}\n"
-            "The communicator is now closed. If those ranks are only slow, raise comm.timeout."
+            f"{self._closing}If those ranks are only slow, raise {limit}.{calls}"
         )
         if self._number is not None:
             group.tell(present, "verdict", group.key, self._number, report, missing)
@@ -171,16 +237,28 @@ class Watch:
     def _warn(self, waiting: Waiting) -> None:
         if self._roll(fatal=False):
             return
-        absence, table, missing, _ = self._call_roll(waiting, fatal=False)
+        absence, table, calls, missing, _ = self._call_roll(waiting, fatal=False)
         if missing and (self._roll(fatal=False) or (self._group.rank,))[0] == self._group.rank:
             end = "for ever" if math.isinf(self._timeout) else f"until {self._timeout:g} s"
             logging.getLogger("mpicoll").warning(
                 "mpicoll: %s has waited %g s, and will go on %s: %s\n%s",
-                *(self._title, WARN_AFTER, end, absence, table),
+                *(self._title, WARN_AFTER, end, absence, table + calls),
             )
 
-    def _call_roll(self, waiting: Waiting, fatal: bool) -> tuple[str, str, list[int], list[int]]:
-        """Who is absent in words, the table of all ranks, the absent, and the others that wait."""
+    def _unmatched(self, answers: Mapping[int, Answer]) -> str:
+        """A line on the messages that have come instead of the one that a receive waits for."""
+        group = self._group
+        if self._number is not None:
+            return ""
+        sent_at = {group.members[rank]: answer.sent_at for rank, answer in answers.items()}
+        notes = deadlocks.unmatched_notes(group.channel.rank, group.list_unmatched(), sent_at)
+        place = locations.of_thread(threading.get_ident())
+        return notes and f"\n  {self.spelled} at {place}  {notes}"
+
+    def _call_roll(
+        self, waiting: Waiting, fatal: bool
+    ) -> tuple[str, str, str, list[int], list[int]]:
+        """Who is absent in words, the table, the last calls, the absent, and others that wait."""
         group, number = self._group, self._number
         ranks = sorted({group.rank, *waiting.peers}) if number is None else range(group.size)
         answers = group.ask(ranks, None if number is None else (number, fatal))
@@ -199,19 +277,17 @@ class Watch:
             missing = sorted(set(waiting.peers))
             absence = f"all ranks arrived, but the exchange with {rank_sets.spell(missing)} stalled"
         order = [*missing, *sorted(set(ranks) - set(missing))]
-        table = rank_sets.table((r, _row(answers.get(r), r in present)) for r in order)
+        rows = ((r, row_of(answers.get(r), "has started it" if r in present else "absent")) for r in order)
+        table = rank_sets.table(rows) + self._unmatched(answers)
         if len(answers) < len(ranks):
             table += "\n" + (
                 "A rank cannot answer if it is dead, cut off, or in C code that holds the GIL."
                 if threaded()
                 else "Without MPI_THREAD_MULTIPLE, a rank answers only while it is in mpicoll."
             )
-        return absence, table, missing, [rank for rank in present if rank != group.rank]
+        others = [rank for rank in present if rank != group.rank]
+        return absence, table, _last_calls(answers), missing, others
 
 
-def _row(answer: Answer | None, present: bool) -> tuple[str, str]:
-    if answer is None:
-        return "gave no answer", ""
-    if answer.waiting_in:
-        return f"waiting in {answer.waiting_in}", answer.place
-    return "has started it" if present else "absent", answer.place
+def _last_calls(answers: Mapping[int, Answer]) -> str:
+    return history.table({rank: answer.calls for rank, answer in answers.items()})

@@ -24,7 +24,7 @@ from mpicoll._plan import agreements
 from mpicoll._plan.plan import Plan
 from mpicoll._plan.turn import Settled
 from mpicoll._runtime import faults, heap
-from mpicoll._runtime.channel import Cause, Group, threaded
+from mpicoll._runtime.channel import Cause, Group, Origin, threaded
 from mpicoll._runtime.endpoint import Board, Endpoint, plans
 from mpicoll._runtime.stalls import Watcher
 from mpicoll._runtime.tracing import recorder
@@ -32,9 +32,15 @@ from mpicoll._runtime.turn import Turn
 from mpicoll.errors import Error, _summary
 
 open_states: dict["CommState", None] = {}
+_NO_COMM = MPI.Intracomm()
 
 
 class CommState:
+    group_class = Group
+    bare = False  # It has no MPI communicator of its own, and the executor does not trace it.
+    origin: Origin = None
+    splits = 0
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -49,11 +55,13 @@ class CommState:
         self.nodes, self.refusal, self.plans = site.nodes, site.refusal, plans
         self.rank, self.size = site.nodes.rank, site.nodes.size
         self.recorder = recorder(MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size())
-        trace = self.recorder.native if self.recorder else None
+        trace = self.recorder.native if self.recorder and not self.bare else None
         self.context = engine.Context(
             endpoint.runtime, endpoint.native, site.native, id, plans, site.number, trace
         )
         self.timeout = settings.timeout
+        if settings.same_line:
+            self.context.same_line = True
         self.guards = 0
         self.closed: str | None = None
         self.turn: Turn | None = None  # Of the collective that is in its callback.
@@ -66,14 +74,14 @@ class CommState:
     def open(self, offer: list[Board], boards: Sequence[Board]) -> None:
         """Collective. ``boards`` are those that the ranks have offered, this one's in ``offer``."""
         local, entered = self.site.topology.local, time.monotonic()
-        self.public = self.endpoint.public(self._members, self.id)
+        self.public = _NO_COMM if self.bare else self.endpoint.public(self._members, self.id)
         self.context.open(boards[local[0]])
         if local[0] == self.rank and len(local) > 1:
             offer.clear()
         endpoint = self.endpoint
-        self.group = Group(endpoint.channel, self.id, self._members, self.context, endpoint.packets)
+        self.group = self.group_class(endpoint.channel, self.id, self._members, self.context, endpoint.packets, self.origin)
         open_states[self] = None
-        if self.recorder:  # Its making is its collective number 0.
+        if self.recorder and not self.bare:  # Its making is its collective number 0.
             file, line, _ = locations.caller()
             self.recorder.record(
                 self.id, 0, "init", file, line, 0, entered, entered, time.monotonic()
@@ -100,13 +108,14 @@ class CommState:
                     offer.clear()  # A peer may have begun to use the board.
                 raise
             ranks, boards = agreements.group_of(records, self.rank)
+            self.splits += 1
             if not ranks:
                 return None
             name = repr((self.id, self.context.counts()[0], ranks[0])).encode()
             id = int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
             members = tuple([self._members[rank] for rank in ranks])
             child = CommState(self.endpoint, members, id, self.settings, self._calls)
-            child.timeout = self.timeout
+            child.timeout, child.origin = self.timeout, (self.origin, "split", color, self.splits)
             child.open(offer, boards)
             return child
 
@@ -139,6 +148,10 @@ class CommState:
     def check_open(self, name: str) -> None:
         if self.closed:
             raise Error(f"{name}: the communicator is closed, because {self.closed}")
+
+    def arbitrate(self, turn: Turn) -> Any:
+        """The result of a call whose ranks have not simply agreed."""
+        return turn.reconcile()
 
     # The hooks.
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 import pickle
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,7 +18,8 @@ from mpicoll._plan.dtypes import canonical
 from mpicoll._plan.moves import Movement
 from mpicoll._plan.plan import DISAGREED, REFUSED, Plan
 from mpicoll._plan.turn import Settled
-from mpicoll._runtime import mismatches, pacing, segment
+from mpicoll._runtime import history, mismatches, pacing, segment
+from mpicoll._runtime.channel import name_of
 from mpicoll.errors import _summary
 
 if TYPE_CHECKING:
@@ -42,6 +45,10 @@ class Turn:
         if call.callback >= 0:
             callback = plan.callbacks[call.callback]
             return self._move(callback) if isinstance(callback, Movement) else callback(self)
+        return self.reconcile() if call.nested else self._state.arbitrate(self)
+
+    def reconcile(self) -> Any:
+        call, plan = self.call, self._plan
         if plan.reconcile and not call.flags & (DISAGREED | REFUSED):
             return plan.reconcile(self)
         refusal = call.refusal or self._lack()
@@ -49,7 +56,7 @@ class Turn:
         if self.name == "guard" and self.arguments["failed"]:
             # Whether it has to come again, since the others are still making the block's calls.
             return all(each.guards >= self.arguments["depth"] for each in statements)
-        raise self._verdict(statements, None, refusal)
+        raise self.verdict(statements, None, refusal)
 
     def everyone(self, value: _T) -> list[_T]:
         pickles = self.comm.allgather_pickles(value)
@@ -71,11 +78,11 @@ class Turn:
         except Exception as raised:
             error = raised
         if self.comm.allreduce(error is not None, "or"):
-            raise self._verdict(self._statements(error), None, error)
+            raise self.verdict(self._statements(error), None, error)
         return value
 
     def dispute(self, term: str) -> Settled:
-        return self._verdict(self._statements(None), term, None)
+        return self.verdict(self._statements(None), term, None)
 
     def fail_together(self, error: Exception) -> Settled:
         vars(error)["_echo"] = self.rank != 0
@@ -123,21 +130,34 @@ class Turn:
         with contextlib.suppress(Exception):  # The cached plan was made for other shapes.
             terms = self._state.run_planner(self.call).terms
         outer = self._outermost
-        raised = outer.arguments.get("error")
-        return self.everyone(
-            mismatches.Statement(
-                self.name,
-                canonical(terms),
-                mismatches.show(outer.name, outer.arguments),
-                str(locations.Place(*outer.call.place)),
-                None if refusal is None else _summary(refusal),
-                None if raised is None else _summary(raised),
-                self._state.guards,
-            )
+        shown = mismatches.show(outer.name, outer.arguments)
+        return self.everyone(self.statement(canonical(terms), shown, refusal))
+
+    def statement(
+        self, terms: mismatches.Terms, shown: str, refusal: Exception | None
+    ) -> mismatches.Statement:
+        """This rank's side, for a report."""
+        state, outer = self._state, self._outermost
+        place, raised = locations.Place(*outer.call.place), outer.arguments.get("error")
+        if state.settings.same_line:
+            terms += (("source line", (os.path.basename(place.file), place.line)),)
+        return mismatches.Statement(
+            self.name,
+            terms,
+            shown,
+            str(place) if outer.call.started else locations.of_thread(threading.get_ident()),
+            None if refusal is None else _summary(refusal),
+            None if raised is None else _summary(raised),
+            state.guards,
+            history.last_calls(name_of, outer.name),
         )
 
-    def _verdict(
-        self, statements: Sequence[mismatches.Statement], term: str | None, own: Exception | None
+    def verdict(
+        self,
+        statements: Sequence[mismatches.Statement],
+        term: str | None,
+        own: Exception | None,
+        remedy: str | None = None,
     ) -> Settled:
-        number = self._outermost.call.number
-        return Settled(mismatches.verdict(statements, self.rank, number, term, own))
+        number, comm = self._outermost.call.number, self._state.group.name
+        return Settled(mismatches.verdict(statements, self.rank, number, term, own, comm, remedy))

@@ -251,9 +251,12 @@ int wait_any(nb::handle items, double limit, bool priority) {
     const auto stop_watching = [&] {
         for (std::size_t i = 0; i < watched; ++i) handles[i]->call->stop_watching();
     };
+    const Blocking blocking(limit, handles.size());
     try {
         context.runtime.wait(ready, context.group.endpoint.get(), limit, priority, [&] {
-            for (std::size_t i = 0; i < watched; ++i) handles[i]->call->watch(true);
+            blocking.look([&] {
+                for (std::size_t i = 0; i < watched; ++i) handles[i]->call->watch(true);
+            });
         });
     } catch (const nb::python_error&) {
         stop_watching();

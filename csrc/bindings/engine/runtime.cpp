@@ -56,6 +56,7 @@ void bind_endpoint(nb::module_& module) {
         .def_rw("direct_handicap", &Tuning::direct_handicap);
     nb::class_<Endpoint>(module, "Endpoint")
         .def_rw("tuning", &Endpoint::tuning)
+        .def_ro("oversubscribed", &Endpoint::oversubscribed)
         .def_ro("networked", &Endpoint::networked);
     module.def("endpoint", make_endpoint, "rank"_a, "seats"_a, "file"_a.none(), "mpi"_a.none(),
                "oversubscribed"_a);
@@ -134,6 +135,7 @@ void bind_context(nb::module_& module) {
              nb::keep_alive<1, 8>())
         .def_rw("timeout", &Context::timeout)
         .def_rw("closed", &Context::closed)
+        .def_rw("same_line", &Context::same_line)
         .def_rw("busy", &Context::busy)
         .def_rw("thread", &Context::thread)
         .def("open",
@@ -151,6 +153,17 @@ void bind_context(nb::module_& module) {
         .def("counts",
              [](Context& self) {
                  return locked(self, [](Group& g) { return std::pair(g.issued, g.settled); });
+             })
+        .def("unmatched",
+             [](Context& self) {
+                 std::vector<std::pair<int, Tag>> found;
+                 locked(self, [&](Group& group) {
+                     group.matcher.for_each_unexpected([&](Arrival& arrival) {
+                         const Envelope& envelope = arrival.envelope();
+                         if (envelope.tag >= 0) found.emplace_back(envelope.source, envelope.tag);
+                     });
+                 });
+                 return found;
              })
         .def("note_progress", [](Context& self) { locked(self, [](Group& g) { ++g.moves; }); })
         .def("started", [](Context& self) {
@@ -194,6 +207,29 @@ nb::tuple holdup(const CallView& view) {
         either = inner->source == any_source && inner->unmatched();
     });
     return nb::make_tuple(nb::handle(name), number, peers, either, moves);
+}
+
+// What a call cannot finish without, where that is certain: whether all ranks have to come to the
+// collective that holds it up, the source from which no message has matched, the rank that has yet
+// to take its message, and the tag.
+std::tuple<bool, int, int, Tag> needs(const CallView& view) {
+    const Request& request = view.get().request;
+    return locked(view.get().context(), [&](Group& group) {
+        std::tuple found(false, Request::nobody, Request::nobody, request.tag);
+        auto& [everyone, source, dest, tag] = found;
+        if (request.nested || request.state() != Request::State::running) return found;
+        if (request.collective()) {
+            const Request* first = group.collectives.front();
+            everyone = first && !first->nested && first->agreeing();
+        } else if (request.source != Request::nobody && request.match.outcome == Match::none) {
+            source = request.source;
+        } else if (request.dest != request.source &&
+                   (request.source == Request::nobody || request.match.source != request.dest)) {
+            const std::vector<int> awaited = request.awaited();
+            if (std::count(awaited.begin(), awaited.end(), request.dest)) dest = request.dest;
+        }
+        return found;
+    });
 }
 
 nb::object or_none(const nb::object& object) { return object ? object : nb::none(); }
@@ -267,7 +303,9 @@ void bind_view(nb::module_& module) {
                          rows[i].push_back(cut.length(rank, i));
                  return std::pair(cut.axis, rows);
              })
-        .def("holdup", holdup);
+        .def("holdup", holdup)
+        .def("needs", needs);
+    module.def("blocked", [] { return std::pair(blocked.serial, blocked.calls); });
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "base/thread.h"
 #include "bindings/engine/call.h"
 #include "bindings/engine/gil.h"
+#include "bindings/engine/module.h"
 
 namespace mpicoll {
 namespace {
@@ -26,6 +27,7 @@ void call_back(Request& request) {
 }  // namespace
 
 bool forked = false;
+thread_local Blocked blocked{};
 
 void set_error(const Fault& fault) {
     if (fault.kind == Fault::memory) {
@@ -105,8 +107,9 @@ bool Call::await(double limit) {
         if (!request.started && request.state() == Request::State::calling) run_callback();
         if (finished()) return true;
         if (waiting_since == Clock::time_point()) waiting_since = Clock::now();
+        const Blocking blocking(limit, 1);
         if (!context().runtime.wait(ready, context().group.endpoint.get(), limit, false,
-                                    [this] { watch(true); }))
+                                    [&] { blocking.look([this] { watch(true); }); }))
             return finished();
     }
 }

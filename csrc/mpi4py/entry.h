@@ -1,0 +1,174 @@
+// An entry takes the place of one of mpi4py's methods. On a communicator that is not wrapped, it
+// only calls that method.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "mpi4py/buffers.h"
+// After Python's header has been configured.
+#include "bindings/engine/history.h"
+#include "mpi/library.h"
+
+namespace mpicoll::mpi4py {
+
+// What Python has told of MPI, of mpi4py and of its own part.
+struct Library {
+    // The handle of a communicator or a request.
+    MpiHandle handle(PyObject* object, std::size_t offset) const {
+        const char* field = reinterpret_cast<char*>(object) + offset;
+        if (handle_bytes == sizeof(int)) return *reinterpret_cast<const unsigned*>(field);
+        return *reinterpret_cast<const MpiHandle*>(field);
+    }
+
+    int (*iprobe)(int, int, MpiHandle, int*, void*);
+    int (*request_get_status)(MpiHandle, int*, void*);
+    Py_ssize_t handle_bytes, comm_offset, request_offset;
+    int any_source, any_tag, proc_null;
+    PyTypeObject* datatype;
+    PyObject *null_request, *in_place;
+    PyObject* ops;       // The predefined ones, in the order of `Type::ops`.
+    PyObject* op_names;  // As the engine calls them.
+    PyObject* in_mpi;    // What the engine's calls give if the rest is left to MPI.
+    PyObject *describe_type, *examine;
+    NoteCall* note_call;
+};
+extern Library library;
+
+inline constexpr int anyone = -1, nobody = -2;  // As a peer. The first also as a tag.
+
+// A wrapped communicator.
+struct Link {
+    std::uint64_t& latest_send(int dest, int tag) { return sends[mix(dest, tag) % 61]; }
+
+    Ref comm, owner;    // Its Python side, a `Wrapped`.
+    Ref caller;         // Null until it has a state on the engine.
+    Ref starter, quiet;
+    Ref signature;      // An empty array, whose shape carries a digest into the agreement.
+    std::uint64_t id = 0;
+    int rank = 0, size = 0;
+    bool traced = false, oversubscribed = false;
+    std::vector<Index> sources, destinations;  // Its neighbours.
+    std::int64_t issued = 0;                   // Collectives on the engine.
+    std::uint64_t sends[61] = {};
+};
+using LinkRef = std::shared_ptr<Link>;
+
+// The first five are in collectives.cpp, and those from `receive` on in messages.cpp.
+enum class Kind {
+    collective,
+    started_collective,
+    checked,  // It is agreed on, and then always left to MPI.
+    objects,
+    object_reduction,
+    python,
+    receive,
+    send,
+    exchange,
+    started_receive,
+    started_send,
+    noted,
+    wait_all,
+    wait_any,
+    test,
+};
+
+// Who has a block for whom.
+enum class Pattern {
+    none,
+    broadcast,
+    gather,
+    scatter,
+    allgather,
+    alltoall,
+    reduce,
+    reduce_scatter_block,
+    reduce_scatter,
+    neighbor_allgather,
+    neighbor_alltoall,
+};
+
+enum Role { sent, received, root, op, counts, dest, send_tag, source, receive_tag, status, roles };
+inline constexpr int most_parameters = 8;
+
+// mpicoll/_mpi4py/methods.py makes them, and they are never freed.
+struct Entry {
+    PyObject_HEAD
+    vectorcallfunc call;
+    PyObject *dict, *original, *name;
+    PyObject *names, *defaults;  // Tuples, of its parameters and of the last ones' defaults.
+    PyObject* helpers[3];        // By kind: the engine's methods, mpi4py's, or a handler.
+    Kind kind;
+    Pattern pattern;
+    Buffer::Form form;
+    int pickles;
+    int places[roles];  // Among the parameters, or -1.
+};
+
+struct Invocation {
+    Ref original() const { return Ref(PyObject_Vectorcall(entry.original, given, count, keywords)); }
+    // Throws `Unreadable` if Python would refuse the call.
+    void bind();
+    bool has(Role role) const { return entry.places[role] >= 0; }
+    PyObject* operator[](Role role) const { return has(role) ? bound[entry.places[role]] : Py_None; }
+    PyObject* self() const { return given[0]; }
+
+    Entry& entry;
+    PyObject* const* given;
+    Py_ssize_t count;
+    PyObject* keywords;
+    LinkRef link{};
+    PyObject* bound[most_parameters]{};
+};
+
+// The times of a call, if its communicator is traced.
+class Timing {
+  public:
+    explicit Timing(const Link& link) : link_(link), entered_(now()), met_(entered_) {}
+    void meet() { met_ = now(); }
+    void record(const Entry& entry, std::int64_t number, Index bytes) const {
+        if (link_.traced)
+            Ref(PyObject_CallMethod(link_.owner, "record", "OLndd", entry.name, (long long)number,
+                                    bytes, entered_, met_));
+    }
+
+  private:
+    double now() const {
+        if (!link_.traced) return 0;
+        return std::chrono::duration<double>(Clock::now().time_since_epoch()).count();
+    }
+
+    const Link& link_;
+    double entered_, met_;
+};
+
+// A request that a wrapped communicator has made.
+struct Pending {
+    bool collective() const { return entry->kind <= Kind::python; }
+
+    Ref request;
+    LinkRef link;
+    const Entry* entry;
+    int dest = nobody, source = nobody, tag = 0;
+    Index bytes = -1;          // That a receive has room for, if that is known.
+    std::uint64_t number = 0;  // Of a collective, or among the process's sends.
+    Ref agreement{};           // The engine's handle, until its outcome has been seen.
+    Ref arguments{};
+};
+
+// collectives.cpp
+Ref run_collective(Invocation& call);
+Ref describe_collective(Invocation& call);
+// Raises if the ranks did not agree. Unless `wait`, it is false while that is still open.
+bool verify(Pending& pending, bool wait);
+
+// messages.cpp
+Ref run_message(Invocation& call);
+Ref run_wait(Invocation& call);
+void remember(Pending pending);
+void verify_forgotten();
+Ref unfinished_sends();
+void forget_all();
+
+}  // namespace mpicoll::mpi4py

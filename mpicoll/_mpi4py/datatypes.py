@@ -1,0 +1,120 @@
+"""What MPI's datatypes are made of, and which of them a buffer implies."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from mpicoll._plan.dtypes import digest
+
+# The predefined ops. For the first, the engine's name and the kinds of dtype for which its result
+# is MPI's.
+OPS = {
+    "SUM": ("sum", "iufc"),
+    "PROD": ("prod", "iufc"),
+    "MIN": ("min", "iuf"),
+    "MAX": ("max", "iuf"),
+    "BAND": ("and", "iu"),
+    "BOR": ("or", "iu"),
+    "BXOR": ("xor", "iu"),
+    "LAND": ("and", "b"),
+    "LOR": ("or", "b"),
+    "LXOR": ("xor", "b"),
+    "MINLOC": ("", ""),
+    "MAXLOC": ("", ""),
+}
+_REDUCIBLE = "?bhilqBHILQfdFD"
+# They match any other, as programs expect of them.
+_UNTYPED = (MPI.BYTE, MPI.PACKED, MPI.CHAR, MPI.WCHAR)
+_CONSTANTS = {id(each) for each in vars(MPI).values() if isinstance(each, MPI.Datatype)}
+
+names = {0: "raw bytes"}  # Of the elements that this process has seen.
+
+
+class Type(NamedTuple):
+    size: int
+    extent: int
+    element: int  # A digest of the basic types in it and their shares, or 0 if it matches any.
+    predefined: bool
+    dtype: np.dtype[Any] | None
+    ops: int
+    constant: bool = False  # This very object will always stand for it.
+
+
+def describe(given: MPI.Datatype | str) -> Type:
+    if isinstance(given, str):
+        return _describe(MPI.Datatype.fromcode(given))._replace(constant=len(given) == 1)
+    if not given:
+        raise ValueError("the datatype is null")
+    if given.is_predefined:
+        return _describe(given)._replace(constant=id(given) in _CONSTANTS)
+    known: Type | None = given.Get_attr(_keyval())  # type: ignore[assignment]
+    if known is None:
+        given.Set_attr(_keyval(), known := _describe(given))
+    return known
+
+
+def examine(memory: Any, datatype: MPI.Datatype | str | None) -> tuple[MPI.Datatype | str, int]:
+    """The datatype of a buffer, and its length in bytes."""
+    if memory is None or memory is MPI.BOTTOM:
+        return datatype or MPI.DATATYPE_NULL, 0
+    nbytes = len(MPI.buffer.frombuffer(memory, readonly=True))
+    return _implied(memory) if datatype is None else datatype, nbytes
+
+
+def _implied(memory: Any) -> MPI.Datatype:
+    if hasattr(memory, "__cuda_array_interface__"):
+        return MPI.Datatype.fromcode(np.dtype(memory.__cuda_array_interface__["typestr"]).char)
+    try:
+        code = memoryview(memory).format.lstrip("@<" if np.little_endian else "@>")
+    except TypeError:
+        with contextlib.suppress(Exception):  # NumPy takes no other device's memory.
+            return MPI.Datatype.fromcode(np.from_dlpack(memory).dtype.char)
+        return MPI.BYTE
+    raw = code == "B" and not isinstance(memory, np.ndarray)
+    return MPI.BYTE if raw else MPI.Datatype.fromcode(code)
+
+
+@functools.cache
+def _keyval() -> int:
+    return MPI.Datatype.Create_keyval()
+
+
+def _describe(datatype: MPI.Datatype) -> Type:
+    shares = _shares(datatype)
+    element = 0 if None in shares else digest(sorted((n, str(s)) for n, s in shares.items()))
+    if element:
+        names[element] = " and ".join(sorted(map(str, shares)))
+    dtype = _dtype(datatype) if datatype.is_named else None
+    if dtype is None or dtype.char not in _REDUCIBLE:
+        return Type(datatype.size, datatype.extent, element, datatype.is_named, None, 0)
+    ops = sum((dtype.kind in kinds) << bit for bit, (_, kinds) in enumerate(OPS.values()))
+    return Type(datatype.size, datatype.extent, element, True, dtype, ops)
+
+
+def _shares(datatype: MPI.Datatype) -> dict[str | None, Fraction]:
+    """The part of its bytes that each basic type has. None stands for any."""
+    if datatype.is_predefined:
+        dtype = _dtype(datatype) if datatype.is_named else None
+        return {None if dtype is None else dtype.name: Fraction(1)}
+    _, combiner, made_of = datatype.decode()
+    if combiner != "STRUCT":
+        return _shares(datatype.Get_contents()[-1][0])
+    shares: dict[str | None, Fraction] = defaultdict(Fraction)
+    for length, member in zip(made_of["blocklengths"], made_of["datatypes"], strict=True):
+        for name, share in _shares(member).items() if length * member.size else ():
+            shares[name] += share * length * member.size / datatype.size
+    return shares
+
+
+def _dtype(named: MPI.Datatype) -> np.dtype[Any] | None:
+    if named not in _UNTYPED:
+        with contextlib.suppress(TypeError, ValueError):  # Such as the pairs for MINLOC.
+            dtype = np.dtype(named.typestr or "V")
+            if dtype.kind in "biufc" and dtype.itemsize == named.size == named.extent:
+                return dtype
+    return None

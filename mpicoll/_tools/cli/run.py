@@ -1,0 +1,50 @@
+"""Run an unchanged mpi4py program with mpicoll's checks and speed.
+
+Start it as you would start python: mpiexec -n 4 mpicoll run script.py. The program's
+MPI.COMM_WORLD, and the communicators made from it, are then checked and watched for deadlocks.
+"""
+
+import argparse
+import math
+import os
+import sys
+from pathlib import Path
+
+from mpicoll import _mpi4py
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--timeout S] [--trace DIR] [--same-line] (script | -m module) [args]"
+    add = parser.add_argument
+    add("--timeout", type=_seconds, metavar="S", help="end a call that has waited this long")
+    add("--trace", type=Path, metavar="DIR", help="record every call, for `mpicoll trace DIR`")
+    add("--same-line", action="store_true", help="ranks must make a collective from one line")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module, as for python -m")
+    add("script", nargs=argparse.REMAINDER, help="the program and its arguments")
+    parser.set_defaults(refuse=parser.error)
+
+
+def _seconds(text: str) -> str:
+    try:
+        if 0 < float(text) <= math.inf:
+            return text
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"needs a number of seconds above 0, not {text!r}")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Becomes Python itself, so that the program is run exactly as that would."""
+    if not (args.module or (args.script and args.module is None)):
+        args.refuse("name a script, or a module after -m")
+    program = ["-m", *args.module, *args.script] if args.module else args.script
+    site = str(Path(_mpi4py.__file__).absolute().with_name("site"))
+    earlier = os.environ.get("PYTHONPATH")
+    chosen = {
+        "PYTHONPATH": site if earlier is None else site + os.pathsep + earlier,
+        "MPICOLL_TIMEOUT": args.timeout,
+        "MPICOLL_TRACE": args.trace and str(args.trace.absolute()),
+        "MPICOLL_SAME_LINE": "1" if args.same_line else None,
+    }
+    given = {name: value for name, value in chosen.items() if value}
+    os.execve(sys.executable, [sys.executable, *program], os.environ | given)
