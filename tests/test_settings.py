@@ -16,7 +16,7 @@ def no_variables(monkeypatch):
 
 def test_defaults():
     assert dataclasses.astuple(resolve(timeout=UNSET)) == (
-        (1800.0, 300.0, True, None, "auto", "auto", None, None, None, None)
+        (1800.0, 300.0, True, False, None, "auto", "auto", None, None, None, None)
     )
 
 

@@ -38,6 +38,28 @@ struct Operands {
     PyObject *op = nullptr, *object = nullptr;
 };
 
+// Holds mpi4py's own lock for a collective of objects.
+class Turn {
+  public:
+    Turn(Link& link, const Entry& entry) {
+        static PyObject* acquire = PyUnicode_InternFromString("acquire");
+        for (const auto& [name, lock] : link.locks)
+            if (name == entry.name) lock_ = lock;
+        if (!lock_) {
+            lock_ = Ref(PyObject_CallMethod(link.owner, "lock", "O", entry.name));
+            link.locks.emplace_back(entry.name, lock_);
+        }
+        Ref(PyObject_CallMethodNoArgs(lock_, acquire));
+    }
+    ~Turn() {
+        static PyObject* release = PyUnicode_InternFromString("release");
+        clean_up(lock_, release);
+    }
+
+  private:
+    Ref lock_;
+};
+
 class Collective {
   public:
     explicit Collective(Invocation& call) : call_(call), link_(*call.link), entry_(call.entry) {
@@ -353,7 +375,8 @@ Ref Collective::run_pickles() {
     operands.object = call_[sent];
     Ref result;
     if (folds && op_ >= 0 && link_.size <= most_folded) result = fold_numbers();
-    else if (moves && !link_.traced) result = submit(run, link_.caller, signature(), operands);
+    else if (const Turn turn(link_, entry_); moves && !link_.traced)
+        result = submit(run, link_.caller, signature(), operands);
     else submit(check, link_.caller, signature(), {});
     const std::int64_t number = link_.issued;
     timing.meet();

@@ -51,6 +51,7 @@ struct Link {
     bool traced = false, oversubscribed = false;
     std::vector<Index> sources, destinations;  // Its neighbours.
     std::int64_t issued = 0;                   // Collectives on the engine.
+    std::vector<std::pair<PyObject*, Ref>> locks;  // By the name of a collective of objects.
     std::uint64_t sends[61] = {};
 };
 using LinkRef = std::shared_ptr<Link>;

@@ -71,11 +71,8 @@ class Watch {
   public:
     Watch(const Link& link, const Entry& entry) : link_(link), entry_(entry) {}
     ~Watch() {
-        if (!watcher_) return;
-        PyObject *kind, *error, *frames;
-        PyErr_Fetch(&kind, &error, &frames);
-        Py_XDECREF(PyObject_CallMethod(watcher_, "pause", nullptr));
-        PyErr_Restore(kind, error, frames);
+        static PyObject* pause = PyUnicode_InternFromString("pause");
+        if (watcher_) clean_up(watcher_, pause);
     }
 
     void look(PyObject* awaited, bool either) {

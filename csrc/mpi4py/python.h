@@ -51,6 +51,14 @@ inline void append(PyObject* list, const Ref& item) {
     if (PyList_Append(list, item)) throw Raised{};
 }
 
+// Calls a method that cannot fail, perhaps while an error is being raised.
+inline void clean_up(PyObject* object, PyObject* method) {
+    PyObject *kind, *error, *frames;
+    PyErr_Fetch(&kind, &error, &frames);
+    Py_XDECREF(PyObject_CallMethodNoArgs(object, method));
+    PyErr_Restore(kind, error, frames);
+}
+
 // Runs the body of a function of Python's API.
 template <class Body>
 PyObject* guarded(Body body) {

@@ -1,4 +1,4 @@
-"""What MPI's datatypes are made of, and which of them a buffer implies."""
+"""What MPI's datatypes are made of."""
 
 import contextlib
 import functools
@@ -56,27 +56,6 @@ def describe(given: MPI.Datatype | str) -> Type:
     if known is None:
         given.Set_attr(_keyval(), known := _describe(given))
     return known
-
-
-def examine(memory: Any, datatype: MPI.Datatype | str | None) -> tuple[MPI.Datatype | str, int]:
-    """The datatype of a buffer, and its length in bytes."""
-    if memory is None or memory is MPI.BOTTOM:
-        return datatype or MPI.DATATYPE_NULL, 0
-    nbytes = len(MPI.buffer.frombuffer(memory, readonly=True))
-    return _implied(memory) if datatype is None else datatype, nbytes
-
-
-def _implied(memory: Any) -> MPI.Datatype:
-    if hasattr(memory, "__cuda_array_interface__"):
-        return MPI.Datatype.fromcode(np.dtype(memory.__cuda_array_interface__["typestr"]).char)
-    try:
-        code = memoryview(memory).format.lstrip("@<" if np.little_endian else "@>")
-    except TypeError:
-        with contextlib.suppress(Exception):  # NumPy takes no other device's memory.
-            return MPI.Datatype.fromcode(np.from_dlpack(memory).dtype.char)
-        return MPI.BYTE
-    raw = code == "B" and not isinstance(memory, np.ndarray)
-    return MPI.BYTE if raw else MPI.Datatype.fromcode(code)
 
 
 @functools.cache

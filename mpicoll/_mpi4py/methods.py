@@ -9,7 +9,7 @@ from typing import Any
 from mpi4py import MPI
 
 from mpicoll._core import engine, entries
-from mpicoll._mpi4py import constructors, datatypes, plans
+from mpicoll._mpi4py import constructors, datatypes, memory, plans
 from mpicoll._mpi4py.comparison import IN_MPI
 
 Kind = enum.IntEnum(
@@ -159,7 +159,7 @@ def _configure() -> None:
         tuple(name for name, _ in datatypes.OPS.values()),
         IN_MPI,
         datatypes.describe,
-        datatypes.examine,
+        memory.examine,
         engine.note_call,
     )
 

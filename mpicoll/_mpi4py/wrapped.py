@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -114,6 +115,11 @@ class Wrapped:
         if self._is_open:
             entries.count_collective(self.comm)
             entries.expect(self.comm, entry, request, self._agree(check, self._callers[1], call))
+
+    def lock(self, name: str) -> Any:
+        """The lock by which mpi4py lets several threads make a collective of objects."""
+        locks = MPI._comm_lock_table(self.comm)  # type: ignore[attr-defined]
+        return locks.setdefault(name, threading.Lock())
 
     def watch(self, name: str) -> RequestWatcher:
         return RequestWatcher(name, self.state.context.timeout)

@@ -1,0 +1,148 @@
+"""A wrapped communicator gives what the plain one gives."""
+
+import operator
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import mpicoll
+from mpicoll._core import entries
+
+pytestmark = pytest.mark.any_size
+RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+LAST = SIZE - 1
+
+
+@pytest.fixture(scope="module")
+def comms():
+    plain = MPI.COMM_WORLD.Dup()
+    wrapped = mpicoll.wrap(plain)
+    yield plain, wrapped
+    wrapped.Free()
+
+
+def calls(n):
+    """Each takes a communicator and two arrays of `n * SIZE * SIZE` elements."""
+    counts, own, place = [n * r for r in range(SIZE)], n * RANK, MPI.IN_PLACE
+    gaps, total = [n * SIZE * r for r in range(SIZE)], sum(counts)
+    pairs = [n * ((r + RANK) % SIZE) for r in range(SIZE)]
+    at_root = RANK == LAST
+    return [
+        lambda c, x, y: c.Bcast([y, (n, 1)] if SIZE > 1 else y, LAST),
+        lambda c, x, y: c.Allreduce(x.reshape(SIZE, -1).T, y.reshape(SIZE, -1).T),
+        lambda c, x, y: c.Allreduce(place, recvbuf=y, op=MPI.PROD),
+        lambda c, x, y: c.Reduce(place if at_root else x, y, root=LAST),
+        lambda c, x, y: c.Scan(x, y),
+        lambda c, x, y: c.Exscan(x, y),
+        lambda c, x, y: (c.Exscan(place, y), RANK or y.fill(0)),
+        lambda c, x, y: c.Reduce_scatter_block(x, y[: n * SIZE]),
+        lambda c, x, y: (c.Reduce_scatter_block(place, y), y[n * SIZE :].fill(0)),
+        lambda c, x, y: c.Reduce_scatter(x[:total], y[:own], counts),
+        lambda c, x, y: c.Reduce_scatter(x[:total], y[:own]),
+        lambda c, x, y: (c.Reduce_scatter(place, y[:total], counts), y[own:].fill(0)),
+        lambda c, x, y: c.Gather(place if at_root else x[:n], [y, n], LAST),
+        lambda c, x, y: c.Scatter([x, n], place if at_root else y[:n], LAST),
+        lambda c, x, y: c.Scatter(x, y[: n * SIZE], 0),
+        lambda c, x, y: c.Allgather([x[:n], MPI.BYTE], [y[: n * SIZE], MPI.BYTE]),
+        lambda c, x, y: c.Allgather(place, y),
+        lambda c, x, y: c.Alltoall(x, y),
+        lambda c, x, y: c.Alltoall(place, y),
+        lambda c, x, y: c.Gatherv(x[:own], [y, counts], LAST),
+        lambda c, x, y: c.Gatherv(x[:own], [y, (counts, gaps)], 0),
+        lambda c, x, y: c.Gatherv(place if at_root else x[:own], [y, np.array(counts)], LAST),
+        lambda c, x, y: c.Scatterv([x, counts], y[:own], 0),
+        lambda c, x, y: c.Scatterv([x, (counts, gaps[::-1])], y[:own], LAST),
+        lambda c, x, y: c.Allgatherv(x[:own], [y, (counts, np.cumsum([0, *counts[:-1]]) + n)]),
+        lambda c, x, y: c.Allgatherv(place, [y, counts]),
+        lambda c, x, y: c.Alltoallv([x, pairs], [y, pairs]),
+        lambda c, x, y: c.Alltoallv(place, [y, pairs]),
+        lambda c, x, y: c.Alltoallv([x, pairs], [y, (pairs, gaps if RANK else None)]),
+        lambda c, x, y: c.Igatherv(x[:own], [y, counts], LAST).Wait(),
+        lambda c, x, y: MPI.Request.Waitall([c.Iallreduce(x, y), c.Ibarrier()]),
+        lambda c, x, y: c.Sendrecv(x, (RANK + 1) % SIZE, 5, y, (RANK - 1) % SIZE),
+    ]
+
+
+@pytest.mark.parametrize(("dtype", "n"), [("f8", 1), ("i2", 0), ("c8", 3), ("u4", 20_000)])
+def test_buffers(comms, dtype, n):
+    for index, call in enumerate(calls(n)[0 if n else 2 :]):
+        results = []
+        for comm in comms:
+            x, y = np.random.default_rng(RANK).integers(1, 4, (2, n * SIZE * SIZE)).astype(dtype)
+            call(comm, x, y)
+            results.append(np.stack([x, y]))
+        assert np.array_equal(*results), index
+
+
+@pytest.mark.parametrize("op", ["MIN", "MAX", "BAND", "BOR", "BXOR", "LAND", "LOR", "LXOR"])
+def test_ops(comms, op):
+    for dtype in "?i" if op[0] == "L" else "ib":
+        x = np.random.default_rng(RANK).integers(-2, 3, 50).astype(dtype)
+        results = np.empty((2, 50), dtype)
+        for comm, out in zip(comms, results, strict=True):
+            comm.Allreduce(x, out, getattr(MPI, op))
+        assert np.array_equal(*results)
+
+
+def test_objects(comms):
+    numbers = [0.1 * 10**RANK, np.float64(0.3) / (RANK + 1), 2**62, RANK % 2 == 0, [1, 0.5][RANK % 2]]
+    for value in [*numbers, float("nan") if RANK else 1.0, 2**70, f"<{RANK}>", [RANK]]:
+        plain, wrapped = (
+            [
+                *(comm.allreduce(value, op) for op in (MPI.SUM, MPI.MAX, MPI.LOR, operator.add)),
+                comm.reduce(value, root=LAST),
+                comm.scan(value),
+                comm.exscan(value),
+                comm.bcast(value, LAST),
+                comm.gather(value, LAST),
+                comm.scatter([(value, r) for r in range(SIZE)], LAST),
+                comm.scatter(None),
+                comm.allgather(value),
+                comm.alltoall([value] * SIZE),
+            ]
+            for comm in comms
+        )
+        assert repr(wrapped) == repr(plain)
+
+
+def test_the_engine_reduces_plain_buffers(comms):
+    """Only the engine's maximum is sure to keep a NaN, from whichever rank it comes."""
+    for source in range(SIZE):
+        x = np.full(4, np.nan if source == RANK else 1.0)
+        comms[1].Allreduce(MPI.IN_PLACE, x, MPI.MAX)
+        assert np.isnan(x).all()
+
+
+def test_derived_communicators_are_wrapped(comms):
+    plain, wrapped = comms
+    grid = wrapped.Create_cart([SIZE], [True])
+    later, request = wrapped.Idup()
+    request.Wait()
+    made = [grid, grid.Sub([True]), grid.Dup(), later, wrapped.Split(0, -RANK)]
+    made += [wrapped.Create_group(wrapped.group), wrapped.Split_type(MPI.COMM_TYPE_SHARED)]
+    assert (type(wrapped), type(grid), wrapped.handle) == (type(plain), MPI.Cartcomm, plain.handle)
+    assert grid.neighbor_allgather(RANK) == [(RANK - 1) % SIZE, (RANK + 1) % SIZE]
+    if SIZE > 1:
+        with pytest.raises(mpicoll.MismatchError, match="Rank . sends 16 bytes of float64, but"):
+            grid.Neighbor_allgather(np.ones(2), np.empty(6))
+    for comm in made:
+        if comm.size > 1:
+            with pytest.raises(mpicoll.MismatchError, match="root"):
+                comm.bcast(None, comm.rank)
+        assert comm.allreduce(1) == comm.size
+        comm.Free()
+        assert entries.owner(comm) is None
+    assert entries.owner(plain) is None and mpicoll.wrap(wrapped) is wrapped
+
+
+def test_an_object_without_a_pickle_raises_on_all_ranks(comms):
+    with pytest.raises(mpicoll.PeerError if RANK else TypeError, match="pickle"):
+        comms[1].bcast(each for each in ())
+    assert comms[1].bcast(RANK) == 0
+
+
+@pytest.mark.parametrize("comm", [None, MPI.COMM_NULL, MPI.Intracomm(), MPI.Intercomm()], ids=lambda c: type(c).__name__)
+def test_only_intracommunicators_can_be_wrapped(comm):
+    with pytest.raises(TypeError, match="must be an mpi4py intracommunicator"):
+        mpicoll.wrap(comm)
