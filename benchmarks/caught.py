@@ -41,7 +41,9 @@ def main():
     print(f"{'program':40}", *(f"{way:17}" for way in ways))
     for name in args.names:
         kind = "wrong" if name in programs.WRONG else "correct"
-        found = {way: outcome(way, name, args.limit * (1 if kind == "wrong" else 4)) for way in ways}
+        found = {
+            way: outcome(way, name, args.limit * (1 if kind == "wrong" else 4)) for way in ways
+        }
         print(f"{name:40}", *(f"{each:17}" for each in found.values()), flush=True)
         counts.update((kind, *pair) for pair in found.items())
         alarms += kind == "correct" and set(found.values()) != {"silent"}

@@ -7,6 +7,7 @@ match, a call in the wrong place, and a missing call. ``caught.py`` runs them al
 """
 
 import ctypes
+import signal
 import sys
 import threading
 import time
@@ -36,7 +37,9 @@ def mpi():
 def compiled(name, *arguments):
     """Calls the MPI library as compiled code would, behind mpi4py's back."""
     values = [
-        each if type(each) is int else ctypes.c_void_p(getattr(each, "handle", None) or each.ctypes.data)
+        each
+        if type(each) is int
+        else ctypes.c_void_p(getattr(each, "handle", None) or each.ctypes.data)
         for each in arguments
     ]
     assert getattr(ctypes.CDLL(mpi().__file__), name)(*values) == 0
@@ -384,7 +387,11 @@ def pool_thread_sends(comm):
 @correct
 def compiled_thread_sends(comm):
     """While it sleeps, it is unknown to Python."""
-    libc, thread, start = ctypes.CDLL(None), ctypes.c_ulong(), ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    libc, thread, start = (
+        ctypes.CDLL(None),
+        ctypes.c_ulong(),
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p),
+    )
     sleeper = ctypes.c_ulong()
 
     @start
@@ -661,6 +668,66 @@ def pickle_5(comm):
     from mpi4py.util import pkl5
 
     assert pkl5.Intracomm(comm).bcast(np.full(LONG, comm.rank)).max() == 0
+    assert comm.allreduce(1) == 2
+
+
+@correct
+def alarm_handler_sends(comm):
+    if comm.rank:
+        signal.signal(signal.SIGALRM, lambda *_: comm.send(7, 0))
+        request = comm.irecv(source=0)
+        signal.setitimer(signal.ITIMER_REAL, SLOW)
+        time.sleep(SLOW + 0.1)
+        assert request.wait() == 7
+    else:
+        relay(comm)
+
+
+@correct
+def message_to_itself(comm):
+    request = comm.Isend(np.ones(LONG), comm.rank)
+    comm.Recv(np.empty(LONG), comm.rank)
+    request.Wait()
+
+
+@correct
+def sender_drops_its_request(comm):
+    x = np.ones(LONG)
+    if comm.rank:
+        comm.Isend(x, 0).Free()
+    else:
+        time.sleep(SLOW)
+        comm.Irecv(x, 1).Wait()
+    comm.Barrier()
+
+
+@correct
+def matched_probe(comm):
+    answer_late(comm, lambda: comm.mprobe(source=1).recv())
+
+
+@correct
+def short_message_in_long_buffer(comm):
+    comm.Recv(np.empty(LONG), 1) if comm.rank == 0 else comm.Send(np.ones(1), 0)
+
+
+@correct
+def long_conversation(comm):
+    """Each rank is waiting nearly all the time, and for the other."""
+    end = time.monotonic() + SLOW
+    while comm.bcast(time.monotonic() < end):
+        if comm.rank:
+            comm.ssend(comm.recv(source=0), 0)
+        else:
+            comm.sendrecv(1, 1, source=1)
+
+
+@correct
+def barrier_is_only_tested(comm):
+    time.sleep(SLOW * comm.rank)
+    request = comm.Ibarrier()
+    while not request.Test():
+        comm.Iprobe()
     assert comm.allreduce(1) == 2
 
 

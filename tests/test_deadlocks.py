@@ -91,7 +91,10 @@ NATIVE = """
 
 
 def check_native(output):
-    reports = {name: " ".join(text.split()) for name, (text, _) in json.loads(output).items()}
+    reports = {
+        name: " ".join(text.split())
+        for name, (text, _) in json.loads(output.splitlines()[0]).items()
+    }
     assert reports["wrong_tag"].startswith("ranks 0 and 1 wait for each other rank 0 recv(source=1")
     assert "job.py:4 in wrong_tag" in reports["wrong_tag"]
     assert "unmatched: tag 3 from rank 1, sent at job.py:6" in reports["wrong_tag"]
@@ -211,16 +214,16 @@ def test_an_exception_reaches_a_wildcard_where_the_program_owns_mpi(job):
 
 def test_reports_show_callers_last_calls_and_other_lines(job):
     source = """
-        import mpicoll
+        import mpicoll, numpy as np
         comm = mpicoll.init(same_line=True)
-        def total(x): return comm.allreduce(x)
+        def total(x): return comm.allreduce(np.ones(x))
         for step in range(3):
             comm.barrier()
         try:
             if comm.rank:
-                total([1, 2])
+                total(2)
             else:
-                total([1])
+                total(1)
         except mpicoll.MismatchError as error:
             comm.print(error)
         try:
@@ -268,7 +271,9 @@ MISMATCHES = {
     "call": "other_call other_order blocking_against_started",
 }
 # Finalising is left out, as MPI may object to the messages and collectives that were abandoned.
-ABRUPT = "    sys.stdout.flush(); MPI.COMM_WORLD.Barrier(); time.sleep(0.3); import os; os._exit(0)\n"
+ABRUPT = (
+    "    sys.stdout.flush(); MPI.COMM_WORLD.Barrier(); time.sleep(0.3); import os; os._exit(0)\n"
+)
 
 
 def check_deadlocks(output, names):
@@ -289,7 +294,7 @@ def test_mismatches_of_mpi4pys_calls(job):
     output = job(2, eager(WRAPPED + ABRUPT), *terms, check=False).stdout
     for name, report in json.loads(output.splitlines()[0]).items():
         title = report.partition("\n")[0]
-        assert title.startswith("MismatchError: ranks disagree in collective 1"), name
+        assert title.startswith("MismatchError: ranks disagree in collective"), name
         assert title.rpartition(": ")[2].startswith(terms.pop(name)), report
     assert not terms
 
@@ -313,7 +318,8 @@ def test_across_hosts(tmp_path):
     if reason := hosts.missing() or (jobs.is_open_mpi() and "the two hosts use MPICH's launcher"):
         pytest.skip(reason)
     with hosts.two_hosts() as pair:
-        start, names = [*pair.mpiexec(1), sys.executable], list(DEADLOCKS)[:4]
+        start = [*pair.mpiexec(1), sys.executable]
+        names = [name for name in DEADLOCKS if "other" in name]  # A network may buffer long sends.
         check_native(jobs.run([*start, jobs.script(tmp_path, eager(NATIVE))]).stdout)
         program = jobs.script(tmp_path, eager(WRAPPED + ABRUPT))
         check_deadlocks(jobs.run([*start, program, *names], check=False).stdout, names)

@@ -61,9 +61,13 @@ def test_a_failure_on_one_rank(tmp_path, plugin):
     jobs.run(command, cwd=tmp_path, env=ALONE, check=False)
     for rank in range(2):
         output = (tmp_path / f"out-{rank}").read_text()
-        results = {line.split()[1].partition("::")[2]: line for line in output.splitlines() if "::" in line}
+        results = {
+            line.split()[1].partition("::")[2]: line for line in output.splitlines() if "::" in line
+        }
         assert "AssertionError: the cause" in results["test_before_a_collective"]
         assert "AssertionError: late" in results["test_after_the_last"]
         assert "AssertionError: in a fixture" in results["test_set_up"]
-        assert results["test_next"].startswith("PASSED") and results["test_last"].startswith("PASSED")
+        assert results["test_next"].startswith("PASSED") and results["test_last"].startswith(
+            "PASSED"
+        )
         assert "1 skipped" in output

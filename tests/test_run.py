@@ -14,7 +14,9 @@ RUN = ("-m", "mpicoll", "run")
 @pytest.fixture
 def run(tmp_path):
     def start(ranks, source, *options, **more):
-        return jobs.mpiexec(ranks, *RUN, *options, jobs.script(tmp_path, source), cwd=tmp_path, **more)
+        return jobs.mpiexec(
+            ranks, *RUN, *options, jobs.script(tmp_path, source), cwd=tmp_path, **more
+        )
 
     return start
 
@@ -35,14 +37,18 @@ def test_the_program_sees_what_it_would_under_python(tmp_path, program):
     path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
     words = [*program, "--timeout", "-m", "--", "a b", "-h"]
     plain, wrapped = (
-        jobs.run([sys.executable, *way, *words], cwd=tmp_path, env={"PYTHONPATH": path}, check=False)
+        jobs.run(
+            [sys.executable, *way, *words], cwd=tmp_path, env={"PYTHONPATH": path}, check=False
+        )
         for way in ((), RUN)
     )
     assert "the site False" in plain.stdout and "the cause" in plain.stderr
     assert (wrapped.returncode, wrapped.stdout, wrapped.stderr) == (1, plain.stdout, plain.stderr)
 
 
-@pytest.mark.parametrize("words", [[], ["-m"], ["--timeout", "0", "a.py"], ["--timeout", "nan", "a"]])
+@pytest.mark.parametrize(
+    "words", [[], ["-m"], ["--timeout", "0", "a.py"], ["--timeout", "nan", "a"]]
+)
 def test_bad_commands_are_refused(words):
     done = jobs.run([sys.executable, *RUN, *words], check=False)
     assert done.returncode == 2

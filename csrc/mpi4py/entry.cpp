@@ -51,8 +51,8 @@ Ref run_in_python(const Invocation& call) {
     std::vector<PyObject*> given{call.link->owner, (PyObject*)&call.entry};
     const Py_ssize_t named = call.keywords ? PyTuple_GET_SIZE(call.keywords) : 0;
     given.insert(given.end(), call.given + 1, call.given + call.count + named);
-    return Ref(PyObject_Vectorcall(call.entry.helpers[2], given.data(), call.count + 1,
-                                   call.keywords));
+    return Ref(
+        PyObject_Vectorcall(call.entry.helpers[2], given.data(), call.count + 1, call.keywords));
 }
 
 Ref dispatch(Invocation& call) {
@@ -61,8 +61,9 @@ Ref dispatch(Invocation& call) {
         if (kind >= Kind::wait_all) return run_wait(call);
         if (kind == Kind::python) return run_in_python(call);
         call.bind();
+        if (kind == Kind::started_collective && !call.link->starter) return call.original();
         if (!call.link->caller) {
-            if (kind > Kind::python || kind == Kind::started_collective) return call.original();
+            if (kind > Kind::python) return call.original();
             Ref(PyObject_CallMethod(call.link->owner, "open", nullptr));
         }
         return kind < Kind::python ? run_collective(call) : run_message(call);
@@ -199,7 +200,8 @@ PyObject* open(PyObject*, PyObject* arguments) {
         to.destinations = read_indices(destinations, PyList_GET_SIZE(destinations));
         to.id = id, to.rank = rank, to.size = size;
         to.traced = traced, to.oversubscribed = oversubscribed;
-        to.caller = borrow(caller), to.starter = borrow(starter), to.quiet = borrow(quiet);
+        to.caller = borrow(caller), to.quiet = borrow(quiet);
+        if (starter != Py_None) to.starter = borrow(starter);
         return borrow(Py_None);
     });
 }

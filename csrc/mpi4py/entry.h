@@ -42,15 +42,16 @@ inline constexpr int anyone = -1, nobody = -2;  // As a peer. The first also as 
 struct Link {
     std::uint64_t& latest_send(int dest, int tag) { return sends[mix(dest, tag) % 61]; }
 
-    Ref comm, owner;    // Its Python side, a `Wrapped`.
-    Ref caller;         // Null until it has a state on the engine.
-    Ref starter, quiet;
-    Ref signature;      // An empty array, whose shape carries a digest into the agreement.
+    Ref comm, owner;  // Its Python side, a `Wrapped`.
+    Ref caller;       // Null until it has a state on the engine.
+    Ref starter;      // Null too if non-blocking collectives cannot be checked.
+    Ref quiet;
+    Ref signature;  // An empty array, whose shape carries a digest into the agreement.
     std::uint64_t id = 0;
     int rank = 0, size = 0;
     bool traced = false, oversubscribed = false;
-    std::vector<Index> sources, destinations;  // Its neighbours.
-    std::int64_t issued = 0;                   // Collectives on the engine.
+    std::vector<Index> sources, destinations;      // Its neighbours.
+    std::int64_t issued = 0;                       // Collectives on the engine.
     std::vector<std::pair<PyObject*, Ref>> locks;  // By the name of a collective of objects.
     std::uint64_t sends[61] = {};
 };
@@ -108,11 +109,15 @@ struct Entry {
 };
 
 struct Invocation {
-    Ref original() const { return Ref(PyObject_Vectorcall(entry.original, given, count, keywords)); }
+    Ref original() const {
+        return Ref(PyObject_Vectorcall(entry.original, given, count, keywords));
+    }
     // Throws `Unreadable` if Python would refuse the call.
     void bind();
     bool has(Role role) const { return entry.places[role] >= 0; }
-    PyObject* operator[](Role role) const { return has(role) ? bound[entry.places[role]] : Py_None; }
+    PyObject* operator[](Role role) const {
+        return has(role) ? bound[entry.places[role]] : Py_None;
+    }
     PyObject* self() const { return given[0]; }
 
     Entry& entry;

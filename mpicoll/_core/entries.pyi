@@ -33,7 +33,7 @@ def link(comm: object, owner: object, /) -> None:
 
 def open(
     comm: object,
-    blocking_starting_and_quiet: tuple[engine.Caller, engine.Caller, engine.Caller],
+    blocking_starting_and_quiet: tuple[engine.Caller, engine.Caller | None, engine.Caller],
     id: int,
     rank: int,
     size: int,

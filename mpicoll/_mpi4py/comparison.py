@@ -140,7 +140,9 @@ def _show_value(value: Any, depth: int = 0) -> str:
     if depth and getattr(value, "ndim", 0) == 1 and depth > 1 and value.dtype.kind in "iu":
         value = value.tolist()
     if isinstance(value, list | tuple) and depth < 4:
-        items = [_show_value(item, depth + 1 + bool(i)) for i, item in enumerate(value[:_MOST_ITEMS])]
+        items = [
+            _show_value(item, depth + 1 + bool(i)) for i, item in enumerate(value[:_MOST_ITEMS])
+        ]
         return f"[{', '.join(items + ['...'] * (len(value) > _MOST_ITEMS))}]"
     if value is MPI.IN_PLACE or value is None:
         return "None" if value is None else "MPI.IN_PLACE"

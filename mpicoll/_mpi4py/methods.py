@@ -1,4 +1,4 @@
-"""Which of mpi4py's methods get an entry, and what it does. ``csrc/mpi4py/entry.h`` has the enums."""
+"""Which of mpi4py's methods get an entry, and of what kind. See ``csrc/mpi4py/entry.h``."""
 
 import ctypes
 import enum
@@ -78,9 +78,11 @@ def install() -> None:
 
 
 def _install_collectives() -> None:
-    def install(name: str, kind: Kind, planner: plans.Planner | None, *more: int) -> None:
+    def install(
+        name: str, kind: Kind, planner: plans.Planner | None, pattern: int = 0, form: int = 0
+    ) -> None:
         helpers = plans.method(name, plans.check), planner and plans.method(name, planner), None
-        _install(name, kind, helpers, *more)
+        _install(name, kind, helpers, pattern, form)
 
     for name, (pattern, planner) in _BUFFERS.items():
         form = _FORMS.get(name[-1], 0)

@@ -17,7 +17,7 @@ from mpicoll._launch.settings import Settings
 from mpicoll._mpi4py import comparison
 from mpicoll._mpi4py.waits import MpiGroup, RequestWatcher
 from mpicoll._plan.dtypes import digest
-from mpicoll._runtime.channel import Origin
+from mpicoll._runtime.channel import Origin, threaded
 from mpicoll._runtime.endpoint import Endpoint
 from mpicoll._runtime.state import CommState
 from mpicoll._runtime.turn import Turn
@@ -59,16 +59,19 @@ class Wrapped:
     def open(self) -> None:
         """Collective. Gives it a state on the engine."""
         comm, endpoint = self.comm, self._endpoint
+        # Whether a started agreement goes on while its rank is in MPI's own calls.
+        advances = threaded() or not endpoint.native.networked
         with endpoint.expecting() as offer:
-            told = plain(comm).allgather((secrets.randbits(64), offer[0]))
-            ids, boards = zip(*told, strict=True)
+            told = plain(comm).allgather((secrets.randbits(64), offer[0], advances))
+            ids, boards, advancing = zip(*told, strict=True)
             state = self.state = _State(endpoint, self._members, ids[0], self._settings, OwnCalls)
             state.origin, state.comm = self._origin, comm
             state.open(offer, boards)
         assert isinstance(state.group, MpiGroup)
         state.group.comm = plain(comm)
         self._is_open = True
-        self._callers = state.calls(), state.calls(starts=True), state.calls(quiet=True)
+        starter = state.calls(starts=True) if all(advancing) else None
+        self._callers = state.calls(), starter, state.calls(quiet=True)
         sources, destinations = comm.inoutedges if isinstance(comm, MPI.Topocomm) else ([], [])
         entries.open(
             *(comm, self._callers, state.id, state.rank, state.size, state.recorder is not None),
@@ -112,13 +115,13 @@ class Wrapped:
         request: MPI.Request,
     ) -> None:
         """The same without blocking. A wait for the request sees the outcome."""
-        if self._is_open:
+        if self._is_open and self._callers[1]:
             entries.count_collective(self.comm)
             entries.expect(self.comm, entry, request, self._agree(check, self._callers[1], call))
 
     def lock(self, name: str) -> Any:
         """The lock by which mpi4py lets several threads make a collective of objects."""
-        locks = MPI._comm_lock_table(self.comm)  # type: ignore[attr-defined]
+        locks = MPI._comm_lock_table(self.comm)
         return locks.setdefault(name, threading.Lock())
 
     def watch(self, name: str) -> RequestWatcher:

@@ -147,7 +147,14 @@ class Group:
 
     def leave(self, cause: Cause) -> None:
         channel = self.channel
-        left = _Left(self.rank, self.counts()[1], self.cause or cause, self.packets, self.members, self.origin)
+        left = _Left(
+            self.rank,
+            self.counts()[1],
+            self.cause or cause,
+            self.packets,
+            self.members,
+            self.origin,
+        )
         with channel.lock:
             del channel.groups[self.key]
             channel.left[self.key] = left
@@ -316,7 +323,9 @@ def survey_if_asked() -> None:
     while time.monotonic() < turn:
         channel.serve()
         time.sleep(0.01)
-    if time.monotonic() - channel.surveyed < _SURVEY_PAUSE + _SURVEY_STAGGER * math.log2(channel.size):
+    if time.monotonic() - channel.surveyed < _SURVEY_PAUSE + _SURVEY_STAGGER * math.log2(
+        channel.size
+    ):
         return
     answers = channel.ask(set(range(channel.size)), _NO_GROUP, channel.rank, None)
     table = rank_sets.table((r, row_of(answers.get(r), "running")) for r in range(channel.size))

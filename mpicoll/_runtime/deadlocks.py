@@ -238,7 +238,7 @@ def _status(channel: Channel, inquiry: Inquiry | None) -> Status | None:
     now = time.monotonic()
     return status._replace(
         flushed=dict(channel.flushed),
-        packets={(k, p): group.packets(p) for k, p in inquiry.packets if (group := known[k])},
+        packets={(k, p): each.packets(p) for k, p in inquiry.packets if (each := known[k])},
         unmatched=unmatched,
         rows=[Row(w.call, locations.of_thread(w.thread), w.deadline - now) for w in waits],
         calls=history.last_calls(name_of, waits[-1].name if waits else None),

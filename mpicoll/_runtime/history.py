@@ -43,7 +43,9 @@ def table(calls: Mapping[int, str]) -> str:
     """A line for each set of ranks with the same last calls, each after a line break."""
     groups = rank_sets.group((rank, text) for rank, text in sorted(calls.items()) if text)
     # The odd ones out say most.
-    shown = sorted(sorted(groups, key=lambda text: len(groups[text]))[:_GROUPS_SHOWN], key=groups.__getitem__)
+    shown = sorted(
+        sorted(groups, key=lambda text: len(groups[text]))[:_GROUPS_SHOWN], key=groups.__getitem__
+    )
     return "".join(f"\nLast calls of {rank_sets.spell(groups[text])}: {text}" for text in shown)
 
 

@@ -100,7 +100,9 @@ def show_value(value: Any) -> str:
     if isinstance(value, int | float | complex | np.generic):
         return repr(value)[:40] if not isinstance(value, int) or abs(value) < 2**128 else "int"
     if isinstance(value, Mapping):
-        items = [f"{key!r}: {show_value(value[key])}" for key in sorted(value, key=repr)[:_MOST_KEYS]]
+        items = [
+            f"{key!r}: {show_value(value[key])}" for key in sorted(value, key=repr)[:_MOST_KEYS]
+        ]
         return "{" + ", ".join(items + ["..."] * (len(value) > _MOST_KEYS)) + "}"
     try:
         array = as_array(value, "")

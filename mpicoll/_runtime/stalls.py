@@ -15,7 +15,15 @@ from typing import NamedTuple
 from mpicoll._base import locations, rank_sets
 from mpicoll._core import engine
 from mpicoll._runtime import deadlocks, history
-from mpicoll._runtime.channel import Answer, Cause, Group, row_of, survey_if_asked, threaded, waiting_in
+from mpicoll._runtime.channel import (
+    Answer,
+    Cause,
+    Group,
+    row_of,
+    survey_if_asked,
+    threaded,
+    waiting_in,
+)
 from mpicoll._runtime.wait_graph import Kind, Need
 from mpicoll.errors import CommTimeout, PeerError, _summary
 
@@ -99,7 +107,9 @@ class Watcher:
             ranks = range(group.size) if source == history.ANYONE else [source]
             senders = [group.members[r] for r in ranks if not _has_left_for_good(group, r)]
             need = Need(Kind.MESSAGE, group.key, tuple(senders), tag, counted=True)
-            need = need if set(senders) - {wait.channel.rank} or len(senders) == len(ranks) else None
+            need = (
+                need if set(senders) - {wait.channel.rank} or len(senders) == len(ranks) else None
+            )
         own = need if group.channel is wait.channel else None
         _choice.calls[id(self)] = own, spelled, self._moves, self._watch.deadline
         if len(_choice.calls) == count:
@@ -277,7 +287,10 @@ class Watch:
             missing = sorted(set(waiting.peers))
             absence = f"all ranks arrived, but the exchange with {rank_sets.spell(missing)} stalled"
         order = [*missing, *sorted(set(ranks) - set(missing))]
-        rows = ((r, row_of(answers.get(r), "has started it" if r in present else "absent")) for r in order)
+        rows = (
+            (r, row_of(answers.get(r), "has started it" if r in present else "absent"))
+            for r in order
+        )
         table = rank_sets.table(rows) + self._unmatched(answers)
         if len(answers) < len(ranks):
             table += "\n" + (

@@ -79,7 +79,9 @@ class CommState:
         if local[0] == self.rank and len(local) > 1:
             offer.clear()
         endpoint = self.endpoint
-        self.group = self.group_class(endpoint.channel, self.id, self._members, self.context, endpoint.packets, self.origin)
+        self.group = self.group_class(
+            endpoint.channel, self.id, self._members, self.context, endpoint.packets, self.origin
+        )
         open_states[self] = None
         if self.recorder and not self.bare:  # Its making is its collective number 0.
             file, line, _ = locations.caller()

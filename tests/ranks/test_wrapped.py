@@ -86,7 +86,13 @@ def test_ops(comms, op):
 
 
 def test_objects(comms):
-    numbers = [0.1 * 10**RANK, np.float64(0.3) / (RANK + 1), 2**62, RANK % 2 == 0, [1, 0.5][RANK % 2]]
+    numbers = [
+        0.1 * 10**RANK,
+        np.float64(0.3) / (RANK + 1),
+        2**62,
+        RANK % 2 == 0,
+        [1, 0.5][RANK % 2],
+    ]
     for value in [*numbers, float("nan") if RANK else 1.0, 2**70, f"<{RANK}>", [RANK]]:
         plain, wrapped = (
             [
@@ -124,7 +130,7 @@ def test_derived_communicators_are_wrapped(comms):
     assert (type(wrapped), type(grid), wrapped.handle) == (type(plain), MPI.Cartcomm, plain.handle)
     assert grid.neighbor_allgather(RANK) == [(RANK - 1) % SIZE, (RANK + 1) % SIZE]
     if SIZE > 1:
-        with pytest.raises(mpicoll.MismatchError, match="Rank . sends 16 bytes of float64, but"):
+        with pytest.raises(mpicoll.MismatchError, match=r"Rank \d+ sends 16 bytes of float64, but"):
             grid.Neighbor_allgather(np.ones(2), np.empty(6))
     for comm in made:
         if comm.size > 1:
@@ -142,7 +148,9 @@ def test_an_object_without_a_pickle_raises_on_all_ranks(comms):
     assert comms[1].bcast(RANK) == 0
 
 
-@pytest.mark.parametrize("comm", [None, MPI.COMM_NULL, MPI.Intracomm(), MPI.Intercomm()], ids=lambda c: type(c).__name__)
+@pytest.mark.parametrize(
+    "comm", [None, MPI.COMM_NULL, MPI.Intracomm(), MPI.Intercomm()], ids=lambda c: type(c).__name__
+)
 def test_only_intracommunicators_can_be_wrapped(comm):
     with pytest.raises(TypeError, match="must be an mpi4py intracommunicator"):
         mpicoll.wrap(comm)

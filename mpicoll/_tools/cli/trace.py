@@ -1,7 +1,8 @@
 """Explain where a traced job waited.
 
-Run the job with MPICOLL_TRACE=FOLDER first. This names the ranks that others waited for and the
-costliest lines, and writes a timeline that Perfetto (ui.perfetto.dev) opens.
+First run the job with MPICOLL_TRACE=FOLDER, or with `mpicoll run --trace FOLDER`. This names the
+ranks that others waited for and the costliest lines, and writes a timeline that Perfetto
+(ui.perfetto.dev) opens.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from mpicoll._tools.trace.timeline import write_timeline
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=Path, help="what MPICOLL_TRACE was set to")
+    add("folder", type=Path, help="where the job wrote its trace")
     add("--top", type=_positive, default=10, metavar="N", help="rows in each table (default: 10)")
     add("--json", action="store_true", help="print every row, as JSON")
     add("--timeline", type=Path, metavar="FILE", help="default: FOLDER/timeline.json")

@@ -59,7 +59,8 @@ def cases(bench: Bench) -> Iterator[Case]:
 @contextlib.contextmanager
 def _both(bench: Bench, backwards: bool = False) -> Iterator[dict[str, Any]]:
     key = bench.size - bench.rank if backwards else bench.rank
-    comms = {"mpicoll": mpicoll.wrap(bench.mpi.Split(0, key)), "mpi4py": bench.mpi.Split(0, key)}
+    plain: Any = bench.mpi.Split(0, key)
+    comms = {"mpicoll": mpicoll.wrap(plain.Dup()), "mpi4py": plain}
     yield comms
     for comm in comms.values():
         comm.Free()
