@@ -27,6 +27,9 @@ namespace mpicoll {
 struct Tuning {
     std::size_t ring = 512 << 10;
     double direct_handicap = 1.05;  // 0 always reads directly, and infinity never does.
+    // A waiting thread polls MPI without a rest, as it would in MPI's own call. A peer's one-sided
+    // transfer may need that for every step.
+    bool serves_mpi = false;
 };
 
 struct Link {

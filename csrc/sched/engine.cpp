@@ -239,6 +239,7 @@ bool Engine::wait(const std::function<bool()>& ready, Endpoint* home, Clock::tim
         std::atomic<int>& count;
     } const counted(waiters_);
     const bool oversubscribed = home->oversubscribed;
+    const bool serves_mpi = home->tuning.serves_mpi && !idle.in_background;
     Doorbell& bell = home->bell();
     std::optional<std::uint32_t> armed;
     Clock::time_point settled;
@@ -260,7 +261,7 @@ bool Engine::wait(const std::function<bool()>& ready, Endpoint* home, Clock::tim
             relax(), moved = pass(with_mpi);
         if (ready()) return true;
         const Outlook next = outlook(home, with_mpi);
-        if (armed && !moved && with_mpi && home->mpi && !home->networked)
+        if ((armed || serves_mpi) && !moved && with_mpi && home->mpi && !home->networked)
             guarded([&] { home->drive_mpi(); }, [](Fault) {});
         held.unlock();
 
@@ -268,7 +269,7 @@ bool Engine::wait(const std::function<bool()>& ready, Endpoint* home, Clock::tim
         if (moved || idle.since == Clock::time_point()) idle.since = now;
         if (now >= deadline) return false;
         const Clock::duration waited = now - idle.since;
-        if (waited < spin_time(home, next)) {
+        if (serves_mpi || waited < spin_time(home, next)) {
             armed.reset();
             if (!moved && (oversubscribed || waited > polite_after)) sched_yield();
         } else if (armed && !std::exchange(may_sleep, now >= settled)) {
