@@ -231,7 +231,7 @@ def collective_other_counts(comm):
 
 @wrong
 def collective_other_counts_started(comm):
-    comm.Ialltoallv([np.ones(4), [2, 2]], [np.zeros(5), [2, 2 + comm.rank]]).Wait()
+    comm.Ialltoallv([np.ones(4), [2, 2]], [np.zeros(5), [2 + comm.rank, 2]]).Wait()
 
 
 @wrong

@@ -299,10 +299,17 @@ def test_mismatches_of_mpi4pys_calls(job):
     assert not terms
 
 
-def test_a_receive_from_a_rank_that_has_ended(tmp_path):
-    program = jobs.ROOT / "benchmarks/mpi4py_programs.py", "message_missing_send"
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [
+        ("message_missing_send", "DeadlockError: rank 0 waits for rank 1, which has ended"),
+        ("collective_missing", "PeerError: Reduce (collective 1) cannot finish on rank 0: rank 1"),
+    ],
+)
+def test_a_wait_for_a_rank_that_has_ended(name, error):
+    program = jobs.ROOT / "benchmarks/mpi4py_programs.py", name
     report = jobs.mpiexec(2, "-m", "mpicoll", "run", *program, check=False).stderr
-    assert "mpicoll.DeadlockError: rank 0 waits for rank 1, which has ended" in report
+    assert error in report
 
 
 @pytest.mark.slow

@@ -82,6 +82,7 @@ class Mpi:
 class Topology: ...
 
 class Tuning:
+    serves_mpi: bool
     ring: int
     direct_handicap: float
 

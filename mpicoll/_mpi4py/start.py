@@ -42,6 +42,7 @@ def _wrap(comm: MPI.Intracomm) -> None:
     if settings.abort_on_error is not False:
         hooks.install()
     first = join.join(plain(comm), settings, refusal, OwnCalls)
+    first.endpoint.native.tuning.serves_mpi = True
     try:
         Wrapped(comm, first.endpoint, settings, first.group.members, first.origin).open()
     finally:

@@ -1,5 +1,6 @@
 """Watches over a wait for MPI's own messages and requests."""
 
+import functools
 import math
 import threading
 import time
@@ -64,7 +65,14 @@ class MpiGroup(Group):
     """A communicator whose messages are MPI's."""
 
     counted = False
-    comm = MPI.Intracomm()
+    comm = MPI.Intracomm()  # Null again once it has been freed, through whichever object.
+
+    def attach(self, comm: MPI.Intracomm) -> None:
+        self.comm = comm
+        groups: Any = comm.Get_attr(_keyval())
+        if groups is None:
+            comm.Set_attr(_keyval(), groups := [])
+        groups.append(self)
 
     @property
     def name(self) -> str:
@@ -83,6 +91,15 @@ class MpiGroup(Group):
             if self.comm.Iprobe(source, MPI.ANY_TAG, status):
                 found.append((status.source, status.tag))
         return found
+
+
+@functools.cache
+def _keyval() -> int:
+    def detach(comm: MPI.Comm, keyval: int, groups: list[MpiGroup]) -> None:
+        for group in groups:
+            group.comm = MpiGroup.comm
+
+    return MPI.Comm.Create_keyval(delete_fn=detach)
 
 
 class RequestWatcher:

@@ -68,7 +68,7 @@ class Wrapped:
             state.origin, state.comm = self._origin, comm
             state.open(offer, boards)
         assert isinstance(state.group, MpiGroup)
-        state.group.comm = plain(comm)
+        state.group.attach(plain(comm))
         self._is_open = True
         starter = state.calls(starts=True) if all(advancing) else None
         self._callers = state.calls(), starter, state.calls(quiet=True)

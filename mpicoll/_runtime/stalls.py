@@ -193,7 +193,8 @@ class Watch:
         left = group.departures
         gone = [peer for peer in waiting.peers if peer in left and left[peer].completed < needed]
         # A wildcard may yet hear from another rank, and MPI's messages outlast their communicator.
-        if not group.counted or (waiting.either and len(gone) < len(waiting.peers)):
+        outlasts = number is None and not group.counted
+        if outlasts or (waiting.either and len(gone) < len(waiting.peers)):
             gone = [peer for peer in gone if left[peer].cause.crashed]
         cause = left[gone[0]].cause if gone else self._raised_in_guard(waiting.peers)
         if cause is None:

@@ -154,3 +154,14 @@ def test_an_object_without_a_pickle_raises_on_all_ranks(comms):
 def test_only_intracommunicators_can_be_wrapped(comm):
     with pytest.raises(TypeError, match="must be an mpi4py intracommunicator"):
         mpicoll.wrap(comm)
+
+
+def test_a_report_leaves_alone_a_handle_that_was_freed_through_another_object():
+    plain = MPI.COMM_WORLD.Dup()
+    plain.Set_name("mesh")
+    wrapped = mpicoll.wrap(plain)
+    wrapped.Barrier()
+    group = entries.owner(wrapped).state.group
+    assert group.name == "mesh"
+    plain.Free()
+    assert (group.name, group.unmatched()) == ("", [])

@@ -52,6 +52,7 @@ void bind_endpoint(nb::module_& module) {
     nb::class_<Topology>(module, "Topology");
     module.def("topology", make_topology);
     nb::class_<Tuning>(module, "Tuning")
+        .def_rw("serves_mpi", &Tuning::serves_mpi)
         .def_rw("ring", &Tuning::ring)
         .def_rw("direct_handicap", &Tuning::direct_handicap);
     nb::class_<Endpoint>(module, "Endpoint")
