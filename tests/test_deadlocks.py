@@ -254,7 +254,7 @@ DEADLOCKS = {
     "message_other_tag": "unmatched: tag 3 from rank 1, sent at mpi4py_programs.py:",
     "message_other_tag_in_request": "Waitall for Irecv(source=1, tag=1) on Dup()#",
     "message_long_sends_first": "Send(dest=1, tag=0)",
-    "collective_other_communicator": "allreduce on Dup()#4.Dup()#1",
+    "collective_other_communicator": ".Dup()#1  mpi4py_programs.py:",
     "message_other_communicator": "ssend(dest=0, tag=0)",
     "message_receives_first": "Recv(source=1, tag=ANY)",
     "message_wildcards_first": "recv(source=ANY, tag=ANY)",
