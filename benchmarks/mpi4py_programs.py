@@ -510,7 +510,7 @@ def persistent_requests(comm):
     for step in range(2):
         time.sleep(SLOW * comm.rank * step)
         mpi().Prequest.Startall(requests)
-        mpi().Request.Waitall(requests)
+        assert {mpi().Request.Waitany(requests) for _ in requests} == {0, 1}
     for request in requests:
         request.Free()
 

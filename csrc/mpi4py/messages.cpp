@@ -242,10 +242,8 @@ Ref run_message(Invocation& call) {
         result = borrow(Py_None);
     } else {
         result = call.original();
-        if (kind == Kind::started_send || kind == Kind::started_receive) {
-            if (call.entry.helpers[2]) first.number = 0;  // Nobody sees a persistent one start.
+        if (kind == Kind::started_send || kind == Kind::started_receive)
             first.request = result, remember(std::move(first));
-        }
     }
     return timing.record(call.entry, -1, std::max<Index>(bytes, 0)), result;
 }

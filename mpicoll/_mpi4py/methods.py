@@ -98,7 +98,8 @@ def _install_collectives() -> None:
 
 def _install_messages() -> None:
     comm, wait = MPI.Comm, MPI.Request.Wait
-    # The last helper of a send says that it waits at any size, and of a request that it persists.
+    # The last helper of a send says that it waits at any size. Persistent requests are left alone:
+    # a look at one makes MPICH forget its completion, which Waitany then never reports.
     helpers: Mapping[str, tuple[Kind, Any, Any, Any]] = {
         "Send": (Kind.SEND, comm.Isend, wait, None),
         "Rsend": (Kind.SEND, comm.Irsend, wait, None),
@@ -107,10 +108,6 @@ def _install_messages() -> None:
         "ssend": (Kind.SEND, comm.issend, wait, True),
         "Sendrecv": (Kind.EXCHANGE, comm.Isend, wait, comm.Recv),
         "sendrecv": (Kind.EXCHANGE, comm.isend, wait, comm.recv),
-        "Recv_init": (Kind.STARTED_RECEIVE, None, None, True),
-        **dict.fromkeys(
-            ("Send_init", "Ssend_init", "Rsend_init"), (Kind.STARTED_SEND, None, None, True)
-        ),
     }
     for name, (kind, *rest) in helpers.items():
         _install(name, kind, tuple(rest))
