@@ -32,6 +32,18 @@ PyObject* dtype_of(int number) {
 Ref words(npy_intp length) { return view(nullptr, length, dtype_of(NPY_INT64)); }
 std::uint64_t* words_in(PyObject* array) { return (std::uint64_t*)PyArray_DATA(as_array(array)); }
 
+// MPI's own barrier takes in what peers sent before it, such as the end of a one-sided epoch, and
+// programs have come to expect that. A probe that finds nothing does the same.
+void let_mpi_progress(const Link& link) {
+    constexpr int polls = 3, unlikely_tag = 32767;
+    alignas(16) char status[128];
+    PyThreadState* thread = PyEval_SaveThread();
+    for (int i = 0, found; i < polls; ++i)
+        library.iprobe(link.rank, unlikely_tag, library.handle(link.comm, library.comm_offset),
+                       &found, status);
+    PyEval_RestoreThread(thread);
+}
+
 // The arguments of the engine's methods. mpicoll/_mpi4py/plans.py has their planners.
 struct Operands {
     Ref x{}, out{}, sizes{};
@@ -298,6 +310,7 @@ Ref Collective::run_buffers() {
     // A trace needs the moment at which the ranks met, and so an agreement of its own.
     if (on_engine && !varies() && !link_.traced) {
         Ref result = submit(run, link_.caller, digest, operands());
+        if (entry_.pattern == Pattern::none) let_mpi_progress(link_);
         return result == library.in_mpi ? call_.original() : borrow(Py_None);
     }
     Operands checked;
@@ -320,6 +333,7 @@ Ref Collective::run_buffers() {
     }
     on_engine = on_engine && !words_in(checked.x)[not_for_engine] &&
                 submit(run, link_.quiet, 0, operands()) != library.in_mpi;
+    if (entry_.pattern == Pattern::none) let_mpi_progress(link_);
     Ref result = on_engine ? borrow(Py_None) : call_.original();
     return timing.record(entry_, number, bytes), result;
 }
