@@ -22,7 +22,7 @@ from mpicoll._runtime.pacing import pause
 from mpicoll._runtime.state import CommState, open_states
 from mpicoll.errors import Error, LaunchError, MismatchError, PeerError, _summary
 
-_SHARED_SETTINGS = ("check", "transport", "gpu_transport", "gpu_sync", "gpu_half")
+_SHARED_SETTINGS = ("check", "same_line", "transport", "gpu_transport", "gpu_sync", "gpu_half")
 _LINGER_IF_FAILING = 2.0  # Seconds.
 
 _abandoned: list[MPI.Request] = []  # MPI may still complete them.
