@@ -16,7 +16,7 @@ class Stage(enum.Enum):
     EXIT_STATUS = enum.auto()
     STORES = enum.auto()
     COMMUNICATORS = enum.auto()
-    TRACES = enum.auto()
+    SERVICES = enum.auto()  # Traces, and what GPUs need.
     MPI = enum.auto()
     LAUNCH = enum.auto()
 

@@ -1,6 +1,5 @@
 """The checks and launches behind ``mpicoll.nccl``, where one process holds every rank."""
 
-import atexit
 import collections
 import contextlib
 import operator
@@ -8,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from mpicoll._base import shutdown
 from mpicoll._base.arrays import Array, as_array, cupy, on_device
 from mpicoll._base.devices import follow, graph_safe, hand_back, producer_stream, using
 from mpicoll._gpu import devices, encodings, library, streams
@@ -35,10 +35,10 @@ def communicators(numbers: tuple[int, ...]) -> list[Any]:
         if comms is None or not all(comm.comm for comm in comms):
             with library.failures(f"connecting devices {list(numbers)}"):
                 comms = _cached[numbers] = library.load().NcclCommunicator.initAll(list(numbers))
+            shutdown.add(shutdown.Stage.SERVICES, _close)
         return comms
 
 
-@atexit.register
 def _close() -> None:
     while _cached:
         for comm in _cached.popitem()[1]:

@@ -1,6 +1,5 @@
 """Waits for a stream without blocking, and watches over work that the host has left behind."""
 
-import atexit
 import collections
 import contextlib
 import threading
@@ -8,7 +7,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from mpicoll._base import devices
+from mpicoll._base import devices, shutdown
 from mpicoll._base.arrays import cupy
 from mpicoll._gpu.transport import Host
 
@@ -119,7 +118,7 @@ class _Watchdog:
         self._watched: set[Pending] = set()
         self._thread = threading.Thread(target=self._work, name="mpicoll-gpu", daemon=True)
         self._changed, self._stopping = threading.Condition(), False
-        atexit.register(self._stop)
+        shutdown.add(shutdown.Stage.SERVICES, self._stop)
 
     def watch(self, pending: Pending) -> None:
         if pending in self._watched:

@@ -1,14 +1,14 @@
 """Which of mpi4py's methods get an entry, and of what kind. See ``csrc/mpi4py/entry.h``."""
 
-import ctypes
 import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from mpi4py import MPI
 
 from mpicoll._core import engine, entries
+from mpicoll._launch.library import function_address
 from mpicoll._mpi4py import constructors, datatypes, memory, plans
 from mpicoll._mpi4py.comparison import IN_MPI
 
@@ -148,7 +148,7 @@ def _install(
 def _configure() -> None:
     comm, request = MPI.COMM_NULL, MPI.REQUEST_NULL
     entries.configure(
-        (_address("MPI_Iprobe"), _address("MPI_Request_get_status")),
+        (function_address("Iprobe"), function_address("Request_get_status")),
         (MPI._sizeof(comm), MPI._addressof(comm) - id(comm), MPI._addressof(request) - id(request)),
         (MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL),
         MPI.Datatype,
@@ -161,9 +161,3 @@ def _configure() -> None:
         memory.examine,
         engine.note_call,
     )
-
-
-def _address(name: str) -> int | None:
-    """Of the function that mpi4py itself calls: a preloaded profiler's, or its library's."""
-    found: Callable[..., int] | None = getattr(ctypes.CDLL(None), name, None)
-    return ctypes.cast(found or getattr(ctypes.CDLL(MPI.__file__), name), ctypes.c_void_p).value  # type: ignore[arg-type]

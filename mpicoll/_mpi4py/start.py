@@ -1,10 +1,8 @@
 """Wraps a first communicator, for ``mpicoll.wrap`` and ``mpicoll run``."""
 
-import atexit
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
 
 from mpi4py import MPI
 
@@ -26,11 +24,8 @@ def wrap_copy(comm: MPI.Intracomm) -> MPI.Intracomm:
     return copy
 
 
-def wrap_world() -> Callable[[], None]:
-    """Gives what takes leave of the other ranks, which is to be the last of the exit handlers."""
+def wrap_world() -> None:
     _wrap(MPI.COMM_WORLD)
-    atexit.unregister(join._leave)
-    return join._leave
 
 
 def _wrap(comm: MPI.Intracomm) -> None:

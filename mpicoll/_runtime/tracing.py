@@ -1,6 +1,5 @@
 """Writes this process's trace."""
 
-import atexit
 import json
 import os
 import socket
@@ -9,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+from mpicoll._base import shutdown
 from mpicoll._core import engine
 from mpicoll._runtime import trace_format
 from mpicoll.errors import LaunchError
@@ -63,7 +63,7 @@ class Recorder:
         }
         self._write(json.dumps(header).encode() + b"\n")
         threading.Thread(target=self._keep_flushing, name="mpicoll-trace", daemon=True).start()
-        atexit.register(self.flush)
+        shutdown.add(shutdown.Stage.SERVICES, self.flush)
 
     def record(
         self, group: int, number: int, call: str, file: str, line: int, nbytes: int, *times: float

@@ -6,7 +6,6 @@ until then, so that the program's own settings for mpi4py and NumPy come first.
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 
@@ -15,8 +14,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from typing import Any
-
-_last: list[Callable[[], None]] = []
 
 
 class _Finder:
@@ -54,7 +51,7 @@ def _on_import() -> None:
 def _on_start() -> None:
     from mpicoll._mpi4py import start
 
-    _last.append(start.wrap_world())
+    start.wrap_world()
 
 
 def _step_aside() -> None:
@@ -74,6 +71,5 @@ def _step_aside() -> None:
 
 
 if __name__ == "sitecustomize":
-    atexit.register(lambda: [leave() for leave in _last])  # The program's own handlers run first.
     sys.meta_path.insert(0, _Finder())
     _step_aside()
