@@ -123,6 +123,7 @@ def test_a_run_shows_progress_and_leaves_only_the_files_asked_for(toy):
     assert (toy.folder / "toy.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_every_suite_runs(tmp_path):
     bench(tmp_path, 2, "--suite", "all", "--quick", "--json", "all.json", *BRIEFLY)
     ran = {row.suite for row in Results.load(tmp_path / "all.json").rows}
@@ -213,6 +214,7 @@ def test_the_report_refuses_unlike_runs_and_other_files(tmp_path):
     assert "its format is 2" in report(tmp_path, two, four, check=False).stderr
 
 
+@pytest.mark.slow
 def test_compare_runs_an_environment_and_reports(tmp_path):
     script = [sys.executable, BENCHMARKS / "compare.py", tmp_path, "--env", sys.prefix]
     jobs.run([*script, "--ranks", 1, "--", "--case", "barrier", *BRIEFLY], timeout=120)

@@ -21,6 +21,7 @@ def read_matrix():
     return runpy.run_path(str(CG))["read_matrix"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", ["poisson", "file"])
 def test_iterates_have_the_same_bits_on_any_number_of_ranks(tmp_path, problem):
     arguments = ["--poisson", 13]

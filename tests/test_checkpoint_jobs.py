@@ -59,6 +59,7 @@ def assert_can_save_again(path):
     assert entries(path) == ["data", "manifest.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["first", "second"], ids=["overwriting", "pruning"])
 def test_a_kill_at_every_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, name):
     source = f"""{KILLABLE}
@@ -82,6 +83,7 @@ def test_a_kill_at_every_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, n
         assert [path for path in each.rglob("*") if path.is_file()] == [each / "last/manifest.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_a_rank_is_killed_at_a_seeded_moment(tmp_path, job, seed):
     draw = random.Random(seed)
@@ -300,6 +302,7 @@ def s3():
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_series_on_s3(job, s3):
     source = """
         import fsspec
@@ -347,6 +350,7 @@ def test_a_series_on_s3(job, s3):
     job(2, source, env=s3, timeout=200)
 
 
+@pytest.mark.slow
 def test_a_kill_before_the_commit_on_s3_leaves_the_old_checkpoint(tmp_path, s3):
     source = """
         import os, signal, sys

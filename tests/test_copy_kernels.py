@@ -142,6 +142,7 @@ def test_the_planner_merges_axes_and_picks_a_method(view, dtype, method, item, n
     assert (planned.method, planned.item, len(planned.axes)) == (method, item, ndim)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(copies(), st.sampled_from([1, 1, 1, 2, 3]))
 def test_any_strides(simd, case, threads):
@@ -191,6 +192,7 @@ def joins(draw):
     return shapes, axis, item, draw(st.just(dense(ndim, 16)) | specs(ndim)), [s for _, s in kinds]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(joins(), st.sampled_from([1, 1, 1, 2, 3]))
 def test_any_join(simd, case, threads):

@@ -44,6 +44,7 @@ def each_of(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
+@pytest.mark.slow
 @each_of([page for page in PAGES if blocks(page, "python")])
 def test_samples_run(page, tmp_path):
     program = ""

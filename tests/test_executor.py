@@ -10,6 +10,7 @@ from threads import Node, run
 import mpicoll
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "domains"), [(2, ()), (3, ()), (5, (0, 1, 0, 1, 1))])
 @pytest.mark.parametrize("handicap", [0, np.inf], ids=["direct", "ring"])
 def test_drawn_collectives(size, domains, handicap):

@@ -200,6 +200,7 @@ STALL = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stall", "line"), [("nap", 4), ("crunch", 7)])
 def test_a_stall_gives_one_warning_and_one_report(job, stall, line):
     done = job(4, STALL.format(stall), check=False)

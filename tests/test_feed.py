@@ -220,6 +220,7 @@ def test_text_from_a_pipe():
         os.close(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "one line", "gzip", "C", "F"])
 def test_memory_does_not_grow_with_the_file(saved, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(arrays, "_WINDOW", 1 << 20)

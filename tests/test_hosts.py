@@ -97,6 +97,7 @@ def test_a_stall_on_the_other_host_is_located(pair, tmp_path):
     assert any("ranks 0-1,3" in row and "job.py:6" in row for row in rows), rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "launched"), [(1, True), (1 << 20, False)])
 def test_a_cut_link_ends_both_sides(pair, tmp_path, length, launched):
     source = f"""
@@ -121,6 +122,7 @@ def test_a_cut_link_ends_both_sides(pair, tmp_path, length, launched):
             assert f"rank  {1 - rank}  gave no answer" in report, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("pair")
 @pytest.mark.parametrize(
     ("script", "options", "expected"),

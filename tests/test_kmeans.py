@@ -21,6 +21,7 @@ def assert_as_scikit_learn(points, result):
     return peer
 
 
+@pytest.mark.slow
 def test_digits_on_any_number_of_ranks(tmp_path):
     starts = []
     for ranks in (1, 3, 4):

@@ -92,6 +92,7 @@ def test_messages_past_2_gib(job):
     job(3, source, timeout=280)
 
 
+@pytest.mark.slow
 def test_a_large_allreduce_needs_little_more_memory(job):
     needs_memory(5)
     source = """
@@ -127,6 +128,7 @@ def test_a_python_without_memfd_create(job):
     assert job(2, before + WORKOUT + after).stdout == "right\n"
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm(tmp_path):
     private = ["unshare", "--mount", "sh", "-c"]
     mount = "mount -t tmpfs -o size=64m shm /dev/shm"
@@ -137,6 +139,7 @@ def test_a_small_dev_shm(tmp_path):
     assert (done.stdout, done.stderr) == ("right\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "late", "transport"),
     [(ranks, late, "auto") for ranks in ("both", "one") for late in (False, True)]

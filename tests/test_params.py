@@ -129,6 +129,7 @@ def test_an_idle_server_sleeps_between_polls(store_job):
     assert int(store_job(2, source).stdout) <= 300
 
 
+@pytest.mark.slow
 def test_a_stalled_server_is_named_and_a_late_reply_harms_nothing(store_job):
     source = """
     comm = mpicoll.init()
@@ -162,6 +163,7 @@ def test_a_stalled_server_is_named_and_a_late_reply_harms_nothing(store_job):
     assert "until" in report
 
 
+@pytest.mark.slow
 def test_a_late_host_applies_no_update_that_was_given_up_and_overwritten(store_job):
     source = """
     from mpicoll.params._holdings import Holdings
@@ -186,6 +188,7 @@ def test_a_late_host_applies_no_update_that_was_given_up_and_overwritten(store_j
     store_job(2, source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "servers", "impatient"), [(3, 0, "worker"), (3, 1, "worker"), (4, 2, "server")]
 )
@@ -216,6 +219,7 @@ def test_a_stalled_worker_is_named(store_job, ranks, servers, impatient):
     assert reporters == {0: {"0", "2"}, 1: {"0"}, 2: {"0", "2", "3"}}[servers]
 
 
+@pytest.mark.slow
 def test_a_server_is_patient_while_workers_use_other_servers(store_job):
     source = """
     comm = mpicoll.init()
@@ -339,6 +343,7 @@ def digits():
     return x / 16, y
 
 
+@pytest.mark.slow
 def test_softmax_in_sync_mode_equals_a_serial_run(tmp_path):
     found = softmax(tmp_path, "--mode", "sync", "--servers", 1, "--steps", 50, "--lr", 0.5)
     x, y = (np.delete(each, np.s_[::5], axis=0) for each in digits())
@@ -351,6 +356,7 @@ def test_softmax_in_sync_mode_equals_a_serial_run(tmp_path):
     np.testing.assert_allclose(found["b"], b, rtol=0, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_softmax_in_async_mode_learns(tmp_path):
     found = softmax(tmp_path, "--mode", "async")
     x, y = (each[::5] for each in digits())

@@ -4,8 +4,10 @@ import shutil
 import sys
 
 import jobs
+import pytest
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_rank_ends_the_job_with_its_report(tmp_path):
     (tmp_path / "tests/ranks").mkdir(parents=True)
     for name in ("conftest.py", "jobs.py", "in_step.py", "rank_items.py", "samples.py"):

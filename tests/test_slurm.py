@@ -140,6 +140,7 @@ def in_terminal(cluster, *command):
     return cluster.run(sys.executable, "-c", source, *command).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shell",
     ["salloc -n2 srun --interactive --preserve-env --pty", "srun -n2 --pty"],
@@ -153,6 +154,7 @@ def test_a_terminal_is_one_rank_and_its_steps_are_checked(cluster, tmp_path, she
     assert "srun --mpi=none started 2 processes, but each is rank 0 of 1" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["srun -n2", "srun -n2 --mpi=pmi2", "mpiexec -n 2"])
 @pytest.mark.parametrize("run", ["", "exec"])
 def test_a_batch_job_owes_nothing_to_the_job_that_submits_it(cluster, tmp_path, launcher, run):
@@ -190,6 +192,7 @@ def test_plain_python_in_a_batch_job_is_one_rank(cluster, sbatch):
     assert log() == "1\n"
 
 
+@pytest.mark.slow
 @needs_pmi2
 def test_the_cpu_script(cluster, sbatch, tmp_path):
     source = "import sys, mpicoll; c = mpicoll.init(); c.print(c.size, c.node_count, sys.argv[1:])"
@@ -198,6 +201,7 @@ def test_the_cpu_script(cluster, sbatch, tmp_path):
     assert "4 2 ['two words']" in log()
 
 
+@pytest.mark.slow
 @needs_pmi2
 def test_the_benchmark_script(cluster, sbatch, tmp_path):
     options = ["--case", "allreduce", "--sizes", "8", "--turns", "1", "--seconds", "0"]
@@ -207,6 +211,7 @@ def test_the_benchmark_script(cluster, sbatch, tmp_path):
     assert "allreduce" in (tmp_path / f"bench-{number}.json").read_text()
 
 
+@pytest.mark.slow
 @needs_pmi2
 def test_the_gpu_scripts_commands(cluster, sbatch, tmp_path):
     """The cluster has no GPUs to ask for, so this runs the script without that line."""
@@ -218,6 +223,7 @@ def test_the_gpu_scripts_commands(cluster, sbatch, tmp_path):
     assert log().endswith("2\n2\n")
 
 
+@pytest.mark.slow
 @needs_pmi2
 def test_the_preemptible_script_requeues_and_ends_with_the_same_field(cluster, sbatch, tmp_path):
     heat = jobs.ROOT / "examples" / "heat.py"

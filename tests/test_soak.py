@@ -1,6 +1,7 @@
 """A short soak, and proof that it can fail."""
 
 import jobs
+import pytest
 
 SOAK = jobs.ROOT / "benchmarks" / "soak.py"
 
@@ -29,6 +30,7 @@ SABOTAGED = f"""
 """
 
 
+@pytest.mark.slow
 def test_a_short_soak_passes():
     job = jobs.mpiexec(5, SOAK, "--calls", 2000, "--largest", "2MiB", timeout=280)
     assert "Passed: 2,000 calls on 5 rank(s)" in job.stdout

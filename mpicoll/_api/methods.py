@@ -291,7 +291,7 @@ class OwnCalls(Methods):
         """The ranks' objects, still pickled."""
 
     @planned(agreements.split)
-    def split(self, color: Any, key: Any, board: tuple[int, int]) -> bytes:
+    def split(self, color: Any, key: Any, board: tuple[int, int, int]) -> bytes:
         """What ``agreements.group_of`` reads."""
 
     @planned(agreements.guard)

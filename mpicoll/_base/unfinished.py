@@ -18,6 +18,8 @@ def start(thread: threading.Thread, owner: object) -> None:
 
 def finish(owner: object = None) -> None:
     """Waits for the threads of one communicator, or for all."""
+    if not _owners:
+        return
     with _lock:
         threads = [thread for thread, its in _owners.items() if owner is None or its is owner]
     for thread in threads:

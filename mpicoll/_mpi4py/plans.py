@@ -98,7 +98,7 @@ def exscan(plan: Plan, given: Operands) -> None:
     plan.agree(x, collected=True)
     with plan.when(INLINED):
         if plan.rank:
-            plan.combine([Section(out, how.reducer)], plan.rank, 1)
+            plan.combine([Section(out, how.reducer)], plan.rank)
     with plan.otherwise():
         plan.detach(x, out, (x, out))
         reducing.scan(plan, x, out, how, True)

@@ -62,11 +62,11 @@ class Wrapped:
         # Whether a started agreement goes on while its rank is in MPI's own calls.
         advances = threaded() or not endpoint.native.networked
         with endpoint.expecting() as offer:
-            told = plain(comm).allgather((secrets.randbits(64), offer[0], advances))
-            ids, boards, advancing = zip(*told, strict=True)
+            told = plain(comm).allgather((secrets.randbits(64), offer.terms, advances))
+            ids, offers, advancing = zip(*told, strict=True)
             state = self.state = _State(endpoint, self._members, ids[0], self._settings, OwnCalls)
             state.origin, state.comm = self._origin, comm
-            state.open(offer, boards)
+            state.open(offer, offers)
         assert isinstance(state.group, MpiGroup)
         state.group.attach(plain(comm))
         self._is_open = True

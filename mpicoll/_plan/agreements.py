@@ -13,8 +13,9 @@ from mpicoll._plan.plan import IRREGULAR, REFUSED, Plan
 from mpicoll._plan.turn import Settled, Turn
 from mpicoll.errors import PeerError, _summary
 
-# What a rank brings to a split: its color, a key that sorts as bytes, and the board that it offers.
-_SPLIT = struct.Struct("<16s32sQQ")
+# What a rank brings to a split: its color, a key that sorts as bytes, and its offer, which is a
+# board and the id of a spare MPI communicator.
+_SPLIT = struct.Struct("<16s32sQQQ")
 _NO_COLOR = bytes(16)
 _KEY_BYTES = 32
 
@@ -36,8 +37,8 @@ def split(plan: Plan, color: Any, key: Any, board: Any) -> None:
     plan.result = results.of_bytes(out, bytes)
 
 
-def group_of(records: bytes, rank: int) -> tuple[list[int], list[tuple[int, int]]]:
-    """The ranks of this one's color in their new order, and the boards that they offer."""
+def group_of(records: bytes, rank: int) -> tuple[list[int], list[tuple[int, int, int]]]:
+    """The ranks of this one's color in their new order, and their offers."""
     rows = list(_SPLIT.iter_unpack(records))
     if (own := rows[rank][0]) == _NO_COLOR:
         return [], []
@@ -73,7 +74,7 @@ def _tell_failures(turn: Turn) -> None:
         raise Settled(raised_in_guard({rank: text for rank, (_, text) in firsthand.items()}))
 
 
-def _split_record(color: Any, key: Any, board: tuple[int, int]) -> bytes:
+def _split_record(color: Any, key: Any, board: tuple[int, int, int]) -> bytes:
     try:
         color = color if color is None or isinstance(color, str) else operator.index(color)
         key = operator.index(key)

@@ -3,14 +3,13 @@
 An endpoint lasts as long as its process, so a new communicator costs little more than its id.
 """
 
-import contextlib
 import ctypes
 import functools
 import itertools
 import logging
 import struct
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 from mpi4py import MPI
@@ -26,7 +25,7 @@ from mpicoll._runtime.channel import Channel, threaded
 from mpicoll._runtime.placement import Placement
 from mpicoll.errors import Error
 
-Board = tuple[int, int]
+Terms = tuple[int, int, int]  # Of an offer: the two numbers that name a board, and a spare's id.
 
 _FUNCTIONS = ("Isend", "Issend", "Irecv", "Improbe", "Get_count", "Imrecv", "Test", "Cancel")
 _FIRST_BYTES = 1 << 20  # Of the shared file, which then grows.
@@ -50,6 +49,14 @@ class Site(NamedTuple):
     transport: str  # Its name, a comma, and the reason.
 
 
+class Spare(NamedTuple):
+    """The MPI communicator of one that has been closed, if the program never asked for it."""
+
+    id: int
+    members: tuple[int, ...]
+    comm: MPI.Intracomm
+
+
 class Endpoint:
     def __init__(self, channel: Channel, comm: MPI.Intracomm, places: Placement, shm: bool) -> None:
         """Collective over ``comm``, which has the channel's ranks."""
@@ -57,6 +64,8 @@ class Endpoint:
         rank, size = comm.Get_rank(), comm.Get_size()
         # Open MPI sends the messages of MPI_Comm_create_group under ordinary tags.
         self._packets, self._parent = comm.Dup(), comm.Dup()
+        self._everyone = comm.Get_group()
+        self.spares: list[Spare] = []
         self._closed: dict[int, str | None] = {}
         self.site = functools.lru_cache(_SITES_KEPT)(self._site)
 
@@ -75,21 +84,12 @@ class Endpoint:
         if _heap:
             self.runtime.declare_heap(self.native, *_heap)
 
-    @contextlib.contextmanager
-    def expecting(self) -> Iterator[list[Board]]:
-        """Surrounds the making of a communicator, for which peers may send packets early.
-
-        Gives a list with a board for its agreements. Whoever empties that takes the board.
-        """
-        offer = [self.runtime.expect_group(self.native)]
-        try:
-            yield offer
-        finally:
-            self.runtime.stop_expecting(self.native, offer[0][0] if offer else 0)
+    def expecting(self) -> "Offer":
+        return Offer(self)
 
     def public(self, members: Sequence[int], id: int) -> MPI.Intracomm:
         """A new MPI communicator. Collective over its members."""
-        group = _subgroup(self._parent, members)
+        group = self._everyone.Incl(members)
         try:
             return MPI.Intracomm(self._parent.Create_group(group, id % 32768))
         except MPI.Exception as error:
@@ -99,6 +99,11 @@ class Endpoint:
             ) from None
         finally:
             group.Free()
+
+    def keep(self, spare: Spare) -> None:
+        self.spares.append(spare)
+        while len(self.spares) > 1:
+            self.spares.pop(0).comm.Free()
 
     def packets(self, process: int) -> tuple[int, int]:
         """How many have been sent to it, and how many have come from it."""
@@ -117,6 +122,8 @@ class Endpoint:
 
     def report_unreceived(self) -> None:
         count, first = self.runtime.unreceived(self.native)
+        if not count:
+            return
         lines = [
             f"  tag {tag} from rank {source}; {how}"
             for id, source, tag in first
@@ -149,6 +156,39 @@ class Endpoint:
         return Site(nodes, topology, native, next(_sites), refusal.compile(), transport)
 
 
+class Offer:
+    """Surrounds the making of a communicator, for which peers may send packets early.
+
+    It holds a board for the agreements, and perhaps a spare. What is not taken goes back.
+    """
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self.board_taken = endpoint, False
+        try:
+            self._spare: Spare | None = endpoint.spares.pop()
+        except IndexError:
+            self._spare = None
+        self._board = endpoint.runtime.expect_group(endpoint.native)
+        self.terms: Terms = (*self._board, self._spare.id if self._spare else 0)
+
+    def public(self, members: tuple[int, ...], id: int, offers: Sequence[Terms]) -> MPI.Intracomm:
+        """Collective. The spare serves again if it is of these ranks, and all still have it."""
+        spare = self._spare
+        if spare and spare.members == members and {each[2] for each in offers} == {spare.id}:
+            self._spare = None
+            return spare.comm
+        return self._endpoint.public(members, id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        endpoint = self._endpoint
+        endpoint.runtime.stop_expecting(endpoint.native, 0 if self.board_taken else self._board[0])
+        if self._spare:
+            endpoint.keep(self._spare)
+
+
 def endpoint_for(channel: Channel, comm: MPI.Intracomm, places: Placement, asked: str) -> Endpoint:
     """Collective, because the first call makes it. To insist on "shm" is to try for it again."""
     key = channel, places._replace(oversubscribed=False), asked != "mpi"
@@ -171,14 +211,6 @@ def runtime() -> engine.Runtime:
     engine.pass_over(locations.OURS)
     engine.use_huge_pages(np._core.multiarray._get_madvise_hugepage())  # type: ignore[attr-defined]
     return engine.runtime(threaded(), values.adapt, lambda code: values.decode_form(code).native())
-
-
-def _subgroup(comm: MPI.Intracomm, members: Sequence[int]) -> MPI.Group:
-    whole = comm.Get_group()
-    try:
-        return whole.Incl(members)
-    finally:
-        whole.Free()
 
 
 def _library(comm: MPI.Intracomm) -> engine.Mpi:

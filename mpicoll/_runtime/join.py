@@ -41,9 +41,9 @@ def join(
         places = placement.find(private)
         endpoint = endpoint_for(channel_for(private), private, places, settings.transport)
         with endpoint.expecting() as offer:
-            ids, boards = zip(*private.allgather((secrets.randbits(64), offer[0])), strict=True)
+            ids, offers = zip(*private.allgather((secrets.randbits(64), offer.terms)), strict=True)
             state = CommState(endpoint, tuple(range(len(ids))), ids[0], settings, calls)
-            state.open(offer, boards)
+            state.open(offer, offers)
         private.Free()
     _prepare_to_leave()
     site = state.site

@@ -25,7 +25,7 @@ from mpicoll._plan.plan import Plan
 from mpicoll._plan.turn import Settled
 from mpicoll._runtime import faults, heap
 from mpicoll._runtime.channel import Cause, Group, Origin, threaded
-from mpicoll._runtime.endpoint import Board, Endpoint, plans
+from mpicoll._runtime.endpoint import Endpoint, Offer, Spare, Terms, plans
 from mpicoll._runtime.stalls import Watcher
 from mpicoll._runtime.tracing import recorder
 from mpicoll._runtime.turn import Turn
@@ -40,6 +40,7 @@ class CommState:
     bare = False  # It has no MPI communicator of its own, and the executor does not trace it.
     origin: Origin = None
     splits = 0
+    _shown = False  # The program has had its MPI communicator.
 
     def __init__(
         self,
@@ -72,13 +73,12 @@ class CommState:
         self._exited = False
         self._shutting = threading.RLock()
 
-    def open(self, offer: list[Board], boards: Sequence[Board]) -> None:
-        """Collective. ``boards`` are those that the ranks have offered, this one's in ``offer``."""
+    def open(self, offer: Offer, offers: Sequence[Terms]) -> None:
+        """Collective. ``offers`` are the terms of all ranks' offers."""
         local, entered = self.site.topology.local, time.monotonic()
-        self.public = _NO_COMM if self.bare else self.endpoint.public(self._members, self.id)
-        self.context.open(boards[local[0]])
-        if local[0] == self.rank and len(local) > 1:
-            offer.clear()
+        self._public = _NO_COMM if self.bare else offer.public(self._members, self.id, offers)
+        self.context.open(offers[local[0]][:2])
+        offer.board_taken = local[0] == self.rank and len(local) > 1
         endpoint = self.endpoint
         self.group = self.group_class(
             endpoint.channel, self.id, self._members, self.context, endpoint.packets, self.origin
@@ -89,6 +89,11 @@ class CommState:
             self.recorder.record(
                 self.id, 0, "init", file, line, 0, entered, entered, time.monotonic()
             )
+
+    @property
+    def public(self) -> MPI.Intracomm:
+        self._shown = True
+        return self._public
 
     @property
     def timeout(self) -> float | None:
@@ -105,12 +110,12 @@ class CommState:
     def split(self, color: Any, key: Any) -> "CommState | None":
         with self.endpoint.expecting() as offer:
             try:
-                records = self.calls().split(color, key, offer[0])
+                records = self.calls().split(color, key, offer.terms)
             except BaseException:
                 if self.closed:
-                    offer.clear()  # A peer may have begun to use the board.
+                    offer.board_taken = True  # A peer may have begun to use it.
                 raise
-            ranks, boards = agreements.group_of(records, self.rank)
+            ranks, offers = agreements.group_of(records, self.rank)
             self.splits += 1
             if not ranks:
                 return None
@@ -119,7 +124,7 @@ class CommState:
             members = tuple([self._members[rank] for rank in ranks])
             child = CommState(self.endpoint, members, id, self.settings, self._calls)
             child.timeout, child.origin = self.timeout, (self.origin, "split", color, self.splits)
-            child.open(offer, boards)
+            child.open(offer, offers)
             return child
 
     def shared_empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
@@ -264,10 +269,13 @@ class CommState:
         self.group.leave(cause)
         if self.turn is None:  # A callback may be using it, and closes it itself.
             self._close_gpu(failed)
-        # MPICH refuses to free a communicator that holds a message, and one can arrive any time.
-        with contextlib.suppress(MPI.Exception):
-            if self.public and not self.public.Iprobe():
-                self.public.Free()
+        if self._shown:
+            # MPICH refuses to free a communicator that holds a message, which can come any time.
+            with contextlib.suppress(MPI.Exception):
+                if self._public and not self._public.Iprobe():
+                    self._public.Free()
+        elif self._public:
+            self.endpoint.keep(Spare(self.id, self._members, self._public))
         self.endpoint.note_closing(self.id, None if cause.reported else self.closed)
 
     def _close_gpu(self, failed: bool) -> None:

@@ -27,6 +27,7 @@ def noise(rank, length):
     return np.random.default_rng([rank, length]).normal(size=length)
 
 
+@pytest.mark.slow
 def test_every_spelling_gives_the_same_bits(spread):
     for length in (0, 1, 512, 513, 5001, 140_001, 1_100_003):
         x = noise(spread.rank, length)

@@ -57,6 +57,7 @@ def alltoall(comm, seed):
     return "alltoall", xs[comm.rank], np.stack([x[comm.rank] for x in xs])
 
 
+@pytest.mark.slow
 @in_pairs
 @pytest.mark.parametrize("case", [allgather, alltoall])
 @pytest.mark.parametrize("way", HANDICAPS)

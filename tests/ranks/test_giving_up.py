@@ -64,6 +64,7 @@ def test_an_input_that_peers_read_in_place(open_comm, meet, frozen, name):
     play(comm, COLLECTIVES[name], x, meet, frozen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "name", "length"),
     [

@@ -99,6 +99,7 @@ def outcome(files, batch_size, comm=None):
     return samples, None
 
 
+@pytest.mark.slow
 @pytest.mark.transports("shm")
 @pytest.mark.parametrize("names", ["", "a,b,c"])
 @pytest.mark.parametrize(

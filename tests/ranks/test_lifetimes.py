@@ -46,6 +46,7 @@ def test_an_unreceived_message_is_reported_at_close(comm, caplog):
     assert ("test_lifetimes.py" in caplog.text) == (comm.rank == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["receives", "sends"])
 def test_a_hundred_thousand_pending_messages(comm, meet, first):
     """Time that grew with the square of their number would pass the test's limit."""
@@ -63,6 +64,7 @@ def test_a_hundred_thousand_pending_messages(comm, meet, first):
     assert_in_step(comm)
 
 
+@pytest.mark.slow
 def test_many_long_messages_wait_without_holding_shared_memory(comm, meet):
     x, file = np.arange(20_000), comm._state.endpoint.file
     before = file.mapped_bytes() if file else 0
@@ -74,6 +76,7 @@ def test_many_long_messages_wait_without_holding_shared_memory(comm, meet):
     assert not file or file.mapped_bytes() - before <= 8 << 20
 
 
+@pytest.mark.slow
 def test_failed_communicators_leave_nothing_behind(comm):
     def cycle():
         with comm.split(0) as own:
@@ -123,3 +126,15 @@ def test_a_started_call_finishes_while_its_caller_holds_the_gil(comm, shared_pat
     if comm.rank == 1:
         pipe.open("w").close()
     assert sys.getswitchinterval() == interval
+
+
+def test_an_mpi_communicator_serves_again_only_if_no_rank_has_used_it(comm):
+    for user in None, 0, None, comm.size - 1, None:
+        with comm.split(0) as part:
+            if part.rank == user:
+                assert not part.mpi.Iprobe()
+                part.mpi.Set_name("used")
+        with comm.split(0, -comm.rank if user is None else 0) as part:
+            assert part.mpi.Get_name() != "used"
+            assert part.mpi.allgather(part.rank) == list(range(part.size))
+            assert part.mpi.rank == part.rank

@@ -156,6 +156,7 @@ def test_only_intracommunicators_can_be_wrapped(comm):
         mpicoll.wrap(comm)
 
 
+@pytest.mark.slow
 def test_a_report_leaves_alone_a_handle_that_was_freed_through_another_object():
     plain = MPI.COMM_WORLD.Dup()
     plain.Set_name("mesh")
