@@ -52,10 +52,11 @@ struct CpuTuning {
 #if defined(__x86_64__) && defined(_SC_LEVEL2_CACHE_SIZE)
         __builtin_cpu_init();
         const long cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
-        if (!__builtin_cpu_is("intel") || cache <= 0) return;
+        if (cache <= 0) return;
+        prefetch_from = 4 * cache;
+        if (!__builtin_cpu_is("intel")) return;
         const bool skylake = __builtin_cpu_is("skylake-avx512") ||
                              __builtin_cpu_is("cascadelake") || __builtin_cpu_is("cooperlake");
-        prefetch_from = 4 * cache;
         refills_in_cache = !skylake;
         loops_over_peers_lines = skylake;
         short_blocks = false;
@@ -63,8 +64,8 @@ struct CpuTuning {
 #endif
     }
 
-    // Results from this size have their lines asked for ahead of use. Intel's own prefetchers start
-    // anew on every page, and do not ask for the right to write. It gains nothing on AMD's.
+    // Results from this size have their lines asked for ahead of use. The processor's own
+    // prefetchers start anew on every page, and do not ask for the right to write.
     std::size_t prefetch_from = SIZE_MAX;
     // Whether shorter swaps refill the ring block by block too. On Skylake it gains more to write
     // whole steps with the string instruction, which does not read their lines first.

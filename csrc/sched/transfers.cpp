@@ -113,8 +113,11 @@ void Sender::offer() {
         return announce(*peers_, Envelope::mpi, span_of(offer));
     }
     const bool may_swap = outgoing_.answered && !outgoing_.trails && count_ == 1;
-    const std::size_t ring =
-        std::clamp(ring_budget >> shift, least_ring, may_swap ? swap_ring : endpoint.tuning.ring);
+    // A swap gains from its second lap on, so a short one has a short ring.
+    const std::size_t quarter = std::size_t{1} << log2_up(data.size() / 4 + 1) >> 1;
+    const std::size_t longest =
+        may_swap ? std::clamp(quarter, least_ring, swap_ring) : endpoint.tuning.ring;
+    const std::size_t ring = std::clamp(ring_budget >> shift, least_ring, longest);
     int* counted = outgoing_.description.bytes ? &link.neighbor.unreceived : nullptr;
     auto* stream = new ShmSend(*endpoint.loans, link.neighbor, count_, data, choose_way(link), ring,
                                endpoint.heap, counted);

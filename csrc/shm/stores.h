@@ -42,7 +42,7 @@ class StoreChoice {
     static constexpr std::size_t least_timed = 8 << 10;  // Shorter writes use the cache.
     static constexpr unsigned steps_per_trial = 64;
     // Streaming has to win clearly, because it sends the reader to memory.
-    static constexpr float reader_penalty = 1.5, fastest_rise = 1.25;
+    static constexpr float reader_penalty = 2, fastest_rise = 1.25;
 
     float cost_[2] = {};  // Time per byte, cached and streaming. 0 until it has been tried.
     unsigned steps_ = 0;

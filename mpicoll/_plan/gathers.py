@@ -34,7 +34,7 @@ def alltoall(
     if len(coincide) > 1:
         plan.flag(IRREGULAR)
     split, join = (operator.index(axis) if values else 0 for axis in (split_axis, concat_axis))
-    sent = _sizes(plan, values, splits, sizes)
+    sent = cut_lengths(plan, values, splits, sizes)
 
     x = plan.input(values)
     leaving = plan.cut(x, split)
@@ -199,7 +199,7 @@ def _alltoall_by_key(turn: Turn, values: Values, x: Mapping[Any, Any], out: Any)
     return (result, lengths) if turn.arguments["return_sizes"] else result
 
 
-def _sizes(plan: Plan, values: Values, axes: list[int], sizes: Any) -> tuple[Any, ...]:
+def cut_lengths(plan: Plan, values: Values, axes: list[int], sizes: Any) -> tuple[Any, ...]:
     """The lengths that each array is cut into."""
     given, keys = [sizes] * len(values), None
     if isinstance(sizes, Mapping) and values.keys is not None:

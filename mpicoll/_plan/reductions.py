@@ -1,6 +1,7 @@
 """allreduce, reduce, scan and reduce_scatter."""
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from mpicoll._base.arrays import DType, as_array, cupy
 from mpicoll._base.pieces import checked_axis, checked_sizes
-from mpicoll._plan import composed, functions, reducing, scalars
+from mpicoll._plan import composed, functions, gathers, reducing, scalars
 from mpicoll._plan.data import Data
 from mpicoll._plan.ops import Op, Reduction, checked_op, identity, reduction
 from mpicoll._plan.plan import FORM, INLINED, IRREGULAR, PIECE, Plan, Section
@@ -29,77 +30,82 @@ def reduce(plan: Plan, x: Any, op: Any, root: Any, out: Any) -> None:
 
 
 def scan(plan: Plan, x: Any, op: Any, exclusive: Any, out: Any) -> None:
-    if isinstance(x, Mapping):
+    if _is_device_dict(plan, x):
         return composed.by_key(plan, x, op=op, out=out)
     if not (found := _native(plan, x, op, out, exclusive=(exclusive := bool(exclusive)))):
         return
-    op = found[1][""]
-    x, out, (how,) = _operands(plan, *found, out)
-    first = identity(plan.name, op, how.result).astype(how.wire) if exclusive else None
+    x, out, hows = _operands(plan, *found, out)
+    sections = _sections(x, out, hows)
+    firsts = [
+        identity(plan.name, found[1][value.name], how.result).astype(how.wire).tobytes()
+        for value, how in zip(found[0], hows, strict=True)
+        if exclusive
+    ]
     count = plan.rank + (not exclusive)
     plan.same("exclusive", exclusive)
     plan.agree(x, collected=True)
     with plan.when(INLINED):
-        if count:
-            plan.combine([Section(out, how.reducer, count if how.mean else 1)], count)
+        if count and sections:
+            plan.combine(_combined(sections, count), count)
     with plan.otherwise():
         plan.detach(x, out, (x, out))
-        reducing.scan(plan, x, out, how, exclusive)
-    if first is not None and not count:
-        plan.fill(out, first.tobytes())
+        for each in sections:
+            reducing.scan(plan, each.x, each.out, each.how, exclusive)
+    for index, first in enumerate(() if count else firsts):
+        plan.fill(out.arrays(index, index + 1), first)
 
 
 def reduce_scatter(plan: Plan, x: Any, op: Any, axis: Any, sizes: Any, out: Any) -> None:
-    if isinstance(x, Mapping):
+    if _is_device_dict(plan, x):
         return composed.by_key(plan, x, op=op, sizes=sizes, out=out)
-    shape = list(as_array(x, plan.name).shape)
-    axis = checked_axis(axis, len(shape), plan.name)
-    lengths = checked_sizes(sizes, shape[axis], plan.size, plan.name)
-    if not (found := _native(plan, x, op, out, axis=axis)):
+    if not isinstance(x, Mapping):  # A function for op needs these checks too.
+        shape = as_array(x, plan.name).shape
+        axis = checked_axis(axis, len(shape), plan.name)
+        checked_sizes(sizes, shape[axis], plan.size, plan.name)
+    if not (found := _native(plan, x, op, out, sizes, axis=axis)):
         return
     values, ops = found
-    outs, (value,), (how,) = values.outputs(plan.name, out), values, _reductions(plan, values, ops)
-    shape[axis] = lengths[plan.rank]
-    form = values.form()._replace(dtypes=(how.result,))
+    outs, hows = values.outputs(plan.name, out), _reductions(plan, values, ops)
+    axes = [checked_axis(axis, value.array.ndim, plan.name) for value in values]
+    lengths = gathers.cut_lengths(plan, values, axes, sizes)
+    form = values.form()._replace(dtypes=tuple(how.result for how in hows))
     if outs is not None:
-        check_outputs(plan.name, outs, form, [shape])
+        shapes = [list(value.array.shape) for value in values]
+        for own_shape, own_axis, cut_into in zip(shapes, axes, lengths, strict=True):
+            own_shape[own_axis] = cut_into[plan.rank]
+        check_outputs(plan.name, outs, form, shapes)
 
-    x = plan.input(values, [how.wire])
-    if sizes is not None:
-        plan.use_sizes()
+    axis, wires = operator.index(axis) if values else 0, [how.wire for how in hows]
+    x = plan.input(values, wires)
     cut = plan.cut(x, axis)
-    out = plan.provide(outs, plan.shaped(x, (axis, PIECE, cut)), form, [how.wire])
-    plan.same_shape(value)
+    out = plan.provide(outs, plan.shaped(x, (axis, PIECE, cut)), form, wires)
+    plan.same("keys", values.names())
+    for value, own_axis in zip(values, axes, strict=True):
+        plan.same_shape(value)
+        plan.same_kind(value)
+        plan.same("op", ops[value.name])
+        plan.same("axis", own_axis)
     plan.sign_shapes(x)
-    plan.same_kind(value)
-    plan.same("op", ops[""])
-    plan.same("axis", axis)
-    plan.same_cut(cut, tuple(lengths))
-    pieces = {rank: x.piece(cut, rank) for rank in plan.ranks}
-    plan.agree(early=pieces)
-    plan.detach(x, out, (pieces[plan.rank], out))
-    reducing.reduce_scatter(plan, pieces, out, how)
+    plan.same_cut(cut, lengths)
+    sections = _sections(x, out, hows)
+    pieces = [{rank: each.x.piece(cut, rank) for rank in plan.ranks} for each in sections]
+    plan.agree(early=pieces[0] if pieces else None)
+    plan.detach(x, out, (x.piece(cut, plan.rank), out))
+    for each, its_pieces in zip(sections, pieces, strict=True):
+        reducing.reduce_scatter(plan, its_pieces, each.out, each.how)
 
 
 def reduce_data(
     plan: Plan, x: Data, out: Data | None, hows: Sequence[Reduction], root: int | None
 ) -> None:
-    """``hows`` has an entry for each array. Neighbours that are reduced alike go together."""
-    sections, start = [], 0
-    for how, run in itertools.groupby(hows):
-        stop = start + len(list(run))
-        sections.append(
-            reducing.Operands(x.arrays(start, stop), out and out.arrays(start, stop), how)
-        )
-        start = stop
+    """``hows`` has an entry for each array."""
+    sections = _sections(x, out, hows)
     in_order = any(how.name is None for how in hows)
     on_the_way = [Section(each.x, each.how.reducer) for each in sections if not in_order]
     plan.same("root", root)
     plan.agree(x, collected=in_order, sections=on_the_way)
     with plan.when(INLINED):
-        if into := [
-            Section(to, how.reducer, plan.size if how.mean else 1) for _, to, how in sections if to
-        ]:
+        if into := _combined(sections, plan.size):
             plan.combine(into, plan.size)
     with plan.otherwise():
         if out:
@@ -107,8 +113,32 @@ def reduce_data(
         reducing.reduce(plan, sections, root)
 
 
+def _sections(x: Data, out: Data | None, hows: Sequence[Reduction]) -> list[Any]:
+    """Neighbours that are reduced alike go together."""
+    if len(hows) == 1:
+        return [reducing.Operands(x, out, hows[0])]
+    sections, start = [], 0
+    for how, run in itertools.groupby(hows):
+        stop = start + len(list(run))
+        sections.append(
+            reducing.Operands(x.arrays(start, stop), out and out.arrays(start, stop), how)
+        )
+        start = stop
+    return sections
+
+
+def _combined(sections: Sequence[reducing.Operands], ranks: int) -> list[Section]:
+    return [Section(out, how.reducer, ranks if how.mean else 1) for _, out, how in sections if out]
+
+
+def _is_device_dict(plan: Plan, x: Any) -> bool:
+    """A plan has one movement on a GPU, where these calls need one for each section."""
+    values = Values.read(plan.name, "x", x, dicts=True) if isinstance(x, Mapping) else ()
+    return any(value.device for value in values)
+
+
 def _native(
-    plan: Plan, x: Any, op: Any, out: Any, **options: Any
+    plan: Plan, x: Any, op: Any, out: Any, sizes: Any = None, **options: Any
 ) -> tuple[Values, dict[str, Op]] | None:
     """The arrays, and their ops by name. None if an op is a function, whose plan it has written."""
     values = Values.read(plan.name, "x", x, dicts=True)
@@ -122,7 +152,7 @@ def _native(
     if values.keys is None:
         functions.reduce(plan, values, ops[""], out, **options)
     else:
-        composed.by_key(plan, x, op=op, out=out)
+        composed.by_key(plan, x, op=op, sizes=sizes, out=out)
     return None
 
 

@@ -114,3 +114,27 @@ def test_a_bad_entry_on_one_rank_leaves_every_out_alone(comm):
         with blamed(comm, last):
             comm.allreduce(x, out=into) if comm.rank == last else comm.allreduce(good, out=out)
         assert not out["a"].any() and not out["b"].any()
+
+
+@pytest.mark.parametrize("length", [2, 3000])
+def test_scans_and_scatters_of_dicts_equal_those_of_their_arrays(comm, length):
+    ramp = np.arange(comm.size * length * comm.size).reshape(comm.size, length, -1) % 5 + comm.rank
+    x = {"b": ramp * 0.5, "a": ramp[..., 0].astype("i2"), "c": ramp * 2.0, "d": ramp.astype(">f4")}
+    ops = {"a": "or", "b": "sum", "c": "sum", "d": "prod"}
+    sizes = [comm.size] + [0] * (comm.size - 1)
+    for call, options in [
+        (comm.scan, {}),
+        (comm.scan, {"exclusive": True}),
+        (comm.reduce_scatter, {}),
+        (comm.reduce_scatter, {"axis": -1}),
+        (comm.reduce_scatter, {"sizes": sizes}),
+    ]:
+        right = {key: call(x[key], ops[key], **options) for key in x}
+        out = {key: np.zeros_like(value) for key, value in right.items()}
+        for found in call(x, ops, **options), call(x, ops, out=out, **options):
+            assert list(found) == list(x)
+            for key in x:
+                np.testing.assert_array_equal(found[key], right[key], strict=True)
+        assert call({}, **options) == {}
+    counts = comm.scan({"n": 1, "t": 0.5, "big": 2**60}, exclusive=True)
+    assert counts == {"n": comm.rank, "t": comm.rank / 2, "big": comm.rank * 2**60}
