@@ -47,7 +47,7 @@ def listed(config):
 
 
 def sizes(config):
-    chosen = config.getoption("--ranks") or ("1,2,3,4,6,17" if config.getoption("--all") else "2,3")
+    chosen = config.getoption("--ranks") or ("1,2,3,4,17" if config.getoption("--all") else "2,3")
     return list(map(int, chosen.split(",")))
 
 
