@@ -131,6 +131,9 @@ class _Ring:
             petsc = importlib.import_module("petsc4py.PETSc")
         except ImportError:
             return None
+        # The command finalises MPI itself, which first deletes the attributes of COMM_SELF.
+        own = importlib.import_module("mpi4py.MPI").COMM_SELF
+        own.Set_attr(own.Create_keyval(delete_fn=lambda *_: petsc._finalize()), True)
         forest = petsc.SF().create(self.names["mpi"])
         remote = np.stack([np.full_like(self.rows, self.owner), self.rows], axis=1)
         forest.setGraph(self.owned, None, remote.astype(petsc.IntType))
