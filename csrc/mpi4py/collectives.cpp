@@ -4,6 +4,7 @@
 // differ, Python compares the calls in full: it raises, or finds them legal and leaves them to MPI.
 // Where blocks differ from rank to rank, each sender adds a digest of its block to a sum, and each
 // receiver takes away that of what it expects, so that the ranks' sums cancel.
+#include <array>
 #include <cstring>
 #include <numeric>
 
@@ -14,6 +15,9 @@ namespace {
 
 enum Helper { check, run };
 enum Sum { of_bytes, of_elements, untyped, not_for_engine, sum_count };
+using Sums = std::array<std::uint64_t, sum_count>;
+enum Word { digest_word, balance_word, first_length };
+constexpr int wary_calls = 64;
 constexpr int most_folded = 64;  // Ranks whose numbers each rank reduces by itself.
 
 PyArrayObject* as_array(PyObject* object) { return reinterpret_cast<PyArrayObject*>(object); }
@@ -21,6 +25,19 @@ PyArrayObject* as_array(PyObject* object) { return reinterpret_cast<PyArrayObjec
 Ref view(char* data, npy_intp length, PyObject* dtype) {
     return Ref(PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr*)Py_NewRef(dtype), 1, &length,
                                     nullptr, data, NPY_ARRAY_WRITEABLE, nullptr));
+}
+
+// To make an array takes as long as a short collective, so one that nobody else holds is reused.
+Ref reused_view(Role role, char* data, npy_intp length, PyObject* dtype) {
+    static PyObject* spares[received + 1];
+    PyObject*& spare = spares[role];
+    if (!data) data = reinterpret_cast<char*>(&spare);  // It is empty. NumPy would allocate.
+    if (!spare || Py_REFCNT(spare) > 1) Py_XSETREF(spare, view(data, length, dtype).release());
+    auto* fields = reinterpret_cast<PyArrayObject_fields*>(spare);
+    Py_SETREF(fields->descr, (PyArray_Descr*)Py_NewRef(dtype));
+    fields->data = data, fields->dimensions[0] = length;
+    fields->strides[0] = PyDataType_ELSIZE(fields->descr);
+    return borrow(spare);
 }
 
 PyObject* dtype_of(int number) {
@@ -48,6 +65,7 @@ void let_mpi_progress(const Link& link) {
 struct Operands {
     Ref x{}, out{}, sizes{};
     PyObject *op = nullptr, *object = nullptr;
+    std::uint64_t balance = 0;
 };
 
 // Holds mpi4py's own lock for a collective of objects.
@@ -101,11 +119,15 @@ class Collective {
     template <class Visit>
     void for_each_block(Visit visit) const;
     std::uint64_t signature() const;
-    Ref sums(bool for_engine) const;
+    Sums sums(bool for_engine) const;
+    Ref array_of_sums(bool for_engine) const;
     bool suits_engine() const;
     Operands operands() const;
     Ref arguments() const;
     Ref submit(Helper helper, PyObject* caller, std::uint64_t digest, const Operands& operands);
+    Ref run_at_once(bool on_engine);
+    Ref run_in_steps(bool on_engine, Timing& timing);
+    Ref start();
     Ref fold_numbers();
 
     Invocation& call_;
@@ -214,10 +236,9 @@ std::uint64_t Collective::signature() const {
     return digest;
 }
 
-Ref Collective::sums(bool for_engine) const {
-    Ref made = words(sum_count);
-    std::uint64_t* sum = words_in(made);
-    sum[of_bytes] = sum[of_elements] = sum[untyped] = 0, sum[not_for_engine] = !for_engine;
+Sums Collective::sums(bool for_engine) const {
+    Sums sum{};
+    sum[not_for_engine] = !for_engine;
     for_each_block([&](bool outgoing, std::uint64_t peer, const Block& block) {
         const std::uint64_t rank = link_.rank, sign = outgoing ? 1 : -1;
         const std::uint64_t pair = mix(1, outgoing ? rank << 32 | peer : peer << 32 | rank);
@@ -225,6 +246,12 @@ Ref Collective::sums(bool for_engine) const {
         sum[of_elements] += sign * mix(mix(pair, block.element), pair);
         sum[untyped] += block.bytes && !block.element;
     });
+    return sum;
+}
+
+Ref Collective::array_of_sums(bool for_engine) const {
+    Ref made = words(sum_count);
+    std::memcpy(words_in(made), sums(for_engine).data(), sizeof(Sums));
     return made;
 }
 
@@ -246,38 +273,38 @@ Operands Collective::operands() const {
     const bool reduces = call_.has(Role::op);
     const Type& type = (sends_ ? send_ : receive_).type;
     PyObject* dtype = reduces ? type.dtype : dtype_of(NPY_UINT8);
-    const Index unit = reduces ? type.size : 1;
-    const auto whole = [&](const Buffer& buffer) {
-        PyArrayObject* array = as_array(buffer.array);
-        const bool as_given = PyArray_CheckExact(buffer.array) && PyArray_NDIM(array) == 1 &&
-                              (PyObject*)PyArray_DESCR(array) == dtype &&
-                              PyArray_NBYTES(array) == buffer.bytes;
-        return as_given ? borrow(buffer.array) : view(buffer.data, buffer.bytes / unit, dtype);
+    const auto whole = [&](Role role, const Buffer& buffer) {
+        const Index length = reduces ? buffer.bytes / type.size : buffer.bytes;
+        return reused_view(role, buffer.data, length, dtype);
     };
-    const auto own_block = [&](const Buffer& buffer) {
+    const auto own_block = [&](Role role, const Buffer& buffer) {
         Index before = 0;
         for (int rank = 0; rank < link_.rank; ++rank) before += buffer.block(rank).bytes;
-        return view(buffer.data + before, buffer.block(link_.rank).bytes, dtype);
+        return reused_view(role, buffer.data + before, buffer.block(link_.rank).bytes, dtype);
     };
 
     Operands made;
-    if (reduces) made.op = PyTuple_GET_ITEM(library.op_names, op_);
-    if (sends_) made.x = whole(send_);
-    if (receives_) made.out = whole(receive_);
+    if (sends_) made.x = whole(sent, send_);
+    if (receives_) made.out = whole(received, receive_);
     const Pattern pattern = entry_.pattern;
-    if (in_place_ && pattern == Pattern::scatter) made.out = own_block(send_);
-    else if (in_place_ && (pattern == Pattern::gather || pattern == Pattern::allgather))
-        made.x = own_block(receive_);
+    const bool gathers = pattern == Pattern::gather || pattern == Pattern::allgather;
+    if (in_place_ && pattern == Pattern::scatter) made.out = own_block(received, send_);
+    else if (in_place_ && gathers) made.x = own_block(sent, receive_);
     else if (in_place_) made.x = made.out;
     if (in_place_ && pattern >= Pattern::reduce_scatter_block)
         made.out = view(receive_.data, shares_.empty() ? receive_.count : shares_[link_.rank], dtype);
 
-    const bool cut = pattern == Pattern::alltoall || (pattern == Pattern::scatter && at_root());
-    if (!shares_.empty() || (cut && varies())) {
-        std::uint64_t* sizes = words_in(made.sizes = words(link_.size));
-        for (int rank = 0; rank < link_.size; ++rank)
-            sizes[rank] = cut ? (sends_ ? send_ : receive_).block(rank).bytes : shares_[rank];
-    }
+    if (reduces) made.op = PyTuple_GET_ITEM(library.op_names, op_);
+    if (!shares_.empty())
+        std::copy(shares_.begin(), shares_.end(), words_in(made.sizes = words(link_.size)));
+    const auto note_lengths = [&](const Buffer& buffer, int first) {
+        std::uint64_t* lengths = words_in(link_.words) + first;
+        for (int rank = 0; rank < link_.size; ++rank) lengths[rank] = buffer.block(rank).bytes;
+    };
+    if (pattern == Pattern::alltoall || (pattern == Pattern::scatter && sends_))
+        note_lengths(sends_ ? send_ : receive_, first_length);
+    if (pattern == Pattern::alltoall || (gathers && receives_))
+        note_lengths(receive_, first_length + link_.size);
     return made;
 }
 
@@ -295,9 +322,10 @@ Ref Collective::submit(Helper helper, PyObject* caller, std::uint64_t digest,
                        const Operands& given) {
     const auto or_none = [](PyObject* object) { return object ? object : Py_None; };
     const Ref root = helper == run && root_ >= 0 ? integer(root_) : Ref(), all = arguments();
-    PyArray_DIMS(as_array(link_.signature))[1] = digest >> 2;
+    words_in(link_.words)[digest_word] = digest;
+    words_in(link_.words)[balance_word] = given.balance;
     ++link_.issued;
-    return call(entry_.helpers[helper], caller, link_.signature, all, or_none(given.x),
+    return call(entry_.helpers[helper], caller, link_.words, all, or_none(given.x),
                 or_none(given.out), or_none(given.op), or_none(root), or_none(given.sizes),
                 or_none(given.object));
 }
@@ -305,27 +333,35 @@ Ref Collective::submit(Helper helper, PyObject* caller, std::uint64_t digest,
 Ref Collective::run_buffers() {
     Timing timing(link_);
     const Index bytes = (sends_ ? send_ : receive_).bytes;
-    const std::uint64_t digest = signature();
-    bool on_engine = suits_engine();
-    // A trace needs the moment at which the ranks met, and so an agreement of its own.
-    if (on_engine && !varies() && !link_.traced) {
-        Ref result = submit(run, link_.caller, digest, operands());
-        if (entry_.pattern == Pattern::none) let_mpi_progress(link_);
-        return result == library.in_mpi ? call_.original() : borrow(Py_None);
-    }
-    Operands checked;
-    if (varies() || link_.traced) checked.x = checked.out = sums(on_engine);
     if (entry_.kind == Kind::started_collective) {
-        Ref agreement = submit(check, link_.starter, digest, checked);
-        Ref request = call_.original();
-        Pending pending{request, call_.link, &entry_};
-        pending.number = link_.issued, pending.agreement = std::move(agreement);
-        if (varies()) pending.arguments = arguments();
-        remember(std::move(pending));
+        Ref request = start();
         return timing.record(entry_, -1, bytes), request;
     }
+    // A trace needs the moment at which the ranks met, and so an agreement of its own.
+    if (!link_.traced && !link_.wary[int(entry_.pattern)]) return run_at_once(suits_engine());
+    const std::int64_t number = link_.issued + 1;
+    Ref result = run_in_steps(suits_engine(), timing);
+    return timing.record(entry_, number, bytes), result;
+}
+
+// Ranks nearly always find the engine equally suited. If not, Python has to compare their calls.
+Ref Collective::run_at_once(bool on_engine) {
+    Operands given = on_engine ? operands() : Operands{};
+    if (varies()) {
+        const Sums sum = sums(on_engine);
+        given.balance = sum[of_bytes] + sum[of_elements];
+    }
+    if (submit(on_engine ? run : check, link_.caller, signature(), given) == library.in_mpi)
+        link_.wary[int(entry_.pattern)] = wary_calls, on_engine = false;
+    if (entry_.pattern == Pattern::none) let_mpi_progress(link_);
+    return on_engine ? borrow(Py_None) : call_.original();
+}
+
+Ref Collective::run_in_steps(bool on_engine, Timing& timing) {
+    const std::uint64_t digest = signature();
+    Operands checked;
+    checked.x = checked.out = array_of_sums(on_engine);
     on_engine &= submit(check, link_.caller, digest, checked) != library.in_mpi;
-    const std::int64_t number = link_.issued;
     timing.meet();
     if (varies() && !balanced(checked.x)) {
         submit(check, link_.quiet, mix(digest, link_.rank), {});  // So that Python looks at it.
@@ -333,9 +369,23 @@ Ref Collective::run_buffers() {
     }
     on_engine = on_engine && !words_in(checked.x)[not_for_engine] &&
                 submit(run, link_.quiet, 0, operands()) != library.in_mpi;
+    std::uint8_t& wary = link_.wary[int(entry_.pattern)];
+    if (wary) wary = on_engine ? wary - 1 : wary_calls;
     if (entry_.pattern == Pattern::none) let_mpi_progress(link_);
-    Ref result = on_engine ? borrow(Py_None) : call_.original();
-    return timing.record(entry_, number, bytes), result;
+    return on_engine ? borrow(Py_None) : call_.original();
+}
+
+// Its ranks move on at once, so the sums are kept until the request is waited for.
+Ref Collective::start() {
+    Operands checked;
+    if (varies()) checked.x = checked.out = array_of_sums(false);
+    Ref agreement = submit(check, link_.starter, signature(), checked);
+    Ref request = call_.original();
+    Pending pending{request, call_.link, &entry_};
+    pending.number = link_.issued, pending.agreement = std::move(agreement);
+    if (varies()) pending.arguments = arguments();
+    remember(std::move(pending));
+    return request;
 }
 
 // Python's and NumPy's plain numbers come with the agreement, and are reduced in mpi4py's order.

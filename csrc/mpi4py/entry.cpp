@@ -194,8 +194,8 @@ PyObject* open(PyObject*, PyObject* arguments) {
                               &PyList_Type, &destinations))
             throw Raised{};
         Link& to = linked(comm);
-        npy_intp shape[] = {0, 0};
-        to.signature = Ref(PyArray_SimpleNew(2, shape, NPY_UINT8));
+        const npy_intp words = 2 + 2 * size;
+        to.words = Ref(PyArray_ZEROS(1, &words, NPY_INT64, 0));
         to.sources = read_indices(sources, PyList_GET_SIZE(sources));
         to.destinations = read_indices(destinations, PyList_GET_SIZE(destinations));
         to.id = id, to.rank = rank, to.size = size;

@@ -46,7 +46,7 @@ struct Link {
     Ref caller;       // Null until it has a state on the engine.
     Ref starter;      // Null too if non-blocking collectives cannot be checked.
     Ref quiet;
-    Ref signature;  // An empty array, whose shape carries a digest into the agreement.
+    Ref words;  // `Operands.words` of mpicoll/_mpi4py/plans.py, for the call that is being made.
     std::uint64_t id = 0;
     int rank = 0, size = 0;
     bool traced = false, oversubscribed = false;
@@ -54,6 +54,8 @@ struct Link {
     std::int64_t issued = 0;                       // Collectives on the engine.
     std::vector<std::pair<PyObject*, Ref>> locks;  // By the name of a collective of objects.
     std::uint64_t sends[61] = {};
+    // By pattern, for how many more calls the ranks first ask whether the engine suits them all.
+    std::uint8_t wary[16] = {};
 };
 using LinkRef = std::shared_ptr<Link>;
 

@@ -82,7 +82,7 @@ void Agreement::wake_local() {
         stage_ = Stage::sending, step_ = 0;
     }
     if (!exchange(moved)) return false;
-    outcome_.data_bytes = 0, outcome_.body_bytes = merged_.size();
+    outcome_.set_lengths(0, merged_.size());
     merged_.resize(merged_.size() + 80);  // The board copies short bodies in whole pieces.
     if (board_) board_->post(everyone, number_, outcome_, merged_.data()), wake_local();
     index(merged_.data(), outcome_.body_bytes);

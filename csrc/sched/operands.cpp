@@ -51,11 +51,22 @@ void Operands::free_memory() {
 Index Operands::edge(CutTable& cut, int rank, int array) {
     if (!cut.edges) {
         cut.edges = bump.take<Index>((size_ + 1) * cut.count);
-        std::fill_n(cut.edges, cut.count, 0);
-        for (int i = 0; i < size_ * cut.count; ++i)
-            cut.edges[i + cut.count] = cut.edges[i] + cut.lengths[i];
+        for (int i = 0; i < cut.count; ++i) {
+            Index sum = cut.edges[i] = 0;
+            for (int each = 0; each < size_; ++each)
+                cut.edges[(each + 1) * cut.count + i] = sum += cut.length(each, i);
+        }
     }
     return cut.edges[rank * cut.count + array];
+}
+
+std::optional<Span> Operands::rows_of(const Array& flat, const Part& part) {
+    CutTable& cut = cuts_[part.cut];
+    if (flat.axis(cut.axis)) return {};
+    std::size_t row = flat.itemsize;
+    for (int axis = 1; axis < flat.ndim; ++axis) row *= flat.shape[axis];
+    const Index start = edge(cut, part.from, 0), stop = edge(cut, part.to, 0);
+    return Span{flat.data + start * row, (stop - start) * row};
 }
 
 void Operands::select(const Part& part, Array*& next) {
@@ -158,6 +169,16 @@ bool Operands::next_segment() {
 
 CutTable& Operands::new_cut(int index, int axis, int count) {
     return cuts_[index] = {axis, count, bump.take<Index>(size_ * count), nullptr, nullptr};
+}
+
+const Index* Operands::words(int operand, int first, int count) const {
+    const Array& array = *operands_[operand].arrays;
+    if (!array.flat() || array.wire_bytes() < (first + count) * sizeof(Index)) throw Misfit{};
+    return reinterpret_cast<const Index*>(array.data) + first;
+}
+
+void Operands::run(const instruction::ReadSizes& step) {
+    sizes = {words(step.operand, step.first, size_), 1};
 }
 
 void Operands::run(const instruction::Cut& step) {
@@ -350,6 +371,8 @@ void Operands::copy_away(Array& array) {
 void Operands::run(const instruction::Detach& step) {
     const Operand &inputs = operands_[step.operand], &outputs = operands_[step.out];
     if (!outputs.given) return;
+    if (inputs.count == 1 && outputs.count == 1 && !may_overlap(*inputs.arrays, *outputs.arrays))
+        return;
     struct Reach {
         Bounds bounds;
         const char* highest;  // Of this output and those that start below it.

@@ -1,8 +1,10 @@
 // The arrays of one call: their shapes, how they are cut, and where their bytes are.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "copy/stream.h"
@@ -69,12 +71,17 @@ class Operands {
     const CutTable& cut(int index) const { return cuts_[index]; }
 
     Cursor cursor(const Data& data) {
-        if (data.whole >= 0 && !segment_bytes_) {
-            const Operand& operand = operands_[data.whole];
-            if (operand.count == 1 && operand.arrays->flat())
-                return {operand.arrays->data, operand.arrays->count * operand.arrays->itemsize};
-        }
-        return general_cursor(data);
+        const std::optional<Span> run = one_run(data);
+        return run ? Cursor(run->data, run->bytes) : general_cursor(data);
+    }
+    // The data's memory, where it is plain to see that this is just the bytes that travel.
+    std::optional<Span> one_run(const Data& data) {
+        const int index = std::max(data.whole, data.sliced);
+        if (index < 0 || segment_bytes_ || operands_[index].count != 1) return {};
+        const Array& array = *operands_[index].arrays;
+        if (!array.flat()) return {};
+        return data.whole < 0 ? rows_of(array, data.parts[0])
+                              : Span{array.data, array.count * array.itemsize};
     }
     Cursor cursor(const Operand& operand) {
         return {operand.arrays, std::size_t(operand.count), 0, operand.wire_bytes(), bump};
@@ -85,6 +92,9 @@ class Operands {
     Operand select(const Data& data);
     bool whole(const Data& data) const { return data.of == 1 && !segment_bytes_ && !data.listed; }
 
+    const Index* words(int operand, int first, int count) const;
+
+    void run(const instruction::ReadSizes& read);
     void run(const instruction::Cut& cut);
     void run(const instruction::Partition& partition);
     void run(const instruction::Shape& shape);
@@ -116,6 +126,7 @@ class Operands {
   private:
     void free_memory();
     Provided allocate(int out, const Operand& like);
+    std::optional<Span> rows_of(const Array& flat, const Part& part);
     Cursor general_cursor(const Data& data);
     void select(const Part& part, Array*& next);
     Index edge(CutTable& cut, int rank, int array);

@@ -55,6 +55,7 @@ struct Data {
     std::vector<Part> parts;
     std::size_t from, to, of, unit;
     int whole = -1;       // The operand, if this is all of some of its arrays.
+    int sliced = -1;      // The operand, if this is pieces of a cut of some of its arrays.
     bool listed = false;  // Some part has a list of rows.
 };
 
@@ -65,6 +66,10 @@ namespace instruction {
 // Cuts an operand along an axis: by the call's `sizes`, or else evenly.
 struct Cut {
     int cut, operand, axis;
+};
+// Takes the call's `sizes` from an operand of 64-bit words, from word `first` on.
+struct ReadSizes {
+    int operand, first;
 };
 // Cuts an operand's rows into lists, by the operands `dest` and `rows`, which may be -1. It notes
 // the lengths that are not 0, or if there are more than `most_noted` makes the call uneven.
@@ -97,6 +102,11 @@ struct Sign {
 struct SignCut {
     int cut;
     std::optional<int> opinion;
+};
+// For a caller that digests its own arguments: of an operand's 64-bit words, the first is added to
+// the signature, and the second is the header's balance.
+struct Vouch {
+    int operand;
 };
 // Tells the other ranks whether this one has an `out`, and which, or will allocate.
 struct Claim {
@@ -266,7 +276,8 @@ struct Program {
         instruction::Agree, instruction::Confirm, instruction::Unpack, instruction::Combine,
         instruction::SendEarly, instruction::Send, instruction::Receive, instruction::Copy,
         instruction::Reduce, instruction::Post, instruction::Take, instruction::Await,
-        instruction::Call, instruction::Partition, instruction::ReadCounts, instruction::Exchange>;
+        instruction::Call, instruction::Partition, instruction::ReadCounts, instruction::Exchange,
+        instruction::ReadSizes, instruction::Vouch>;
 
     std::vector<Instruction> instructions;
     std::size_t local = 0;  // How many of them run when the call is made.

@@ -119,6 +119,12 @@ Request::Next Request::run(const SignCut& step) {
     return Next::go_on;
 }
 
+Request::Next Request::run(const Vouch& step) {
+    const Index* words = operands.words(step.operand, 0, 2);
+    sign(words[0]), header_.balance = static_cast<std::uint32_t>(words[1]);
+    return Next::go_on;
+}
+
 std::uint32_t Request::claim_for(const Operand& operand) const {
     return opinion_of(mix(operand.fit, operands.shapes_digest(operand)));
 }
@@ -164,8 +170,7 @@ Request::Next Request::run(const Agree& step) {
     Cursor data = step.data ? operands.cursor(*step.data) : Cursor();
     if (data.size() > step.limit) data = {}, header_.flags |= Header::not_inline;
     const std::size_t notes_at = round_up(data.size(), 16);
-    header_.data_bytes = static_cast<std::uint32_t>(data.size());
-    header_.body_bytes = notes_.bytes ? notes_at + notes_.bytes : data.size();
+    header_.set_lengths(data.size(), notes_.bytes ? notes_at + notes_.bytes : data.size());
     char* body = agreement.prepare(header_.body_bytes);
     if (data.size()) data.read(body, data.size());
     if (notes_.bytes) std::memcpy(body + notes_at, notes_.data, notes_.bytes);
@@ -185,7 +190,7 @@ Request::Next Request::await_agreement() {
     if (!agreement.advance(moved_)) return Next::wait;
     agreeing_ = false;
     if (timed && met == Clock::time_point()) met = Clock::now();
-    flags |= agreement.outcome().flags;
+    flags |= agreement.outcome().flags | (agreement.outcome().balance ? Header::disagreed : 0u);
     if (!(flags & (Header::disagreed | Header::refused | Header::irregular))) return Next::go_on;
     return call(disagreement);
 }

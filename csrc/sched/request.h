@@ -80,6 +80,7 @@ class Request final : public Waiter {
     Next run(const instruction::Provide&);
     Next run(const instruction::Sign&);
     Next run(const instruction::SignCut&);
+    Next run(const instruction::Vouch&);
     Next run(const instruction::Claim&);
     Next run(const instruction::NoteLengths&);
     Next run(const instruction::Describe&);

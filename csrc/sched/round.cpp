@@ -520,6 +520,9 @@ void Round::add(const instruction::Copy& copy) {
         make<CopyTask>(into, from, after);
         will_write(into.size());
     };
+    if (const auto into = operands_.one_run(copy.into))
+        if (const auto from = operands_.one_run(copy.from))
+            return add_cursors({into->data, into->bytes}, {from->data, from->bytes});
     if (after || !operands_.whole(copy.into) || !operands_.whole(copy.from))
         return add_cursors(operands_.cursor(copy.into), operands_.cursor(copy.from));
     Bump& bump = operands_.bump;

@@ -13,6 +13,7 @@
 #include <cstring>
 #include <vector>
 
+#include "base/fault.h"
 #include "shm/pool.h"
 
 namespace mpicoll {
@@ -37,6 +38,7 @@ struct Header {
 
     void merge(const Header& other) {
         flags |= other.flags | (signature != other.signature ? disagreed : 0u);
+        balance += other.balance;
         if (!std::memcmp(opinions, other.opinions, sizeof opinions)) return;
         for (int i = 0; i < opinion_count; ++i) {
             if (!opinions[i]) opinions[i] = other.opinions[i];
@@ -45,12 +47,17 @@ struct Header {
         }
     }
 
+    void set_lengths(std::size_t data, std::size_t body) {
+        if (body > UINT32_MAX) throw Fault{Fault::memory, static_cast<std::int64_t>(body)};
+        data_bytes = static_cast<std::uint32_t>(data), body_bytes = static_cast<std::uint32_t>(body);
+    }
+
     std::uint64_t signature;
     std::uint32_t opinions[opinion_count];
     std::uint32_t flags;
+    std::uint32_t balance;  // The ranks disagree unless theirs add up to 0.
     // The body is the inline data, and from the next multiple of 16 the notes.
-    std::uint32_t data_bytes;
-    std::uint64_t body_bytes;
+    std::uint32_t data_bytes, body_bytes;
 };
 
 struct BoardName {

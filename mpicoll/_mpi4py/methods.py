@@ -46,7 +46,7 @@ _BUFFERS: Mapping[str, tuple[Pattern, plans.Planner | None]] = {
     "Bcast": (Pattern.BROADCAST, plans.broadcast),
     **dict.fromkeys(("Gather", "Gatherv"), (Pattern.GATHER, plans.gather)),
     **dict.fromkeys(("Scatter", "Scatterv"), (Pattern.SCATTER, plans.scatter)),
-    **dict.fromkeys(("Allgather", "Allgatherv"), (Pattern.ALLGATHER, plans.allgather)),
+    **dict.fromkeys(("Allgather", "Allgatherv"), (Pattern.ALLGATHER, plans.gather)),
     **dict.fromkeys(("Alltoall", "Alltoallv"), (Pattern.ALLTOALL, plans.alltoall)),
     "Alltoallw": (Pattern.ALLTOALL, None),
     "Reduce": (Pattern.REDUCE, plans.reduce),
@@ -62,7 +62,7 @@ _OBJECTS: Mapping[str, tuple[Kind, plans.Planner | None]] = {
     "bcast": (Kind.OBJECTS, plans.broadcast_object),
     "scatter": (Kind.OBJECTS, plans.scatter_objects),
     **dict.fromkeys(("gather", "allgather"), (Kind.OBJECTS, plans.gather_objects)),
-    **dict.fromkeys(("reduce", "allreduce"), (Kind.OBJECT_REDUCTION, plans.allgather)),
+    **dict.fromkeys(("reduce", "allreduce"), (Kind.OBJECT_REDUCTION, plans.gather_numbers)),
     **dict.fromkeys(("alltoall", "scan", "exscan"), (Kind.CHECKED, None)),
     **dict.fromkeys(("neighbor_allgather", "neighbor_alltoall"), (Kind.CHECKED, None)),
 }

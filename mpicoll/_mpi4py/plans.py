@@ -1,4 +1,8 @@
-"""The engine's methods for mpi4py's collectives, whose buffers the entries pass as flat arrays."""
+"""The engine's methods for mpi4py's collectives, whose buffers the entries pass as flat arrays.
+
+Each rank has named what it sends and what it expects, and the agreement proves that those match. So
+the plans that move buffers need to exchange no shapes.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,14 +12,18 @@ from mpi4py import MPI
 
 from mpicoll._api.planned import planned
 from mpicoll._core import engine
-from mpicoll._plan import gathers, objects, reducing, reductions, results, rooted
+from mpicoll._plan import gathers, moves, objects, reducing, reductions, results, rooted
 from mpicoll._plan.data import Data
 from mpicoll._plan.ops import reduction
 from mpicoll._plan.plan import INLINED, Plan, Section
 from mpicoll._plan.values import Values
 
+_FIRST_LENGTH = 2  # In ``words``.
+
 
 class Operands(NamedTuple):
+    #: The call's digest and balance. For each rank, the bytes that it gets, and those that it sends.
+    words: Data
     x: Any
     out: Any
     op: Any
@@ -32,12 +40,12 @@ def method(name: str, planner: Planner) -> engine.Method:
     def declared(
         self: Any, y: Any, values: Any, x: Any, out: Any, op: Any, root: Any, sizes: Any, obj: Any
     ) -> Any:
-        """The shape of ``y`` is a digest of the call, and ``values`` are its own arguments."""
+        """``y`` has the operands' ``words``, and ``values`` are its own arguments."""
 
     def plan_it(plan: Plan, y: Any, values: Any, obj: Any, **operands: Any) -> None:
         plan.same("planner", planner.__name__)
-        plan.sign_shapes(plan.input(Values.read(name, "y", y)))
-        planner(plan, Operands(**operands))
+        plan.vouch(words := plan.input(Values.read(name, "y", y)))
+        planner(plan, Operands(words, **operands))
 
     plan_it.__name__ = name
     return planned(plan_it)(declared)  # type: ignore[return-value]
@@ -52,26 +60,56 @@ def check(plan: Plan, given: Operands) -> None:
 
 
 def broadcast(plan: Plan, given: Operands) -> None:
-    if given.root == plan.rank:
-        rooted.send_broadcast(plan, plan.input(Values.read(plan.name, "x", given.x)), None)
-    else:
-        rooted.broadcast(plan, None, given.root, given.out)
+    x, out = _buffers(plan, given)
+    plan.agree(x)
+    with plan.when(INLINED):
+        if out:
+            plan.unpack(out, given.root)
+    with plan.otherwise():
+        moves.broadcast(plan, x, out, given.root)
 
 
 def gather(plan: Plan, given: Operands) -> None:
-    gathers.gather(plan, given.x, 0, given.root, given.out, False)
+    """Without a root, to all ranks."""
+    x, out = _buffers(plan, given)
+    assert x
+    cut = plan.cut_by(out, given.words, _FIRST_LENGTH + plan.size) if out else -1
+    gathers.agree_to_gather(plan, x, given.root)
+    gathers.collect(plan, x, given.root, out, cut)
 
 
 def scatter(plan: Plan, given: Operands) -> None:
-    rooted.scatter(plan, given.x, 0, given.root, given.sizes, given.out)
-
-
-def allgather(plan: Plan, given: Operands) -> None:
-    gathers.allgather(plan, given.x, 0, given.out, False)
+    x, out = _buffers(plan, given)
+    assert out
+    sends = _pieces(plan, x, given, _FIRST_LENGTH) if x else {}
+    plan.agree(early=sends)
+    if x:
+        plan.detach(x, out, (sends[plan.rank], out))
+    moves.exchange(plan, sends, {given.root: out})
 
 
 def alltoall(plan: Plan, given: Operands) -> None:
-    gathers.alltoall(plan, given.x, 0, 0, given.sizes, given.out, False)
+    x, out = _buffers(plan, given)
+    assert x and out
+    sends = _pieces(plan, x, given, _FIRST_LENGTH)
+    receives = _pieces(plan, out, given, _FIRST_LENGTH + plan.size)
+    plan.agree(early=sends)
+    plan.detach(x, out)
+    moves.exchange(plan, sends, receives)
+
+
+def _buffers(plan: Plan, given: Operands) -> tuple[Data | None, Data | None]:
+    def read(name: str, array: Any, written: bool) -> Data | None:
+        if array is None:
+            return None
+        return plan.input(Values.read(plan.name, name, array, written=written), written=written)
+
+    return read("x", given.x, False), read("out", given.out, True)
+
+
+def _pieces(plan: Plan, data: Data, given: Operands, first: int) -> dict[int, Data]:
+    cut = plan.cut_by(data, given.words, first)
+    return {rank: data.piece(cut, rank) for rank in plan.ranks}
 
 
 def reduce(plan: Plan, given: Operands) -> None:
@@ -113,6 +151,14 @@ def broadcast_object(plan: Plan, given: Operands) -> None:
     else:
         data = rooted.receive_broadcast(plan, given.root)
     plan.result = results.of_bytes(data, _load)
+
+
+def gather_numbers(plan: Plan, given: Operands) -> None:
+    x, out = _buffers(plan, given)
+    assert x and out
+    cut = plan.cut(out, 0)
+    gathers.agree_to_gather(plan, x, None)
+    gathers.collect(plan, x, None, out, cut)
 
 
 def gather_objects(plan: Plan, given: Operands) -> None:

@@ -136,8 +136,8 @@ class Wrapped:
         raise comparison.unbalanced(call, self.state.rank, number)
 
     def _agree(self, check: engine.Method, caller: Any, call: comparison.Constructor) -> Any:
-        signature = np.empty((0, digest(call.terms, 32)), np.uint8)
-        return check(caller, signature, call, *[None] * 6)
+        words = np.array([digest(call.terms, 32), 0], np.int64)
+        return check(caller, words, call, *[None] * 6)
 
     def _child(
         self, made: MPI.Intracomm, members: Sequence[int], call: str, color: Any

@@ -88,20 +88,30 @@ def gather_data(
 ) -> tuple[Data | None, int]:
     """The concatenation, on the ranks that get it, and its cut."""
     wanted = root in (None, plan.rank)
-    # Between nodes, inline data would reach every rank.
-    inline = root is None or plan.topology.one_node
     plan.same("root", root)
     claimed = plan.claim(outs) if wanted else None
     plan.note_lengths(x, axis)
-    sends = {} if root is None else {root: x}
-    plan.agree(x if inline else None, collected=True, early=None if inline else sends)
+    agree_to_gather(plan, x, root)
 
     cut = plan.lengths(x, axis)
     shaped = plan.shaped(x, (axis, TOTAL, cut))
     out = plan.confirm(claimed, shaped) if wanted else None
-    pieces = [out.piece(cut, rank) for rank in plan.ranks] if out else []
     if not out:
         plan.await_confirmation(shaped)
+    collect(plan, x, root, out, cut)
+    return out, cut
+
+
+def agree_to_gather(plan: Plan, x: Data, root: int | None) -> None:
+    if root is None or plan.topology.one_node:
+        plan.agree(x, collected=True)
+    else:  # Between nodes, inline data would reach every rank.
+        plan.agree(early={root: x})
+
+
+def collect(plan: Plan, x: Data, root: int | None, out: Data | None, cut: int) -> None:
+    """Follows ``agree_to_gather``, and copies each rank's ``x`` into its piece of ``out``."""
+    pieces = [out.piece(cut, rank) for rank in plan.ranks] if out else []
 
     def transfer() -> None:
         if out:
@@ -109,17 +119,15 @@ def gather_data(
         if root is None:
             moves.allgather(plan, x, pieces)
         else:
-            moves.exchange(plan, sends, dict(enumerate(pieces)))
+            moves.exchange(plan, {root: x}, dict(enumerate(pieces)))
 
-    if inline:
-        with plan.when(INLINED):
-            for rank, piece in enumerate(pieces):
-                plan.unpack(piece, rank)
-        with plan.otherwise():
-            transfer()
-    else:
+    if root is not None and not plan.topology.one_node:
+        return transfer()
+    with plan.when(INLINED):
+        for rank, piece in enumerate(pieces):
+            plan.unpack(piece, rank)
+    with plan.otherwise():
         transfer()
-    return out, cut
 
 
 def same_pieces(plan: Plan, x: Data, values: Values, outs: Values | None, axis: int) -> None:

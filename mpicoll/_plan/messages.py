@@ -1,6 +1,7 @@
 """Point-to-point calls. Device arrays travel through host memory."""
 
 import contextlib
+import numbers
 import operator
 import pickle
 import sys
@@ -149,36 +150,32 @@ def _on_gpu(array: Any) -> Any:
 
 
 def _has_dest(plan: Plan, dest: Any, tag: Any) -> bool:
-    if dest is not None:
-        _check_peer(plan, dest, "dest")
+    if (dest := _translated(plan, "dest", dest, PROC_NULL=None)) is not None:
+        plan.rank_in(dest, "dest")
     _check_tag(plan, tag)
     return dest is not None
 
 
 def _has_source(plan: Plan, source: Any, tag: Any) -> bool:
+    source = _translated(plan, "source", source, PROC_NULL=None, ANY_SOURCE=ANY)
     if source is not None and source is not ANY:
-        _check_peer(plan, source, "source")
-    if tag is not ANY:
+        plan.rank_in(source, "source")
+    if _translated(plan, "tag", tag, ANY_TAG=ANY) is not ANY:
         _check_tag(plan, tag)
     return source is not None
 
 
-def _check_peer(plan: Plan, peer: Any, name: str) -> None:
-    try:
-        plan.rank_in(peer, name)
-    except ValueError as error:
-        hint = _hint(peer, PROC_NULL="None") or _hint(peer, ANY_SOURCE="mpicoll.ANY") * (
-            name == "source"
-        )
-        raise ValueError(f"{error}{hint}") from None
-
-
-def _hint(number: int, **ours: str) -> str:
+def _translated(plan: Plan, name: str, value: Any, **meanings: Any) -> Any:
     """MPI's constants are small negative numbers, which a miscomputed rank or tag may be too."""
-    ((constant, spelled),) = ours.items()
-    if number != getattr(sys.modules.get("mpi4py.MPI"), constant, None):
-        return ""
-    return f". If that is MPI.{constant}, pass {spelled} in its place."
+    mpi = sys.modules.get("mpi4py.MPI")
+    for constant, meaning in meanings.items():
+        if mpi and isinstance(value, numbers.Integral) and value == getattr(mpi, constant):
+            plan.warn(
+                f"{plan.name}: {name} is {value}, which is taken as MPI.{constant}. If that is "
+                f"meant, pass {'None' if meaning is None else 'mpicoll.ANY'}."
+            )
+            return meaning
+    return value
 
 
 def _check_tag(plan: Plan, tag: Any) -> None:
@@ -187,5 +184,4 @@ def _check_tag(plan: Plan, tag: Any) -> None:
     except TypeError:
         raise TypeError(f"{plan.name}: tag must be an integer, not {tag!r}") from None
     if not 0 <= number < 2**63:
-        hint = _hint(number, ANY_TAG="mpicoll.ANY")
-        raise ValueError(f"{plan.name}: tag is {number}, but must be from 0 to 2**63 - 1{hint}")
+        raise ValueError(f"{plan.name}: tag is {number}, but must be from 0 to 2**63 - 1")

@@ -2,7 +2,9 @@
 
 import contextlib
 import operator
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from mpicoll._base import devices
@@ -127,6 +129,10 @@ class Plan:
         self.blind = True
         self._hooks.append((devices.capture, [], -1, True))
 
+    def warn(self, message: str) -> None:
+        """Warns the caller of each call."""
+        self._hooks.insert(0, (partial(warnings.warn, message, RuntimeWarning), [], -1, False))
+
     def capture_device(self, *arguments: str) -> None:
         self._hooks.append((devices.capture, list(map(self.argument, arguments)), -1, False))
 
@@ -171,6 +177,10 @@ class Plan:
     def opinion_on_sizes(self, cut: int = -1) -> None:
         self._add("SignCut", cut, SIZES)
 
+    def vouch(self, words: Data) -> None:
+        """Adds the caller's own digest to the signature, and takes its balance."""
+        self._add("Vouch", words.operand)
+
     def flag(self, flag: int) -> None:
         self._flags |= flag
 
@@ -203,6 +213,11 @@ class Plan:
     def cut(self, x: Data, axis: int) -> int:
         """One piece for each rank: by ``sizes`` if the plan uses them, and otherwise even."""
         return self._new_cut("Cut", x.operand, axis)
+
+    def cut_by(self, x: Data, words: Data, first: int) -> int:
+        """The cut of the first axis into the lengths in ``words``, from word ``first`` on."""
+        self._add("ReadSizes", words.operand, first)
+        return self.cut(x, 0)
 
     def partition(
         self, x: Data, dest: tuple[Data, bool], rows: tuple[Data, bool] | None, most_noted: int

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 import pickle
 
 import numpy as np
@@ -222,14 +223,22 @@ def test_advice_is_true(comm):
 
 def test_the_constants_of_mpi4py(comm):
     assert comm.split(MPI.UNDEFINED) is None
-    for match, call in [
-        ("PROC_NULL, pass None", lambda: comm.send(1, MPI.PROC_NULL)),
-        ("PROC_NULL, pass None", lambda: comm.recv(MPI.PROC_NULL)),
-        ("ANY_SOURCE, pass mpicoll.ANY", lambda: comm.recv(MPI.ANY_SOURCE)),
-        ("ANY_TAG, pass mpicoll.ANY", lambda: comm.recv(0, tag=MPI.ANY_TAG)),
-    ]:
-        with refused(comm, ValueError, match=match):
-            call()
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="dest is .* MPI.PROC_NULL.* pass None") as caught:
+            comm.send(1, MPI.PROC_NULL)
+        assert caught[0].filename == __file__
+    chain = comm.mpi.Create_cart([comm.size])
+    left, right = chain.Shift(0, 1)
+    chain.Free()
+    with warnings.catch_warnings(action="ignore"):
+        assert comm.sendrecv(comm.rank, right, left) == (comm.rank - 1 if comm.rank else None)
+    sending = comm.start.send(comm.rank, (comm.rank + 1) % comm.size, tag=5)
+    with pytest.warns(RuntimeWarning, match="pass mpicoll.ANY") as caught:
+        assert comm.recv(MPI.ANY_SOURCE, tag=MPI.ANY_TAG) == (comm.rank - 1) % comm.size
+    assert len(caught) == 2
+    sending.wait()
+    with refused(comm, ValueError, match="the ranks are 0 to"):
+        comm.send(1, MPI.ANY_SOURCE)
 
 
 def test_copies_and_printing(comm):

@@ -267,13 +267,12 @@ Key Call::read() {
                 if (PyList_CheckExact(arguments[i])) writer.add(list);
                 else writer.add_type(arguments[i]);
                 break;
-            // Anything but a valid number here is None, the wildcard, or refused by the planner.
+            // Anything but a valid number is the wildcard, unless the plan has no use for it.
             case Method::dest:
             case Method::source: {
                 const bool valid =
                     KeyWriter::read_index(argument, value) && value >= 0 && value < size;
-                const int peer = valid ? value : argument == Py_None ? Request::nobody : any_source;
-                (role == Method::dest ? request.dest : request.source) = peer;
+                (role == Method::dest ? request.dest : request.source) = valid ? value : any_source;
                 valid ? writer.add(integer) : writer.add_option(argument);
                 break;
             }
@@ -302,6 +301,8 @@ Key Call::read() {
 
 void Call::bind() {
     request.begin(plan->program, context().group);
+    if (!plan->posts) request.dest = Request::nobody;
+    if (!plan->takes) request.source = Request::nobody;
     Operands& operands = request.operands;
     for (const Plan::Input& input : plan->inputs) {
         const auto& elements = plan->program.operands[input.operand].elements;

@@ -119,9 +119,8 @@ Part Fields::read(nb::handle item, Part*) {
 Data Fields::read(nb::handle item, Data*) {
     Data data = from_tuple(item, &Data::parts, &Data::from, &Data::to, &Data::of, &Data::unit);
     for (const Part& part : data.parts) data.listed |= part.rows || part.routed;
-    if (data.parts.size() == 1 && data.of == 1 && !data.listed && data.parts[0].cut < 0 &&
-        data.parts[0].box.empty())
-        data.whole = data.parts[0].operand;
+    if (data.parts.size() == 1 && data.of == 1 && !data.listed && data.parts[0].box.empty())
+        (data.parts[0].cut < 0 ? data.whole : data.sliced) = data.parts[0].operand;
     return data;
 }
 
@@ -177,6 +176,8 @@ Program::Instruction read_instruction(nb::handle item) {
         MPICOLL_READ(Provide, &T::out, &T::like),
         MPICOLL_READ(Sign, &T::operand, &T::except, &T::opinion),
         MPICOLL_READ(SignCut, &T::cut, &T::opinion),
+        MPICOLL_READ(ReadSizes, &T::operand, &T::first),
+        MPICOLL_READ(Vouch, &T::operand),
         MPICOLL_READ(Claim, &T::out),
         MPICOLL_READ(NoteLengths, &T::operand, &T::axis, &T::growth),
         MPICOLL_READ(Describe, &T::operand, &T::cut),
@@ -220,6 +221,10 @@ void make_plan(Plan* place, nb::handle instructions, std::size_t local, nb::hand
     Plan plan;
     Program& program = plan.program;
     for (nb::handle item : instructions) program.instructions.push_back(read_instruction(item));
+    for (const Program::Instruction& each : program.instructions) {
+        plan.posts |= std::holds_alternative<Post>(each);
+        plan.takes |= std::holds_alternative<Take>(each);
+    }
     program.local = local, program.cuts = cuts, program.collective = collective;
     program.operands = Fields::read<std::vector<OperandType>>(operands);
     program.header.signature = signature, program.header.flags = flags;
