@@ -24,12 +24,12 @@ bool is_datatype(PyObject* object) {
 Type describe(PyObject* datatype, bool& lasts) {
     const Ref told = or_unreadable(PyObject_CallOneArg(library.describe_type, datatype));
     Type type;
-    unsigned long long element;
+    unsigned long long element, handle;
     int predefined, constant;
-    if (!PyArg_ParseTuple(told, "nnKpOIp", &type.size, &type.extent, &element, &predefined,
-                          &type.dtype, &type.ops, &constant))
+    if (!PyArg_ParseTuple(told, "nnKpOIKp", &type.size, &type.extent, &element, &predefined,
+                          &type.dtype, &type.ops, &handle, &constant))
         throw Raised{};
-    type.element = element, type.predefined = predefined, lasts = constant;
+    type.element = element, type.handle = handle, type.predefined = predefined, lasts = constant;
     return type;
 }
 

@@ -21,6 +21,7 @@ struct Type {
     bool predefined = false;
     PyObject* dtype = nullptr;  // In which the engine reduces it, with these ops, a bit for each.
     unsigned ops = 0;
+    std::uintptr_t handle = 0;
 };
 
 // What goes to one rank, or comes from one.

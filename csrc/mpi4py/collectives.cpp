@@ -426,14 +426,19 @@ Ref Collective::fold_numbers() {
         }
         return Ref(PyArray_Scalar(bits, (PyArray_Descr*)dtype_of(NPY_DOUBLE), nullptr));
     };
-    int span = 1;
-    while (span < link_.size) span *= 2;
-    return fold(fold, 0, span);
+    if (entry_.kind == Kind::object_reduction) return fold(fold, 0, 1 << log2_up(link_.size));
+    Ref prefix = entry_.kind == Kind::object_scan ? fold(fold, link_.rank, 1) : Ref();
+    for (int span = 1; span <= link_.rank; span *= 2) {
+        if (!(link_.rank & span)) continue;
+        const Ref before = fold(fold, link_.rank & -2 * span, span);
+        prefix = prefix ? call(call_[Role::op], before, prefix) : before;
+    }
+    return prefix ? prefix : borrow(Py_None);
 }
 
 Ref Collective::run_pickles() {
     Timing timing(link_);
-    const bool folds = entry_.kind == Kind::object_reduction;
+    const bool folds = entry_.kind >= Kind::object_reduction;
     const bool moves = entry_.kind == Kind::objects;
     Operands operands;
     operands.object = call_[sent];

@@ -119,16 +119,17 @@ PyType_Spec spec = {"mpicoll._core.entries.Entry", sizeof(Entry), 0,
 
 PyObject* configure(PyObject*, PyObject* arguments) {
     Library& to = library;
-    unsigned long long iprobe, get_status;
+    unsigned long long iprobe, recv, get_status;
     PyObject* capsule;
-    if (!PyArg_ParseTuple(arguments, "(KK)(nnn)(iii)O!OOO!O!OOOO", &iprobe, &get_status,
+    if (!PyArg_ParseTuple(arguments, "(KKK)(nnn)(iii)O!OOOO!O!OOOO", &iprobe, &recv, &get_status,
                           &to.handle_bytes, &to.comm_offset, &to.request_offset, &to.any_source,
                           &to.any_tag, &to.proc_null, &PyType_Type, &to.datatype, &to.null_request,
-                          &to.in_place, &PyTuple_Type, &to.ops, &PyTuple_Type, &to.op_names,
-                          &to.in_mpi, &to.describe_type, &to.examine, &capsule))
+                          &to.in_place, &to.exception, &PyTuple_Type, &to.ops, &PyTuple_Type,
+                          &to.op_names, &to.in_mpi, &to.describe_type, &to.examine, &capsule))
         return nullptr;
     Py_INCREF(arguments);
     to.iprobe = reinterpret_cast<decltype(to.iprobe)>(iprobe);
+    to.recv = reinterpret_cast<decltype(to.recv)>(recv);
     to.request_get_status = reinterpret_cast<decltype(to.request_get_status)>(get_status);
     to.note_call = reinterpret_cast<NoteCall*>(PyCapsule_GetPointer(capsule, "note_call"));
     return to.note_call ? Py_NewRef(Py_None) : nullptr;

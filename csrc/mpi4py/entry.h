@@ -23,11 +23,12 @@ struct Library {
     }
 
     int (*iprobe)(int, int, MpiHandle, int*, void*);
+    int (*recv)(void*, int, MpiHandle, int, int, MpiHandle, void*);
     int (*request_get_status)(MpiHandle, int*, void*);
     Py_ssize_t handle_bytes, comm_offset, request_offset;
     int any_source, any_tag, proc_null;
     PyTypeObject* datatype;
-    PyObject *null_request, *in_place;
+    PyObject *null_request, *in_place, *exception;
     PyObject* ops;       // The predefined ones, in the order of `Type::ops`.
     PyObject* op_names;  // As the engine calls them.
     PyObject* in_mpi;    // What the engine's calls give if the rest is left to MPI.
@@ -59,13 +60,15 @@ struct Link {
 };
 using LinkRef = std::shared_ptr<Link>;
 
-// The first five are in collectives.cpp, and those from `receive` on in messages.cpp.
+// Those before `python` are in collectives.cpp, and those from `receive` on in messages.cpp.
 enum class Kind {
     collective,
     started_collective,
     checked,  // It is agreed on, and then always left to MPI.
     objects,
     object_reduction,
+    object_scan,
+    object_exscan,
     python,
     receive,
     send,

@@ -1,7 +1,7 @@
 // The messages and requests of wrapped communicators, which stay MPI's own.
 //
 // A blocking call first polls until it could not block, where Python can watch over it, and then
-// calls mpi4py's method. So a receive that is still polling has provably not been matched.
+// makes the real call. So a receive that is still polling has provably not been matched.
 #include <sched.h>
 
 #include <algorithm>
@@ -40,14 +40,26 @@ bool is_complete(PyObject* request) {
     return library.request_get_status(handle_of(request), &complete, &status) || complete;
 }
 
-bool has_arrived(const Link& link, int source, int tag) {
-    Status status;
-    int found = 0;
-    return library.iprobe(source == anyone ? library.any_source : source,
-                          tag == anyone ? library.any_tag : tag,
-                          library.handle(link.comm, library.comm_offset), &found, &status) ||
-           found;
-}
+// A receive's arguments, as MPI spells them.
+struct Wanted {
+    explicit Wanted(const Pending& receive)
+        : source(receive.source == anyone ? library.any_source : receive.source),
+          tag(receive.tag == anyone ? library.any_tag : receive.tag),
+          comm(library.handle(receive.link->comm, library.comm_offset)) {}
+
+    bool has_arrived() const {
+        Status status;
+        int found = 0;
+        return library.iprobe(source, tag, comm, &found, &status) || found;
+    }
+    int receive(const Buffer& into) const {
+        Status status;
+        return library.recv(into.data, into.count, into.type.handle, source, tag, comm, &status);
+    }
+
+    int source, tag;
+    MpiHandle comm;
+};
 
 // Polls without the GIL, for one slice at most.
 template <class Ready>
@@ -126,7 +138,7 @@ Pending read_send(const Invocation& call) {
 }
 
 // What mpi4py would refuse is not waited for.
-Pending read_receive(const Invocation& call) {
+Pending read_receive(const Invocation& call, Buffer& buffer) {
     Pending made{{}, call.link, &call.entry};
     made.source = read_peer(*call.link, call[source], true);
     made.tag = read_tag(call[receive_tag], true);
@@ -134,7 +146,6 @@ Pending read_receive(const Invocation& call) {
     if (made.source == nobody || !call.has(received)) return made.bytes = 0, made;
     if (call.entry.pickles && (room == Py_None || PyLong_Check(room)))
         return made.bytes = room == Py_None ? pickle_room : read_index(room), made;
-    Buffer buffer;
     buffer.read(room, Buffer::regular, 1);
     if (!buffer.writable) throw Unreadable{};
     return made.bytes = buffer.bytes, made;
@@ -150,12 +161,26 @@ Index bytes_in(PyObject* array) {
     return PyArray_Check(array) ? PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(array)) : -1;
 }
 
-// Gives the bytes that it has room for.
-Index await_message(Pending receive) {
-    const Index bytes = std::exchange(receive.bytes, 0);  // None can be under way to it.
-    if (receive.source != nobody)
-        await(receive, [&] { return has_arrived(*receive.link, receive.source, receive.tag); });
-    return receive.entry->pickles ? 0 : bytes;
+// Waits for a message, and takes it by `in_mpi4py`. One that is just to fill a plain buffer is taken
+// as soon as it is seen, since mpi4py would first read the arguments all over again.
+template <class Take>
+Ref take_message(const Invocation& call, Pending receive, const Buffer& buffer, Timing& timing,
+                 Take in_mpi4py) {
+    const bool direct =
+        buffer.data && buffer.count <= INT32_MAX && !call.entry.pickles && call[status] == Py_None;
+    const Wanted wanted(receive);
+    int error = 0;
+    receive.bytes = 0;  // None can be under way to it.
+    if (receive.source == nobody) return in_mpi4py();
+    await(receive, [&] {
+        if (!wanted.has_arrived()) return false;
+        timing.meet();
+        if (direct) error = wanted.receive(buffer);
+        return true;
+    });
+    if (!error) return direct ? borrow(Py_None) : in_mpi4py();
+    PyErr_SetObject(library.exception, integer(error));
+    throw Raised{};
 }
 
 // Starts the send by the first helper, does what comes `between`, and waits by the second.
@@ -220,22 +245,22 @@ void await_requests(const Entry& entry, std::vector<PendingRef> awaited, bool ei
 Ref run_message(Invocation& call) {
     Timing timing(*call.link);
     const Kind kind = call.entry.kind;
-    Pending first = call.has(dest) ? read_send(call) : read_receive(call);
+    Buffer room;
+    Pending first = call.has(dest) ? read_send(call) : read_receive(call, room);
     Index bytes = call.entry.pickles ? -1 : bytes_in(call[sent]);
     Ref result;
     if (kind == Kind::exchange) {
-        Pending receive = read_receive(call);
+        Pending receive = read_receive(call, room);
         note(first);
         send_watched(call, std::move(first), [&] {
-            await_message(std::move(receive));
-            timing.meet();
-            result = mpi4py::call(call.entry.helpers[2], call.self(), call[received], call[source],
-                                  call[receive_tag], call[status]);
+            result = take_message(call, std::move(receive), room, timing, [&] {
+                return mpi4py::call(call.entry.helpers[2], call.self(), call[received],
+                                    call[source], call[receive_tag], call[status]);
+            });
         });
     } else if (note(first); kind == Kind::receive) {
-        bytes = await_message(std::move(first));
-        timing.meet();
-        result = call.original();
+        bytes = call.entry.pickles ? 0 : first.bytes;
+        result = take_message(call, std::move(first), room, timing, [&] { return call.original(); });
     } else if (kind == Kind::send && (call.entry.helpers[2] || bytes < 0 || bytes > eager ||
                                       first.dest == call.link->rank)) {
         send_watched(call, std::move(first), [] {});

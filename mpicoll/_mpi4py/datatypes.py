@@ -42,6 +42,7 @@ class Type(NamedTuple):
     predefined: bool
     dtype: np.dtype[Any] | None
     ops: int
+    handle: int
     constant: bool = False  # This very object will always stand for it.
 
 
@@ -70,9 +71,11 @@ def _describe(datatype: MPI.Datatype) -> Type:
         names[element] = " and ".join(sorted(map(str, shares)))
     dtype = _dtype(datatype) if datatype.is_named else None
     if dtype is None or dtype.char not in _REDUCIBLE:
-        return Type(datatype.size, datatype.extent, element, datatype.is_named, None, 0)
-    ops = sum((dtype.kind in kinds) << bit for bit, (_, kinds) in enumerate(OPS.values()))
-    return Type(datatype.size, datatype.extent, element, True, dtype, ops)
+        dtype, ops = None, 0
+    else:
+        ops = sum((dtype.kind in kinds) << bit for bit, (_, kinds) in enumerate(OPS.values()))
+    size, extent = datatype.size, datatype.extent
+    return Type(size, extent, element, datatype.is_named, dtype, ops, datatype.handle)
 
 
 def _shares(datatype: MPI.Datatype) -> dict[str | None, Fraction]:

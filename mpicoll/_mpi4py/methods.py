@@ -14,8 +14,8 @@ from mpicoll._mpi4py.comparison import IN_MPI
 
 Kind = enum.IntEnum(
     "Kind",
-    "COLLECTIVE STARTED_COLLECTIVE CHECKED OBJECTS OBJECT_REDUCTION PYTHON RECEIVE SEND EXCHANGE "
-    "STARTED_RECEIVE STARTED_SEND NOTED WAIT_ALL WAIT_ANY TEST",
+    "COLLECTIVE STARTED_COLLECTIVE CHECKED OBJECTS OBJECT_REDUCTION OBJECT_SCAN OBJECT_EXSCAN "
+    "PYTHON RECEIVE SEND EXCHANGE STARTED_RECEIVE STARTED_SEND NOTED WAIT_ALL WAIT_ANY TEST",
     start=0,
 )
 Pattern = enum.IntEnum(
@@ -61,9 +61,11 @@ _BUFFERS: Mapping[str, tuple[Pattern, plans.Planner | None]] = {
 _OBJECTS: Mapping[str, tuple[Kind, plans.Planner | None]] = {
     "bcast": (Kind.OBJECTS, plans.broadcast_object),
     "scatter": (Kind.OBJECTS, plans.scatter_objects),
+    "alltoall": (Kind.OBJECTS, plans.alltoall_objects),
     **dict.fromkeys(("gather", "allgather"), (Kind.OBJECTS, plans.gather_objects)),
     **dict.fromkeys(("reduce", "allreduce"), (Kind.OBJECT_REDUCTION, plans.gather_numbers)),
-    **dict.fromkeys(("alltoall", "scan", "exscan"), (Kind.CHECKED, None)),
+    "scan": (Kind.OBJECT_SCAN, plans.gather_numbers),
+    "exscan": (Kind.OBJECT_EXSCAN, plans.gather_numbers),
     **dict.fromkeys(("neighbor_allgather", "neighbor_alltoall"), (Kind.CHECKED, None)),
 }
 _CLASSES = MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Cartcomm, MPI.Request
@@ -148,12 +150,13 @@ def _install(
 def _configure() -> None:
     comm, request = MPI.COMM_NULL, MPI.REQUEST_NULL
     entries.configure(
-        (function_address("Iprobe"), function_address("Request_get_status")),
+        tuple(map(function_address, ("Iprobe", "Recv", "Request_get_status"))),
         (MPI._sizeof(comm), MPI._addressof(comm) - id(comm), MPI._addressof(request) - id(request)),
         (MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL),
         MPI.Datatype,
         request,
         MPI.IN_PLACE,
+        MPI.Exception,
         tuple(getattr(MPI, name) for name in datatypes.OPS),
         tuple(name for name, _ in datatypes.OPS.values()),
         IN_MPI,

@@ -167,11 +167,18 @@ def gather_objects(plan: Plan, given: Operands) -> None:
 
 def scatter_objects(plan: Plan, given: Operands) -> None:
     if given.root == plan.rank:
-        joined = plan.made(partial(_dump_each, plan.size), ["obj"], objects.BYTES)
-        data = rooted.send_pieces(plan, joined, 0)
+        data = rooted.send_pieces(plan, _each_pickled(plan), 0)
     else:
         data = rooted.receive_piece(plan, given.root, 0)
     plan.result = results.of_bytes(data, _load)
+
+
+def alltoall_objects(plan: Plan, given: Operands) -> None:
+    plan.result = results.of_pieces(*gathers.alltoall_bytes(plan, _each_pickled(plan)), _load)
+
+
+def _each_pickled(plan: Plan) -> Data:
+    return plan.made(partial(_dump_each, plan.size), ["obj"], objects.BYTES)
 
 
 def _pickled(plan: Plan) -> Data:
@@ -186,7 +193,7 @@ def _dump_each(size: int, objs: Any) -> tuple[bytes, list[int]]:
     items = [None] * size if objs is None else list(objs)
     if len(items) != size:
         raise ValueError(f"expecting {size} items, got {len(items)}")
-    pieces = [_dump(item) for item in items]
+    pieces = list(map(MPI.pickle.dumps, items))
     return b"".join(pieces), list(map(len, pieces))
 
 

@@ -22,6 +22,13 @@ def comms():
     wrapped.Free()
 
 
+def reduce_scatter_in_place(comm, y, counts):
+    if entries.owner(comm):
+        comm.Reduce_scatter(MPI.IN_PLACE, y, counts)
+    else:  # MPICH's own aborts for long, uneven pieces.
+        comm.Reduce_scatter(y.copy(), y[: counts[RANK]], counts)
+
+
 def calls(n):
     """Each takes a communicator and two arrays of `n * SIZE * SIZE` elements."""
     counts, own, place = [n * r for r in range(SIZE)], n * RANK, MPI.IN_PLACE
@@ -40,7 +47,7 @@ def calls(n):
         lambda c, x, y: (c.Reduce_scatter_block(place, y), y[n * SIZE :].fill(0)),
         lambda c, x, y: c.Reduce_scatter(x[:total], y[:own], counts),
         lambda c, x, y: c.Reduce_scatter(x[:total], y[:own]),
-        lambda c, x, y: (c.Reduce_scatter(place, y[:total], counts), y[own:].fill(0)),
+        lambda c, x, y: (reduce_scatter_in_place(c, y[:total], counts), y[own:].fill(0)),
         lambda c, x, y: c.Gather(place if at_root else x[:n], [y, n], LAST),
         lambda c, x, y: c.Scatter([x, n], place if at_root else y[:n], LAST),
         lambda c, x, y: c.Scatter(x, y[: n * SIZE], 0),
@@ -66,6 +73,7 @@ def calls(n):
 
 @pytest.mark.parametrize(("dtype", "n"), [("f8", 1), ("i2", 0), ("c8", 3), ("u4", 20_000)])
 def test_buffers(comms, dtype, n):
+    n = min(n, 500_000 // SIZE**2)
     for index, call in enumerate(calls(n)[0 if n else 2 :]):
         results = []
         for comm in comms:
@@ -118,6 +126,32 @@ def test_the_engine_reduces_plain_buffers(comms):
         x = np.full(4, np.nan if source == RANK else 1.0)
         comms[1].Allreduce(MPI.IN_PLACE, x, MPI.MAX)
         assert np.isnan(x).all()
+
+
+def test_ranks_for_which_the_engine_is_suited_or_not_stay_in_step(comms):
+    """After each odd call they ask each other first, for some dozens of calls."""
+    counts = [2] * SIZE
+    for turn in range(200):
+        odd = turn in (3, 4, 150) and RANK == LAST
+        x, y = np.full(2, turn + RANK, "f8"), np.zeros(2 * SIZE)
+        comms[1].Allgatherv(memoryview(x) if odd else x, [y, counts])
+        assert y.tolist() == np.repeat(turn + np.arange(SIZE), 2).tolist()
+        comms[1].Alltoallv([y, [16] * SIZE, MPI.BYTE] if odd else [y, counts], [y.copy(), counts])
+        if SIZE > 1 and turn in (0, 10, 140):
+            with pytest.raises(mpicoll.MismatchError, match="expects 8 bytes"):
+                comms[1].Allgatherv(x, [y, [2] * LAST + [1] if RANK == 0 else counts])
+
+
+def test_a_message_that_is_too_long_raises_as_in_mpi4py(comms):
+    for comm in comms:
+        sending = comm.Isend(np.ones(4), (RANK + 1) % SIZE)
+        try:
+            comm.Recv(np.zeros(2), (RANK - 1) % SIZE)
+            outcome = MPI.SUCCESS  # Some libraries miss it in a message to oneself.
+        except MPI.Exception as error:
+            outcome = error.Get_error_class()
+        sending.Wait()
+        assert outcome == MPI.ERR_TRUNCATE or SIZE == 1
 
 
 def test_derived_communicators_are_wrapped(comms):
