@@ -18,6 +18,7 @@ from checkpoints import (
 from crc32c import crc32c
 
 from mpicoll import CheckpointError, io
+from mpicoll.io._checkpoint import checksums
 
 
 def test_version_1_opens():
@@ -148,3 +149,12 @@ def test_an_unreadable_manifest_is_refused(path, harm, words):
     harm(path / "manifest.json")
     with pytest.raises(CheckpointError, match=rf"{path}/manifest\.json .*{words}"):
         io.load(None, path)
+
+
+def test_the_checksums_are_the_library_s_at_any_length_and_address():
+    data = memoryview(np.random.default_rng(0).bytes(70_000))
+    for length in [*range(800), 65_536, 69_001]:
+        piece, before = data[length % 67 :][:length], length * 2_654_435_761 % 2**32
+        for each in checksums.crc32c, checksums._portable:
+            assert each(piece, before) == crc32c(piece, before), length
+    assert checksums.crc32c(b"123456789") == 0xE3069283

@@ -22,7 +22,7 @@ _FIRST_LENGTH = 2  # In ``words``.
 
 
 class Operands(NamedTuple):
-    #: The call's digest and balance. For each rank, the bytes that it gets, and those that it sends.
+    #: The call's digest and balance, the bytes for each rank, and the bytes from each.
     words: Data
     x: Any
     out: Any

@@ -8,7 +8,6 @@ import posixpath
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from crc32c import crc32c
 
 from mpicoll._base.arrays import Array, on_device, segments
 from mpicoll._layout import Box, Table, intersect
@@ -18,6 +17,7 @@ from mpicoll.io._arrays import dtypes, long_doubles, memory, ranges, tiles
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._arrays.plain import Key
 from mpicoll.io._checkpoint import manifest
+from mpicoll.io._checkpoint.checksums import crc32c
 from mpicoll.io._storage import Local, Storage
 
 _SLAB_BYTES = 16 << 20  # Mapped at a time.
@@ -226,7 +226,7 @@ class _Chunks:
     def _check(self, data: memoryview, start: int) -> None:
         for index, at in enumerate(range(0, len(data), self._chunk), start // self._chunk):
             chunk = data[at : at + self._chunk]
-            if crc32c(chunk, gil_release_mode=0) != self._checksums[index]:
+            if crc32c(chunk) != self._checksums[index]:
                 raise self._damaged(self._offset + start + at, len(chunk))
 
     def _read_raw(self, into: memoryview, position: int) -> None:

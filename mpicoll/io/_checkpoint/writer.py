@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from crc32c import crc32c
 
 from mpicoll.io import _together
 from mpicoll.io._arrays import dtypes, memory
+from mpicoll.io._checkpoint.checksums import crc32c
 from mpicoll.io._formats import npy
 from mpicoll.io._storage import Storage
 
@@ -33,7 +33,7 @@ def write(
                     checksums.append(0)
                     room = chunk_bytes
                 part, rest = rest[:room], rest[room:]
-                checksums[-1] = crc32c(part, checksums[-1], gil_release_mode=0)
+                checksums[-1] = crc32c(part, checksums[-1])
                 room -= len(part)
             put(window)
     return len(head), np.array(checksums, "<u4").tobytes()
