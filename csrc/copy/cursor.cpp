@@ -141,7 +141,7 @@ char* Cursor::take_from_view(std::size_t bytes) {
 
 void Cursor::transfer(char* flat, std::size_t bytes, bool writing, Stores stores) {
     at_ += bytes;
-    if (source_) return source_->transfer(flat, bytes, writing);
+    if (source_) return source_->transfer(flat, bytes, writing, stores);
     for (std::size_t length; bytes; in_view_ += length, flat += length, bytes -= length) {
         if (in_view_ == view_->wire_bytes) ++view_, in_view_ = 0;
         length = std::min(bytes, view_->wire_bytes - in_view_);

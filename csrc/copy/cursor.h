@@ -13,7 +13,7 @@ class Cursor {
   public:
     // Bytes that are no plain views. They pass through it once, in order.
     struct Source {
-        virtual void transfer(char* flat, std::size_t bytes, bool writing) = 0;
+        virtual void transfer(char* flat, std::size_t bytes, bool writing, Stores stores) = 0;
 
       protected:
         ~Source() = default;

@@ -90,23 +90,18 @@ struct Portable {
 struct At {
     template <class T, Op op>
     static void apply(const PickedRows& picked) {
-        auto [base, stride, rows, count, bytes, packed, step] = picked;
-        if (bytes == sizeof(T) && stride == sizeof(T) && step == sizeof(T)) {
-#pragma GCC unroll 4
-            for (std::size_t i = 0; i < count; ++i) {
-                char* row = base + rows[i] * sizeof(T);
+        const std::size_t bytes = picked.bytes;
+        if (bytes == sizeof(T) && picked.stride == sizeof(T) && picked.step == sizeof(T))
+            return for_each_row<sizeof(T)>(picked, [](char* row, const char* packed) {
                 T a, b;
-                std::memcpy(&a, row, sizeof a), std::memcpy(&b, packed + i * sizeof b, sizeof b);
+                std::memcpy(&a, row, sizeof a), std::memcpy(&b, packed, sizeof b);
                 if constexpr (op == Op::sum) a += b, std::memcpy(row, &a, sizeof a);
-                else sweep<T, op, sizeof(T)>(row, row, packed + i * sizeof b, 0, sizeof b);
-            }
-            return;
-        }
-        for (std::size_t i = 0; i < count; ++i, packed += step) {
-            char* row = base + rows[i] * stride;
+                else sweep<T, op, sizeof(T)>(row, row, packed, 0, sizeof b);
+            });
+        for_each_row<0>(picked, [bytes](char* row, const char* packed) {
             const std::size_t done = sweep<T, op, 16>(row, row, packed, 0, bytes);
             sweep<T, op, sizeof(T)>(row, row, packed, done, bytes);
-        }
+        });
     }
 };
 

@@ -9,20 +9,11 @@ namespace {
 // A size of 0 stands for any.
 template <bool scatters, std::size_t size>
 void move_sized(const PickedRows& picked) {
-    auto [base, stride, rows, count, bytes, packed, step] = picked;
-    if (size && size <= 8 && stride == size && step == size) {  // Addresses need no arithmetic.
-#pragma GCC unroll 8
-        for (std::size_t i = 0; i < count; ++i) {
-            char *row = base + rows[i] * size, *own = packed + i * size;
-            std::memcpy(scatters ? row : own, scatters ? own : row, size);
-        }
-        return;
-    }
-#pragma GCC unroll 4
-    for (std::size_t i = 0; i < count; ++i, packed += step) {
-        char* row = base + rows[i] * stride;
+    const auto move = [bytes = picked.bytes](char* row, char* packed) {
         std::memcpy(scatters ? row : packed, scatters ? packed : row, size ? size : bytes);
-    }
+    };
+    const bool dense = size && size <= 8 && picked.stride == size && picked.step == size;
+    dense ? for_each_row<size>(picked, move) : for_each_row<0>(picked, move);
 }
 
 template <bool scatters>
@@ -60,7 +51,8 @@ const Index* RowReader::next(std::size_t count, Index* buffer) {
     const std::size_t first = at_;
     at_ += count;
     if (list_.kind == RowList::wide) return static_cast<const Index*>(list_.data) + first;
-    std::copy_n(static_cast<const std::uint32_t*>(list_.data) + first, count, buffer);
+    std::copy_n(static_cast<const std::uint32_t*>(list_.data) + first, count + leads() * lead,
+                buffer);
     return buffer;
 }
 

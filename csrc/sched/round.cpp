@@ -378,7 +378,7 @@ class Round::ExchangeTask final : public Task {
         bool over = false;
     };
     struct Drain final : Cursor::Source {
-        void transfer(char*, std::size_t, bool) override {}
+        void transfer(char*, std::size_t, bool, Stores) override {}
     };
 
     static bool is_unmatched(const Inflow& inflow) {

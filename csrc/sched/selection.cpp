@@ -46,7 +46,18 @@ void Selection::begin(const Piece& piece) {
     }
 }
 
-void Selection::transfer(char* flat, std::size_t bytes, bool writing) {
+// Rows are too short for streaming stores, so they are first put together in the cache.
+void Selection::transfer(char* flat, std::size_t bytes, bool writing, Stores stores) {
+    if (writing || stores == Stores::cached) return pass(flat, bytes, writing);
+    alignas(line) char block[4 << 10];
+    for (std::size_t length; bytes; flat += length, bytes -= length) {
+        pass(block, length = std::min(bytes, sizeof block), false);
+        copy_piece(flat, block, length, stores);
+    }
+    order_stores(stores);
+}
+
+void Selection::pass(char* flat, std::size_t bytes, bool writing) {
     for (std::size_t length; bytes; flat += length, bytes -= length, left_ -= length) {
         if (!left_) begin(*next_++);
         if (!within_ && bytes >= unit_) {
@@ -75,7 +86,7 @@ void Selection::move(char* flat, std::size_t units, bool writing) {
         else reduce_into(reader_, writer_, *piece_->reducer, flat, bytes);
         return;
     }
-    Index buffer[RowReader::batch];
+    Index buffer[RowReader::batch + RowReader::lead];
     for (std::size_t count; units; units -= count, flat += count * unit_) {
         const Index* rows = rows_.next(count = std::min(units, RowReader::batch), buffer);
         if (runs_) move_by_kernel(flat, rows, count, writing);
@@ -86,7 +97,8 @@ void Selection::move(char* flat, std::size_t units, bool writing) {
 void Selection::move_by_kernel(char* flat, const Index* rows, std::size_t count,
                                bool writing) const {
     const std::size_t bytes = runs_ == 1 ? unit_ : unit_ / runs_;
-    PickedRows picked{piece_->array.data, row_stride_, rows, count, bytes, flat, unit_};
+    PickedRows picked{piece_->array.data, row_stride_, rows, count, bytes, flat, unit_,
+                      rows_.leads()};
     for (std::size_t run = 0; run < runs_; ++run) {
         if (!writing) gather_rows(picked);
         else if (piece_->reducer) piece_->reducer->reduce_at(picked);

@@ -26,10 +26,11 @@ class Selection final : public Cursor::Source {
     // None of the pieces is empty, and they must last.
     Selection(const Piece* pieces, Bump& bump) : next_(pieces), bump_(bump) {}
 
-    void transfer(char* flat, std::size_t bytes, bool writing) override;
+    void transfer(char* flat, std::size_t bytes, bool writing, Stores stores) override;
 
   private:
     void begin(const Piece& piece);
+    void pass(char* flat, std::size_t bytes, bool writing);
     void move(char* flat, std::size_t units, bool writing);
     void move_by_kernel(char* flat, const Index* rows, std::size_t count, bool writing) const;
     void move_by_cursors(char* flat, const Index* rows, std::size_t count, bool writing) const;
