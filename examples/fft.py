@@ -9,6 +9,7 @@ import argparse
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,8 +35,10 @@ def fftn(
     block = np.fft.fft(block, axis=2)  # NumPy passes a CuPy array on to cupy.fft.
     for axis in (1, 0):
         block = comm.redistribute(block, layouts[axis + 1], layouts[axis])
-        in_place = {"out": block} if isinstance(block, np.ndarray) else {}  # CuPy has no out.
-        block = np.fft.fft(block, axis=axis, **in_place)
+        if isinstance(block, np.ndarray):
+            np.fft.fft(block, axis=axis, out=block)
+        else:  # CuPy has no out.
+            block = np.fft.fft(block, axis=axis)
     return block
 
 
@@ -67,7 +70,7 @@ def strongest(
 
 
 def run(comm: mpicoll.Communicator, path: Path | None, output: Path | None, gpu: bool) -> int:
-    problem = None
+    field, problem = np.empty(0), None
     try:
         field = open_field(path)
     except (OSError, ValueError) as error:
@@ -90,14 +93,14 @@ def run(comm: mpicoll.Communicator, path: Path | None, output: Path | None, gpu:
     magnitude, mode = strongest(comm, spectrum, layouts[0])
     comm.print(f"strongest mode {mode}, amplitude {magnitude / field.size:.3g}")
     if output:
-        whole = comm.assemble(spectrum, layouts[0], root=0)
+        whole: Any = comm.assemble(spectrum, layouts[0], root=0)  # NumPy's, CuPy's or None.
         if comm.rank == 0:
             np.save(output, whole.get() if gpu else whole)
     return 0
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     parser.add_argument("field", nargs="?", type=Path, help="a .npy file with three axes")
     parser.add_argument("--output", type=Path, help="a .npy file for the whole spectrum")
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="gpu needs CuPy")

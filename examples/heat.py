@@ -12,6 +12,7 @@ import argparse
 import math
 import signal
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ SPOTS = [(0.3, 0.3, 0.15), (0.6, 0.7, 0.1), (0.8, 0.25, 0.06)]  # Centre and rad
 
 def hot_spots(size: int, block: tuple[slice, ...]) -> np.ndarray:
     y, x = ((cells + 0.5) / size for cells in np.ogrid[block])
-    return sum(100.0 * ((y - cy) ** 2 + (x - cx) ** 2 < r**2) for cy, cx, r in SPOTS)
+    return 100.0 * np.sum([(y - cy) ** 2 + (x - cx) ** 2 < r**2 for cy, cx, r in SPOTS], axis=0)
 
 
 def relax(new: np.ndarray, old: np.ndarray, window: tuple[slice, ...]) -> None:
@@ -60,8 +61,8 @@ def solve(comm: mpicoll.Communicator, args: argparse.Namespace) -> None:
         u = cupy.asarray(u)
     spare, own, step = np.zeros_like(u), np.s_[1:-1, 1:-1], 0
 
+    stop = comm.watch_signal(signal.SIGUSR1) if args.checkpoints else None
     if args.checkpoints:
-        stop = comm.watch_signal(signal.SIGUSR1)
         if path := io.latest(comm, args.checkpoints):
             step = io.load(comm, path, {"u": layout}, out={"u": u[own]})["step"]
         if comm.rank == 0:
@@ -71,7 +72,7 @@ def solve(comm: mpicoll.Communicator, args: argparse.Namespace) -> None:
     while step < args.steps:
         advance(comm, layout, spare, u)
         u, spare, step = spare, u, step + 1
-        if args.checkpoints:
+        if stop is not None:
             stopping = stop.requested() and step < args.steps
             if stopping or step % args.every == 0 or step == args.steps:
                 values = {"u": io.Block(u[own], layout), "step": step}
@@ -80,16 +81,16 @@ def solve(comm: mpicoll.Communicator, args: argparse.Namespace) -> None:
                 comm.print(f"stopped at step {step}")
                 return
 
-    plate = comm.assemble(u[own], layout, root=0) if args.output or args.picture else None
-    if comm.rank == 0:
-        if args.device == "gpu" and plate is not None:
+    plate: Any = comm.assemble(u[own], layout, root=0) if args.output or args.picture else None
+    if plate is not None:
+        if args.device == "gpu":
             plate = plate.get()
         if args.output:
             np.save(args.output, plate)
         if args.picture:
             draw(plate, step, args.picture)
-        if args.checkpoints:
-            (args.checkpoints / "finished").touch()
+    if args.checkpoints and comm.rank == 0:
+        (args.checkpoints / "finished").touch()
     comm.print(f"finished at step {step}")
 
 
