@@ -44,10 +44,10 @@ test-gpu: export MPICOLL_TEST_GPU := 1
 ifneq ($(and $(filter test-gpu,$(MAKECMDGOALS)),$(shell $(PYTHON) -c "$(GPU_PROBE)" 2>/dev/null)),)
 test-gpu:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .
-	$(PYTHON) -m pytest tests/test_gpu.py $(ARGS)
+	$(PYTHON) -m pytest --all @tests/on_gpus.txt $(ARGS)
 else
 test-gpu: $(VENV)/.with-test $(VENV)/.with-$(CUDA)
-	$(BIN)/python -m pytest tests/test_gpu.py $(ARGS)
+	$(BIN)/python -m pytest --all @tests/on_gpus.txt $(ARGS)
 endif
 
 # The wheel needs this machine's glibc or a later one. cibuildwheel makes those for older systems.
