@@ -25,7 +25,8 @@ constexpr long long power_of_x(std::size_t exponent) {
 template <std::size_t distance>
 MPICOLL_FOLDS __m512i fold(__m512i earlier, __m512i later) {
     // The first half of 16 bytes is 64 bits further away. A product comes out shifted by 33.
-    constexpr long long first = power_of_x(8 * distance + 31), second = power_of_x(8 * distance - 33);
+    constexpr long long first = power_of_x(8 * distance + 31),
+                        second = power_of_x(8 * distance - 33);
     const __m512i factors = _mm512_set4_epi64(second, first, second, first);
     return _mm512_clmulepi64_epi128(earlier, factors, 0x00) ^
            _mm512_clmulepi64_epi128(earlier, factors, 0x11) ^ later;

@@ -103,8 +103,8 @@ std::vector<Index> read_indices(PyObject* sequence, int length) {
     std::vector<Index> values(length);
     for (int i = 0; i < length; ++i) {
         PyObject* item = PyTuple_GetItem(items, i);
-        values[i] = PyIndex_Check(item) ? read_index(item)
-                                        : read_index(or_unreadable(PyNumber_Long(item)));
+        values[i] =
+            PyIndex_Check(item) ? read_index(item) : read_index(or_unreadable(PyNumber_Long(item)));
     }
     return values;
 }

@@ -292,7 +292,8 @@ Operands Collective::operands() const {
     else if (in_place_ && gathers) made.x = own_block(sent, receive_);
     else if (in_place_) made.x = made.out;
     if (in_place_ && pattern >= Pattern::reduce_scatter_block)
-        made.out = view(receive_.data, shares_.empty() ? receive_.count : shares_[link_.rank], dtype);
+        made.out =
+            view(receive_.data, shares_.empty() ? receive_.count : shares_[link_.rank], dtype);
 
     if (reduces) made.op = PyTuple_GET_ITEM(library.op_names, op_);
     if (!shares_.empty())
@@ -314,7 +315,8 @@ Ref Collective::arguments() const {
     Ref made(PyTuple_New(count + 1));
     PyObject* tuple = made;
     PyTuple_SET_ITEM(tuple, 0, Py_NewRef((PyObject*)&entry_));
-    for (Py_ssize_t i = 0; i < count; ++i) PyTuple_SET_ITEM(tuple, i + 1, Py_NewRef(call_.bound[i]));
+    for (Py_ssize_t i = 0; i < count; ++i)
+        PyTuple_SET_ITEM(tuple, i + 1, Py_NewRef(call_.bound[i]));
     return made;
 }
 

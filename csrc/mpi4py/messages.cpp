@@ -133,7 +133,8 @@ int read_tag(PyObject* given, bool wildcard) {
 
 Pending read_send(const Invocation& call) {
     Pending made{{}, call.link, &call.entry};
-    made.dest = read_peer(*call.link, call[dest], false), made.tag = read_tag(call[send_tag], false);
+    made.dest = read_peer(*call.link, call[dest], false),
+    made.tag = read_tag(call[send_tag], false);
     return made;
 }
 
@@ -161,8 +162,8 @@ Index bytes_in(PyObject* array) {
     return PyArray_Check(array) ? PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(array)) : -1;
 }
 
-// Waits for a message, and takes it by `in_mpi4py`. One that is just to fill a plain buffer is taken
-// as soon as it is seen, since mpi4py would first read the arguments all over again.
+// Waits for a message, and takes it by `in_mpi4py`. One that is just to fill a plain buffer is
+// taken as soon as it is seen, since mpi4py would first read the arguments all over again.
 template <class Take>
 Ref take_message(const Invocation& call, Pending receive, const Buffer& buffer, Timing& timing,
                  Take in_mpi4py) {
@@ -260,7 +261,8 @@ Ref run_message(Invocation& call) {
         });
     } else if (note(first); kind == Kind::receive) {
         bytes = call.entry.pickles ? 0 : first.bytes;
-        result = take_message(call, std::move(first), room, timing, [&] { return call.original(); });
+        result =
+            take_message(call, std::move(first), room, timing, [&] { return call.original(); });
     } else if (kind == Kind::send && (call.entry.helpers[2] || bytes < 0 || bytes > eager ||
                                       first.dest == call.link->rank)) {
         send_watched(call, std::move(first), [] {});

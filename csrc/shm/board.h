@@ -49,7 +49,8 @@ struct Header {
 
     void set_lengths(std::size_t data, std::size_t body) {
         if (body > UINT32_MAX) throw Fault{Fault::memory, static_cast<std::int64_t>(body)};
-        data_bytes = static_cast<std::uint32_t>(data), body_bytes = static_cast<std::uint32_t>(body);
+        data_bytes = static_cast<std::uint32_t>(data),
+        body_bytes = static_cast<std::uint32_t>(body);
     }
 
     std::uint64_t signature;

@@ -21,7 +21,7 @@ class Place(NamedTuple):
     function: str
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line} in {self.function}"
+        return f"{self.file.rpartition(os.sep)[2]}:{self.line} in {self.function}"
 
 
 def caller() -> Place:

@@ -11,6 +11,7 @@ import math
 import sys
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -159,7 +160,7 @@ class Group:
             del channel.groups[self.key]
             channel.left[self.key] = left
             if len(channel.left) > _DEPARTURES_KEPT:
-                del channel.left[next(iter(channel.left))]
+                channel.left.popitem(last=False)
             watchers = channel.watchers.pop(self.key, set())
             if cause.crashed or (not threaded() and self.size <= _MOST_TOLD_UNASKED):
                 # Nobody will answer for this rank, at least until it next calls mpicoll.
@@ -176,7 +177,7 @@ class Channel:
         self.lock = threading.RLock()
         self.groups: dict[int, Group] = {}
         self.watchers: dict[int, set[int]] = {}
-        self.left: dict[int, _Left] = {}
+        self.left: OrderedDict[int, _Left] = OrderedDict()
         # By process: the communicator, collective and error with which it waits to end a guard.
         self.raised: dict[int, tuple[int, int, str]] = {}
         # Processes that did not answer at a deadline, and have not been heard from since.

@@ -8,6 +8,7 @@ import functools
 import itertools
 import logging
 import struct
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -66,7 +67,7 @@ class Endpoint:
         self._packets, self._parent = comm.Dup(), comm.Dup()
         self._everyone = comm.Get_group()
         self.spares: list[Spare] = []
-        self._closed: dict[int, str | None] = {}
+        self._closed: OrderedDict[int, str | None] = OrderedDict()
         self.site = functools.lru_cache(_SITES_KEPT)(self._site)
 
         nodes, file = Topology(places.nodes, rank), None
@@ -117,7 +118,7 @@ class Endpoint:
         """``how`` is None after a failure, when unreceived messages are no surprise."""
         self._closed[id] = how
         if len(self._closed) > _CLOSINGS_KEPT:
-            del self._closed[next(iter(self._closed))]
+            self._closed.popitem(last=False)
         self.report_unreceived()
 
     def report_unreceived(self) -> None:

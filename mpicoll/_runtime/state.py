@@ -27,7 +27,7 @@ from mpicoll._runtime import faults, heap
 from mpicoll._runtime.channel import Cause, Group, Origin, threaded
 from mpicoll._runtime.endpoint import Endpoint, Offer, Spare, Terms, plans
 from mpicoll._runtime.stalls import Watcher
-from mpicoll._runtime.tracing import recorder
+from mpicoll._runtime.tracing import Recorder, recorder
 from mpicoll._runtime.turn import Turn
 from mpicoll.errors import Error, _summary
 
@@ -39,6 +39,7 @@ class CommState:
     group_class = Group
     bare = False  # It has no MPI communicator of its own, and the executor does not trace it.
     origin: Origin = None
+    recorder: Recorder | None
     splits = 0
     _shown = False  # The program has had its MPI communicator.
 
@@ -49,13 +50,15 @@ class CommState:
         id: int,
         settings: Settings,
         calls: Callable[..., Any],
+        parent: "CommState | None" = None,
     ) -> None:
         """``members`` are the ranks' numbers on the endpoint. ``calls`` has all the methods."""
         self.endpoint, self.id, self.settings, self._calls = endpoint, id, settings, calls
         self.site = site = endpoint.site(members, settings.check)
         self.nodes, self.refusal, self.plans = site.nodes, site.refusal, plans
         self.rank, self.size = site.nodes.rank, site.nodes.size
-        self.recorder = recorder(MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size())
+        world = MPI.COMM_WORLD
+        self.recorder = parent.recorder if parent else recorder(world.rank, world.size)
         trace = self.recorder.native if self.recorder and not self.bare else None
         self.context = engine.Context(
             endpoint.runtime, endpoint.native, site.native, id, plans, site.number, trace
@@ -122,7 +125,7 @@ class CommState:
             name = repr((self.id, self.context.counts()[0], ranks[0])).encode()
             id = int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
             members = tuple([self._members[rank] for rank in ranks])
-            child = CommState(self.endpoint, members, id, self.settings, self._calls)
+            child = CommState(self.endpoint, members, id, self.settings, self._calls, self)
             child.timeout, child.origin = self.timeout, (self.origin, "split", color, self.splits)
             child.open(offer, offers)
             return child

@@ -59,9 +59,9 @@ struct Plan {
     Program program;
     std::vector<Input> inputs;
     std::vector<Hook> hooks;
-    int sizes = -1;        // The argument, if the program uses it.
-    nb::object size_keys;  // If that is a dict, its keys in the order of the arrays.
-    int counted = -1;      // The operand whose bytes a trace counts.
+    int sizes = -1;                     // The argument, if the program uses it.
+    nb::object size_keys;               // If that is a dict, its keys in the order of the arrays.
+    int counted = -1;                   // The operand whose bytes a trace counts.
     bool posts = false, takes = false;  // Whether it uses the call's `dest`, and its `source`.
     Result result;
     nb::object source;  // What Python keeps with it.
