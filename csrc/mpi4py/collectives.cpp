@@ -148,6 +148,11 @@ void Collective::read_buffers() {
         (role == sent ? send_ : receive_)
             .read(call_[role], each ? entry_.form : Buffer::regular, each ? blocks : 1);
     };
+    // Raw bytes may be `unsigned char` to mpi4py. It alone can tell whether it takes them.
+    const auto types_differ = [&] {
+        const std::uint64_t one = send_.type.element, other = receive_.type.element;
+        return one && other && one != other;
+    };
     const int size = link_.size, sources = link_.sources.size();
     switch (entry_.pattern) {
         case Pattern::none: return;
@@ -184,14 +189,12 @@ void Collective::read_buffers() {
             shares_ = read_indices(call_[counts], size);
             const Index total = std::accumulate(shares_.begin(), shares_.end(), Index{0});
             if (total != (in_place_ ? receive_ : send_).count ||
-                (!in_place_ && (receive_.count != shares_[link_.rank] ||
-                                send_.type.element != receive_.type.element)))
+                (!in_place_ && (receive_.count != shares_[link_.rank] || types_differ())))
                 throw Unreadable{};
             return;
         }
     }
-    if (sends_ && (send_.count != receive_.count || send_.type.element != receive_.type.element))
-        throw Unreadable{};
+    if (sends_ && (send_.count != receive_.count || types_differ())) throw Unreadable{};
 }
 
 // Calls `visit(outgoing, peer, block)`. A peer of `anyone` stands for a block that is the same
@@ -265,6 +268,7 @@ bool Collective::suits_engine() const {
     if (receives_ && !(receive_.data && receive_.writable)) return false;
     if (entry_.pattern == Pattern::scatter && in_place_ && !send_.writable) return false;
     if (!call_.has(Role::op)) return true;
+    if (sends_ && receives_ && send_.type.element != receive_.type.element) return false;
     if (entry_.pattern == Pattern::reduce_scatter && shares_.empty()) return false;
     return op_ >= 0 && (sends_ ? send_ : receive_).type.ops >> op_ & 1;
 }

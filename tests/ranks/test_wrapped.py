@@ -1,5 +1,9 @@
 """A wrapped communicator gives what the plain one gives."""
 
+import array
+import ctypes
+import inspect
+import itertools
 import operator
 
 import numpy as np
@@ -140,6 +144,46 @@ def test_ranks_for_which_the_engine_is_suited_or_not_stay_in_step(comms):
         if SIZE > 1 and turn in (0, 10, 140):
             with pytest.raises(mpicoll.MismatchError, match="expects 8 bytes"):
                 comms[1].Allgatherv(x, [y, [2] * LAST + [1] if RANK == 0 else counts])
+
+
+def test_raw_bytes_and_arrays_of_bytes_reduce_together(comms):
+    for comm in comms:
+        for odd in (bytearray, memoryview):
+            x, y = np.full(SIZE, RANK, "u1"), np.zeros(SIZE, "u1")
+            given = odd(x) if RANK == LAST else x
+            comm.Allreduce(given, y, MPI.MAX)
+            assert y.tolist() == [LAST] * SIZE
+            comm.Reduce_scatter(given, y[:1], [1] * SIZE, MPI.MIN)
+            assert y[0] == 0
+        with pytest.raises(ValueError, match="mismatch in send and receive"):
+            comm.Allreduce(x, [y, MPI.BYTE], MPI.BOR)
+
+
+def test_every_buffer_that_mpi4py_takes_is_read():
+    """A rank whose call is not understood skips the check, in which its peers wait for it."""
+    memories = [bytearray(8), (ctypes.c_double * 1)(), array.array("B", [0] * 8), np.zeros(())]
+    memories += [np.zeros(8, "B").view(code) for code in ("?", "B", "b", "d", "f", "F", "S1")]
+    rests = [[0], [1], [np.int8(1)], [None], [(1, 0)], [[1]], [([1], [0])], [1, 0, "B"]]
+    rests += [[kind] for kind in ("B", "f8", MPI.BYTE, MPI.CHAR)]
+    rests += [[None, None], [None, None, None], [0, MPI.DOUBLE]]
+    buffers = [*memories, np.zeros(0), MPI.buffer.allocate(8)]
+    buffers += [[memory, *rest] for memory in memories for rest in rests]
+    buffers += [[nothing, 0, MPI.DOUBLE] for nothing in (None, MPI.BOTTOM)]
+    firsts = [("Allreduce", np.zeros(8, "B")), ("Allreduce", np.zeros(1))]
+    firsts += [(name, MPI.IN_PLACE) for name in ("Allreduce", "Allgather", "Allgatherv")]
+    plain = MPI.COMM_SELF.Dup()
+    wrapped = mpicoll.wrap(plain)
+    taken = 0
+    for (name, first), buffer in itertools.product(firsts, buffers):
+        try:
+            getattr(plain, name)(first, buffer)
+        except (MPI.Exception, TypeError, ValueError, KeyError):
+            continue
+        taken += 1
+        entry = inspect.getattr_static(wrapped, name)
+        assert entries.describe(entry, wrapped, first, buffer), (name, first, buffer)
+    assert taken > 100
+    wrapped.Free()
 
 
 def test_a_message_that_is_too_long_raises_as_in_mpi4py(comms):
