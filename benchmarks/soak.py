@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import ctypes
 import faulthandler
+import importlib
 import os
 import sys
 import time
@@ -60,8 +61,9 @@ ALLOWED_GROWTH = Usage(private_memory=16 * MiB, shared_memory=64 * MiB, descript
 
 
 class Soak:
-    def __init__(self, world: mpicoll.Communicator, seed: int, largest: int) -> None:
+    def __init__(self, world: mpicoll.Communicator, seed: int, largest: int, wraps: bool) -> None:
         self.world = world
+        self.wrapped = mpicoll.wrap(world.mpi.Dup()) if wraps else None
         self.largest = largest
         self.plan = Random(seed)  # the same draws on all ranks
         self.whim = Random(f"{seed} {world.rank}")  # what ranks need not agree on
@@ -89,7 +91,11 @@ class Soak:
             self.regroup(self.plan.randrange(1, GROUPS), slot, Random(seed))
         if self.whim.random() < 0.004:  # from within a wait's spinning to well into its sleep
             time.sleep(10 ** self.whim.uniform(-5, -2))
-        if comm := self.groups[slot]:
+        if self.wrapped and self.plan.random() < 0.3:
+            self.counts["wrapped"] += 1
+            draw = Draw(self.world, Random(seed), self.whim, self.largest)
+            importlib.import_module("soak_wrapped").run(self.wrapped, draw)  # It imports MPI.
+        elif comm := self.groups[slot]:
             call = Draw(comm, Random(seed + self.colors[slot]), self.whim, self.largest).call()
             call.where = f"call {number}, as rank {comm.rank} of {comm.size}"
             self.counts[call.kind] += 1
@@ -159,6 +165,7 @@ def parse() -> argparse.Namespace:
     add("--seed", type=int, default=0)
     add("--largest", default="8MiB", help="the size of the rare largest arrays (default: 8MiB)")
     add("--timeout", type=float, default=120, help="seconds that count as a hang (default: 120)")
+    add("--wrapped", action="store_true", help="mix in calls of a wrapped mpi4py communicator")
     args = parser.parse_args()
     if args.calls < CHECKPOINTS or not args.timeout > 0:
         parser.error(f"--calls must be at least {CHECKPOINTS}, and --timeout above 0")
@@ -175,7 +182,7 @@ def main() -> None:
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     with mpicoll.init(timeout=args.timeout) as world:
-        soak = Soak(world, args.seed, args.largest)
+        soak = Soak(world, args.seed, args.largest, args.wrapped)
         soak.warm_up()
         began = time.monotonic()
         history = []

@@ -59,6 +59,10 @@ def reduced(xs: Sequence[np.ndarray], op: Any) -> np.ndarray:
     return np.asarray(total / len(xs) if op == "mean" else total, dtype)
 
 
+def _larger(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(a > b, a, b)
+
+
 def same(found: Any, expected: Any, rounded: bool = False) -> bool:
     if isinstance(expected, dict):
         return (
@@ -66,6 +70,8 @@ def same(found: Any, expected: Any, rounded: bool = False) -> bool:
             and found.keys() == expected.keys()
             and all(same(found[key], expected[key], rounded) for key in expected)
         )
+    if isinstance(expected, tuple) and isinstance(found, tuple):
+        return len(found) == len(expected) and all(map(same, found, expected))
     if not isinstance(expected, np.ndarray):
         return type(found) is type(expected) and bool(found == expected)
     if not isinstance(found, np.ndarray) or found.shape != expected.shape:
@@ -97,14 +103,16 @@ class Call:
     untouched: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     startable: bool = True
     fails: bool = False
+    #: The plan of ghosts or halos whose method it is, which ends with the call.
+    plan: Any = None
     kind: str = ""
     where: str = ""
 
     def run(self, comm: mpicoll.Communicator) -> None:
-        self.check(lambda: getattr(comm, self.method)(*self.args, **self.options))
+        self.check(lambda: getattr(self.plan or comm, self.method)(*self.args, **self.options))
 
     def start(self, comm: mpicoll.Communicator) -> mpicoll.Handle:
-        return getattr(comm.start, self.method)(*self.args, **self.options)
+        return getattr((self.plan or comm).start, self.method)(*self.args, **self.options)
 
     def check(self, finish: Callable[[], Any]) -> None:
         try:
@@ -118,6 +126,8 @@ class Call:
                 raise AssertionError(f"{self}\ngave {found!r}\nnot {self.expected!r}")
             if found is not self.options.get("out", found) and not isinstance(found, dict):
                 raise AssertionError(f"{self}\ndid not return its out")
+        if self.plan:
+            self.plan.close()
         if not all(same(array, contents) for array, contents in self.untouched):
             raise AssertionError(f"{self}\nchanged an array that it should have left alone")
 
@@ -346,6 +356,7 @@ class Draw:
             ("gather_object", (mine,), root, values if self.at_root else None),
             ("broadcast_object", (mine,), root, values[self.root]),
             ("scatter_object", (values if self.at_root else None,), root, mine),
+            ("alltoall_object", (values,), {}, [mine] * self.size),
         ]
         return Call(*self.rng.choice(choices), startable=False)
 
@@ -391,6 +402,54 @@ class Draw:
         ]
         x = self.copy(np.pad(whole[box], width))
         return Call("exchange_halo", (x, layout, width), {"periodic": True}, expected)
+
+    def function(self) -> Call:
+        xs = self.arrays([np.dtype("i8")])
+        return Call("allreduce", (self.input(xs[self.rank]), _larger), {}, reduced(xs, "max"))
+
+    def _rows(self, dtypes: Sequence[np.dtype]) -> list[np.ndarray]:
+        dtype = self.rng.choice(dtypes)
+        return self.uneven(self.shape(dtype), dtype, 0)
+
+    def _integers(self, low: int, high: int, count: int) -> np.ndarray:
+        return low + (self.array([count], np.dtype("u4")) * 7919 % (high - low)).astype(np.int64)
+
+    def route(self) -> Call:
+        xs = self._rows(MOVABLE)
+        dests = [self._integers(-1, self.size, len(x)) for x in xs]
+        arrived = np.concatenate([x[d == self.rank] for x, d in zip(xs, dests, strict=True)])
+        return Call("route", (self.input(xs[self.rank]), dests[self.rank]), {}, arrived)
+
+    def sort(self) -> Call:
+        xs = self._rows(MOVABLE)
+        keys = [self.array([len(x)], REAL[0]) for x in xs]
+        order = self.piece(np.argsort(np.concatenate(keys), kind="stable"), 0, None)
+        expected = np.concatenate(keys)[order], np.concatenate(xs)[order]
+        return Call("sort", (self.input(keys[self.rank]), self.input(xs[self.rank])), {}, expected)
+
+    def ghosts(self) -> Call:
+        xs = self._rows([np.dtype(name) for name in ("f8", "i4", "c16")])
+        whole, mine = np.concatenate(xs), xs[self.rank]
+        wanted = [self._integers(0, max(len(whole), 1), len(x)) for x in xs]
+        first = sum(map(len, xs[: self.rank]))
+        if self.rng.random() < 0.5:
+            plan = self.comm.ghosts(len(mine), wanted[self.rank])
+        else:
+            plan = self.comm.ghosts((first + np.arange(len(mine))) << 40, wanted[self.rank] << 40)
+        if self.rng.random() < 0.5:
+            call = self.make("forward", mine, whole[wanted[self.rank]])
+        else:
+            np.add.at(whole, np.concatenate(wanted), whole.copy())
+            expected = whole[first : first + len(mine)]
+            call = Call("reverse", (self.input(mine), self.copy(mine)), {}, expected)
+        call.plan = plan
+        return call
+
+    def halo_plan(self) -> Call:
+        exchange = self.halo()
+        x, layout, width = exchange.args
+        plan = self.comm.halo(layout, width, periodic=True)
+        return Call("forward", (x,), {}, exchange.expected, plan=plan)
 
     def mistake(self) -> Call:
         """One rank disagrees with the rest, or passes a bad argument. No output may change."""
@@ -446,5 +505,10 @@ WEIGHTS = {
     "exact": 2,
     "blocks": 3,
     "halo": 1,
+    "function": 1,
+    "route": 3,
+    "sort": 1,
+    "ghosts": 2,
+    "halo_plan": 1,
     "mistake": 4,
 }

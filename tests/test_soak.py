@@ -31,10 +31,11 @@ SABOTAGED = f"""
 
 
 @pytest.mark.slow
-def test_a_short_soak_passes():
-    job = jobs.mpiexec(5, SOAK, "--calls", 2000, "--largest", "2MiB", timeout=280)
+@pytest.mark.parametrize("options", [[], ["--wrapped"]], ids=["plain", "wrapped"])
+def test_a_short_soak_passes(options):
+    job = jobs.mpiexec(5, SOAK, "--calls", 2000, "--largest", "2MiB", *options, timeout=280)
     assert "Passed: 2,000 calls on 5 rank(s)" in job.stdout
-    for kind in "allreduce", "alltoall", "mistake", "non-blocking", "split":
+    for kind in "allreduce", "alltoall", "ghosts", "mistake", "non-blocking", "route", "split":
         assert f" {kind} " in job.stdout
 
 
