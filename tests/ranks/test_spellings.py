@@ -133,6 +133,15 @@ def test_lengths_that_change_need_no_new_plan(comm):
             make_calls(n)
 
 
+def test_a_plan_in_use_outlasts_any_number_of_others(comm):
+    x = np.ones(3)
+    comm.allreduce(x)
+    for length in range(1, 1500):
+        comm.broadcast(np.zeros(1, f"S{length}"))
+        with planned_before(comm):
+            comm.allreduce(x)
+
+
 def test_what_is_cached_never_decides_what_is_accepted(comm):
     layout = mpicoll.Layout((2 * comm.size,), (comm.size,))
     x = np.zeros(4)

@@ -240,19 +240,22 @@ void make_plan(Plan* place, nb::handle instructions, std::size_t local, nb::hand
 
 }  // namespace
 
-// A full cache forgets one plan in eight, at random, so a loop over too many keys still finds some.
+// A full cache forgets one in eight of the plans that were not used lately. It picks them at
+// random, so that a loop over too many keys still finds some.
 void PlanCache::add(Key key, nb::object plan) {
     std::vector<Entry> old;  // Freed last, because a finaliser may make a call.
     if (size_ == most_plans) {
         old = std::exchange(table_, std::vector<Entry>(slots)), size_ = 0;
-        for (Entry& each : old)
-            if (each.key && mix(each.key, key) % 8 && size_ < most_plans - 1)
-                add(each.key, std::move(each.plan));
+        for (Entry& each : old) {
+            const bool spared = added_ - each.used < lately || mix(each.key, key) % 8;
+            if (each.key && spared && size_ < most_plans - 1)
+                slot_for(each.key) = std::move(each), ++size_;
+        }
     }
-    std::size_t at = key % slots;
-    while (table_[at].key && table_[at].key != key) at = (at + 1) % slots;
-    size_ += !std::exchange(table_[at].key, key);
-    std::swap(table_[at].plan, plan);
+    Entry& entry = slot_for(key);
+    size_ += !std::exchange(entry.key, key);
+    entry.used = ++added_;
+    std::swap(entry.plan, plan);
 }
 
 void PlanCache::clear() {

@@ -73,10 +73,10 @@ using Key = std::uint64_t;
 class PlanCache {
   public:
     // Null if there is none.
-    PyObject* find(Key key) const {
-        for (std::size_t at = key % slots; table_[at].key; at = (at + 1) % slots)
-            if (table_[at].key == key) return table_[at].plan.ptr();
-        return nullptr;
+    PyObject* find(Key key) {
+        Entry& entry = slot_for(key);
+        entry.used = added_;
+        return entry.plan.ptr();
     }
     void add(Key key, nb::object plan);
     void clear();
@@ -88,14 +88,21 @@ class PlanCache {
     bool replans = false;  // For tests: on every hit too, so that Python can compare.
 
   private:
-    static constexpr std::size_t most_plans = 512, slots = 4 * most_plans;
+    static constexpr std::size_t most_plans = 512, slots = 4 * most_plans, lately = most_plans / 8;
     struct Entry {
         Key key = 0;
         nb::object plan;
+        std::size_t used = 0;  // How many plans had been added by then.
     };
 
+    Entry& slot_for(Key key) {
+        std::size_t at = key % slots;
+        while (table_[at].key && table_[at].key != key) at = (at + 1) % slots;
+        return table_[at];
+    }
+
     std::vector<Entry> table_{slots};
-    std::size_t size_ = 0;
+    std::size_t size_ = 0, added_ = 0;
     nb::dict numbers_;  // Objects, each with its type and its number.
     std::uint64_t numbered_ = 0;
 };
