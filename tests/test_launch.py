@@ -2,9 +2,11 @@
 
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import jobs
+import mpi4py
 import pytest
 
 from mpicoll import LaunchError
@@ -95,6 +97,9 @@ def test_libraries_are_named_in_their_own_words(monkeypatch, version, name):
     assert library.library_name() == name
 
 
+@pytest.mark.skipif(
+    not any(Path(mpi4py.__file__).parent.glob("MPI.mpich*")), reason="mpi4py is linked to its MPI"
+)
 def test_no_mpi_library_is_explained():
     done = python(SIZE, env={"MPI4PY_LIBMPI": "/nowhere/libmpi.so"}, check=False)
     assert "LaunchError: init: mpi4py cannot load an MPI library" in done.stderr

@@ -95,8 +95,8 @@ def test_across_nodes(comm, shared_path, small_tiles):
 @several
 @pytest.mark.parametrize("kind", ["npy", "npz", "hdf5", "zarr"])
 def test_the_ranks_together_read_a_file_about_once(comm, made, kind):
-    x = np.random.default_rng(0).random((2000, 96))
-    options = {"chunks": (250, 96), "compression": 1} if kind == "hdf5" else {}
+    x = np.random.default_rng(0).random((16000, 96))  # Far longer than Python's file buffers.
+    options = {"chunks": (2000, 96), "compression": 1} if kind == "hdf5" else {}
     path = made(getattr(formats, kind.replace("zarr", "store")), x, **options)
     for layout in (0, 1, None):  # The first time, modules are read too.
         before = bytes_read()
