@@ -21,10 +21,12 @@ TARGET Exponents scan(const double* x, std::size_t count) {
     greatest = above > greatest ? above : greatest;
     least = below < least ? below : least;
   }
+  // They are named because GCC 11 miscompiles a reference to a lane of a cast.
+  const Words lows = Words(least), highs = Words(greatest);
   std::uint64_t low = ~0ULL, high = 0;
   for (int lane = 0; lane < kLanes; ++lane) {
-    low = std::min<std::uint64_t>(low, Words(least)[lane]);
-    high = std::max<std::uint64_t>(high, Words(greatest)[lane]);
+    low = std::min<std::uint64_t>(low, lows[lane]);
+    high = std::max<std::uint64_t>(high, highs[lane]);
   }
   return {static_cast<int>(low >> 53), static_cast<int>(high >> 53)};
 }
