@@ -65,7 +65,7 @@ class Endpoint:
         rank, size = comm.Get_rank(), comm.Get_size()
         # Open MPI sends the messages of MPI_Comm_create_group under ordinary tags.
         self._packets, self._parent = comm.Dup(), comm.Dup()
-        self._everyone = comm.Get_group()
+        self._everyone = self._parent.Get_group()  # With any other's, MPICH 3.4 crashes.
         self.spares: list[Spare] = []
         self._closed: OrderedDict[int, str | None] = OrderedDict()
         self.site = functools.lru_cache(_SITES_KEPT)(self._site)
