@@ -323,6 +323,7 @@ def test_errors_name_the_file_and_line(read, content, dims, options, line, words
 )
 def test_any_float_reads_back_with_the_same_bits(read, items):
     content = "".join(spell(value) + separator for value, spell, separator in items)
+    content = content.removesuffix(", ")  # That could be a missing value.
     assert repr(read(content, ())) == repr([value for value, _, _ in items])
 
 
