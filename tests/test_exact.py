@@ -139,6 +139,16 @@ def test_a_special_value_in_any_lane(special):
         assert repr(total(x)) == repr(total(np.ones(1031), x)) == repr(special)
 
 
+@pytest.mark.parametrize("bits", [1, 2, 20, 52, 53])
+def test_subnormal_factors_of_normal_products(bits):
+    rng = np.random.default_rng(bits)
+    small = rng.integers(2 ** (bits - 1), 2**bits, 40) * TINY
+    for scale in (2.0**154, 2.0**1000):
+        large = rng.uniform(1, 2, 40) * scale
+        check(small, large)
+        check(large, small)
+
+
 finite = st.floats(allow_nan=False, allow_infinity=False)
 
 

@@ -100,6 +100,8 @@ bool add_in_levels(Accumulator& sum, const Kernels& kernels, const Part& x, cons
     const Split split = y ? kernels.split_products : kernels.split_terms;
     if (!split || !x.is_finite() || (y && !y->is_finite())) return false;
     if (x.exponents.all_zero() || (y && y->exponents.all_zero())) return true;
+    // A subnormal factor has fewer bits, so the rounded product would reach below these bounds.
+    if (y && (!x.exponents.least || !y->exponents.least)) return false;
 
     // These bound the rounded products. Their errors lie within the same bounds, one level lower.
     const int top = x.top() + (y ? y->top() : 0);
