@@ -30,7 +30,7 @@ class Reader:
 
     def __init__(self, storage: Storage, folder: str, chunk_bytes: int) -> None:
         self.access = storage.access._replace(
-            skip_bytes=max(chunk_bytes, storage.access.skip_bytes)
+            skip_bytes=max(chunk_bytes - 1, storage.access.skip_bytes)
         )
         self.is_local = isinstance(storage, Local)
         self._storage = storage
