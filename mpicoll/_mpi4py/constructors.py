@@ -37,6 +37,7 @@ def handlers() -> dict[str, Callable[..., Any]]:
         **{name: partial(_start_duplicate, check(name)) for name in ("Idup", "Idup_with_info")},
         "Create_group": _create_among_some,
         **dict.fromkeys(("Free", "Disconnect"), _free),
+        "Revoke": _revoke,
     }
 
 
@@ -72,6 +73,12 @@ def _free(wrapped: Wrapped, entry: entries.Entry, /, *given: Any, **named: Any) 
     if wrapped.comm != MPI.COMM_WORLD and not (given or named):  # Which mpi4py refuses.
         wrapped.close(entry.name)
     entry.original(wrapped.comm, *given, **named)
+
+
+def _revoke(wrapped: Wrapped, entry: entries.Entry, /, *given: Any, **named: Any) -> None:
+    """Later calls must fail as MPI's do, so they are left to it."""
+    entry.original(wrapped.comm, *given, **named)
+    wrapped.close(entry.name)
 
 
 def _value(name: str, arguments: Mapping[str, Any]) -> Any:
