@@ -37,7 +37,7 @@ def scan(plan: Plan, x: Any, op: Any, exclusive: Any, out: Any) -> None:
     x, out, hows = _operands(plan, *found, out)
     sections = _sections(x, out, hows)
     firsts = [
-        identity(plan.name, found[1][value.name], how.result).astype(how.wire).tobytes()
+        _bytes_of(identity(plan.name, found[1][value.name], how.result).astype(how.wire))
         for value, how in zip(found[0], hows, strict=True)
         if exclusive
     ]
@@ -111,6 +111,12 @@ def reduce_data(
         if out:
             plan.detach(x, out, (x, out))
         reducing.reduce(plan, sections, root)
+
+
+def _bytes_of(item: np.ndarray[Any, Any]) -> bytes:
+    if item.dtype.char in "gG":  # A cast leaves stale memory in the padding of a long double.
+        item = np.positive(item, out=np.zeros_like(item))
+    return item.tobytes()
 
 
 def _sections(x: Data, out: Data | None, hows: Sequence[Reduction]) -> list[Any]:
