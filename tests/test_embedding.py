@@ -217,3 +217,23 @@ def test_a_rank_that_was_only_slow_may_finish_last(job):
     done = job(2, source)
     assert done.stdout == "done\n"
     assert "gave no answer" in done.stderr
+
+
+def test_the_control_thread_leaves_mpi_files_unharmed(job):
+    source = """
+        import numpy as np
+        from mpi4py import MPI
+        import mpicoll
+        from mpicoll._runtime import channel
+
+        channel._SERVICE_PERIOD = 1e-5
+        comm, x = mpicoll.init(), np.ones(10)
+        file = MPI.File.Open(MPI.COMM_SELF, f"{comm.rank}.bin", MPI.MODE_CREATE | MPI.MODE_RDWR)
+        for _ in range(20_000):
+            file.Iwrite_at(0, x).Wait()
+            file.Read_at_all_begin(0, x)
+            file.Read_at_all_end(x)
+        file.Close()
+        comm.print(comm.allreduce(x.sum()))
+    """
+    assert job(2, source).stdout == "20.0\n"

@@ -10,6 +10,8 @@ from types import ModuleType
 
 from mpicoll.errors import LaunchError
 
+_MOST_FILES = 64
+
 
 def load_mpi() -> ModuleType:
     """``mpi4py.MPI``, which after this call can be imported without starting MPI."""
@@ -116,3 +118,9 @@ def lacks_pmix() -> bool:
 def is_open_mpi() -> bool:
     """Whether the library is of Open MPI's family. All others descend from MPICH."""
     return bool(load_mpi().get_vendor()[0] == "Open MPI") or "Open MPI" in library_name()
+
+
+def is_in_ompio() -> bool:
+    """Whether Open MPI has a file open. Its I/O can crash if a second thread makes any MPI call."""
+    # Its Fortran handles are the lowest free numbers, and one that is not in use gives null.
+    return is_open_mpi() and any(load_mpi().File.f2py(n).handle for n in range(1, _MOST_FILES))

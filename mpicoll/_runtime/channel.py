@@ -19,6 +19,7 @@ from mpi4py import MPI
 
 from mpicoll._base import locations, rank_sets
 from mpicoll._core import _process, engine
+from mpicoll._launch.library import is_in_ompio
 from mpicoll._runtime import history, pacing, threads
 
 _SERVICE_PERIOD = 0.1  # Seconds between looks at the channels. Each one disturbs a busy core.
@@ -162,7 +163,7 @@ class Group:
             if len(channel.left) > _DEPARTURES_KEPT:
                 channel.left.popitem(last=False)
             watchers = channel.watchers.pop(self.key, set())
-            if cause.crashed or (not threaded() and self.size <= _MOST_TOLD_UNASKED):
+            if cause.crashed or (not served_in_background() and self.size <= _MOST_TOLD_UNASKED):
                 # Nobody will answer for this rank, at least until it next calls mpicoll.
                 watchers = set(self.members) - {channel.rank}
             for watcher in watchers:
@@ -347,6 +348,10 @@ def threaded() -> bool:
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
 
+def served_in_background() -> bool:
+    return threaded() and not is_in_ompio()
+
+
 def channel_for(comm: MPI.Intracomm) -> Channel:
     """The channel of these processes. Collective, because the first call makes it."""
     global _service
@@ -372,6 +377,7 @@ def stop_service() -> None:
 
 def _serve_all() -> None:
     while not _stopping.wait(_SERVICE_PERIOD):
-        for channel in channels:
-            channel.serve(in_background=True)
-        survey_if_asked()
+        if served_in_background():
+            for channel in channels:
+                channel.serve(in_background=True)
+            survey_if_asked()

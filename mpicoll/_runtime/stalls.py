@@ -20,6 +20,7 @@ from mpicoll._runtime.channel import (
     Cause,
     Group,
     row_of,
+    served_in_background,
     survey_if_asked,
     threaded,
     waiting_in,
@@ -157,7 +158,7 @@ class Watch:
         group, waited = self._group, now - self.began
         group.watch(waiting.peers)
         group.channel.serve()
-        if not threaded():
+        if not served_in_background():
             survey_if_asked()
         if self._raised and self._number is not None and waited > _ANNOUNCE_AFTER:
             group.channel.announce(group.key, self._number, self._raised)
