@@ -8,7 +8,7 @@ namespace {
 
 // A rank's queues to all its neighbours together stay near the budget.
 constexpr std::size_t queue_budget = 1 << 20, least_queue = 8 << 10, most_queue = 128 << 10;
-constexpr std::size_t most_eager_near = 4 << 10;
+constexpr std::size_t most_eager_near = 16 << 10;
 // Packets to a far rank share an MPI message up to this size. Messages in flight, to one rank.
 constexpr std::size_t full_batch = 96 << 10, most_in_flight = 8;
 constexpr std::size_t length_bytes = 16;  // Before each packet of a batch.
@@ -64,13 +64,13 @@ void Endpoint::send(int other, const Envelope& envelope, std::initializer_list<S
                     Cursor* rest, Waiter& waiter) {
     std::size_t bytes = sizeof envelope + (rest ? rest->left() : 0);
     for (const Span& span : spans) bytes += span.bytes;
-    const auto fill = [&](char* packet) {
+    const auto fill = [&](char* packet, Stores stores = Stores::cached) {
         std::memcpy(packet, &envelope, sizeof envelope);
         packet += sizeof envelope;
         for (const Span& span : spans)
             if (span.bytes)
                 std::memcpy(std::exchange(packet, packet + span.bytes), span.data, span.bytes);
-        if (rest) rest->read(packet, rest->left());
+        if (rest) rest->read(packet, rest->left(), stores);
     };
 
     Link& to = link(other);
@@ -102,7 +102,7 @@ void Endpoint::send(int other, const Envelope& envelope, std::initializer_list<S
     }
     char* room = to.backlog.empty() ? to.writer.reserve(bytes) : nullptr;
     if (!room) return fill(reserve(to, bytes, waiter));
-    fill(room);
+    to.neighbor.stores.write(rest ? rest->left() : 0, [&](Stores stores) { fill(room, stores); });
     to.writer.commit(bytes);
     ++to.sent;
     to.ring();

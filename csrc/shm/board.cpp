@@ -7,21 +7,19 @@
 #include "copy/copy.h"
 
 namespace mpicoll {
-namespace {
-
-// Every rank reads every tray, so on a large node they are shorter.
-constexpr std::size_t most_tray = 4096 + 4 * line, all_trays = 96 << 10;
-
-}  // namespace
 
 std::size_t Board::tray_bytes(int size) {
     return std::min(most_tray, all_trays / (size + 1) / line * line);
 }
 
+std::size_t Board::inline_bytes(int size) {
+    return size == 2 ? traded_tray - notes : std::min(tray_bytes(size), most_tray - notes);
+}
+
 // The count of departures, and then slots for all the pool's ranks, and the trays.
 std::size_t Board::bytes_for(int seats) {
     return sizeof(Counter) + 2 * (seats + 1) * sizeof(Slot) +
-           2 * std::min((seats + 1) * most_tray, all_trays);
+           std::max(2 * std::min((seats + 1) * most_tray, all_trays), pair_trays + 2 * traded_tray);
 }
 
 BoardName Boards::offer() {
@@ -63,7 +61,7 @@ Board::~Board() {
 
 [[gnu::noinline]] void Board::post_long(int writer, std::uint64_t number, const char* body,
                                         std::size_t bytes) {
-    if (bytes <= tray_bytes_) return copy_bytes(tray(writer, number), body, bytes);
+    if (bytes <= room(writer)) return copy_bytes(tray(writer, number), body, bytes);
     Block& spill = spills_[writer == size_][number % 2];
     if (spill) boards_.pool.give_back(std::exchange(spill, 0));
     spill = boards_.pool.take(bytes);
@@ -87,7 +85,7 @@ void Board::post(int writer, std::uint64_t number, const Header& header, const c
 
 const char* Board::long_body(int writer, std::uint64_t number) const {
     const Slot& found = slot(writer, number);
-    if (found.header.body_bytes <= tray_bytes_) return tray(writer, number);
+    if (found.header.body_bytes <= room(writer)) return tray(writer, number);
     Block spill;
     std::memcpy(&spill, found.brief, sizeof spill);
     return boards_.pool.at(spill);
@@ -96,8 +94,9 @@ const char* Board::long_body(int writer, std::uint64_t number) const {
 void Board::prefetch(std::uint64_t number, std::size_t bytes) const {
     const Slot& own = slot(rank_, number);
     prefetch_to_write(&own);
-    if (bytes <= 16 || bytes > tray_bytes_) return;
+    if (bytes <= 16 || bytes > room(rank_)) return;
     if (bytes <= sizeof own.brief) return prefetch_to_write(own.brief + 16);
+    bytes = std::min(bytes, most_tray);
     for (std::size_t at = 0; at < bytes; at += line) prefetch_to_write(tray(rank_, number) + at);
 }
 

@@ -4,7 +4,7 @@
 // to one before it has seen all its peers at the next agreement, when they have finished reading
 // it. A short body lies in the slot, a longer one in the slot's tray, and the longest in a block of
 // the pool. The two ranks of a pair trade their trays at each agreement, so that each writes over
-// the lines that it has just read.
+// the lines that it has just read. That is so cheap that theirs are longer.
 #pragma once
 
 #include <atomic>
@@ -98,8 +98,8 @@ class Board {
     Board(const Board&) = delete;
     ~Board();
 
-    // The bytes of a tray where this many of a pool's ranks share a board.
-    static std::size_t tray_bytes(int size);
+    // The data that a rank's tray holds beside some notes, where this many share a board.
+    static std::size_t inline_bytes(int size);
 
     // Writer `size` is the node's lowest rank, with the outcome from all nodes.
     void post(int writer, std::uint64_t number, const Header& header, const char* body);
@@ -126,13 +126,21 @@ class Board {
     };
     static_assert(sizeof(Slot) == 2 * line);
 
+    // Every rank reads every tray, so on a large node they are shorter.
+    static constexpr std::size_t notes = 4 * line, most_tray = 4096 + notes, all_trays = 96 << 10;
+    // The traded ones follow the others.
+    static constexpr std::size_t traded_tray = (32 << 10) + notes, pair_trays = 6 * most_tray;
+
+    static std::size_t tray_bytes(int size);
     static std::size_t bytes_for(int seats);
     const char* long_body(int writer, std::uint64_t number) const;
     void post_long(int writer, std::uint64_t number, const char* body, std::size_t bytes);
     Slot& slot(int writer, std::uint64_t number) const { return slots_[2 * writer + number % 2]; }
+    bool trades(int writer) const { return size_ == 2 && writer < 2; }
+    std::size_t room(int writer) const { return trades(writer) ? traded_tray : tray_bytes_; }
     char* tray(int writer, std::uint64_t number) const {
-        const bool traded = size_ == 2 && writer < 2;
-        return trays_ + (traded ? writer ^ number % 2 : 2 * writer + number % 2) * tray_bytes_;
+        if (trades(writer)) return trays_ + pair_trays + (writer ^ number % 2) * traded_tray;
+        return trays_ + (2 * writer + number % 2) * tray_bytes_;
     }
 
     Boards& boards_;

@@ -1,4 +1,4 @@
-// How a writer stores into a ring that a peer reads, learnt as it goes.
+// How a writer stores into a ring or a queue that a peer reads, learnt as it goes.
 //
 // A cached store first takes its line from the core that last read it. Between cores that share no
 // cache, as on two chiplets, that takes several times as long as going through memory with
@@ -39,7 +39,7 @@ class StoreChoice {
     }
 
   private:
-    static constexpr std::size_t least_timed = 8 << 10;  // Shorter writes use the cache.
+    static constexpr std::size_t least_timed = 2 << 10;  // Shorter writes use the cache.
     static constexpr unsigned steps_per_trial = 64;
     // Streaming has to win clearly, because it sends the reader to memory.
     static constexpr float reader_penalty = 2, fastest_rise = 1.25;

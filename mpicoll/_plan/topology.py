@@ -5,8 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from mpicoll._base import rank_sets
 from mpicoll._core import engine
 
-# Bytes of inline data: from one rank in shared memory, and in one message between nodes.
-_INLINE_NEAR, _INLINE_FAR, _LEAST_INLINE = 4 << 10, 64 << 10, 64
+_INLINE_FAR, _LEAST_INLINE = 64 << 10, 64  # Bytes of inline data in one message between nodes.
 
 
 class Topology:
@@ -38,9 +37,9 @@ class Topology:
         Between nodes, a round carries either all ranks' data, ``collected``, or one rank's worth.
         """
         fullest = max(map(len, self.nodes))
-        near = min(_INLINE_NEAR, engine.tray_bytes(fullest)) if fullest > 1 else _INLINE_FAR
         if self.one_node:
-            return min(near, _INLINE_NEAR)
+            return engine.inline_bytes(fullest)
+        near = engine.inline_bytes(fullest) if fullest > 1 else _INLINE_FAR
         copies = self.size if collected else (len(self.nodes) - 1).bit_length()
         return min(near, max(_INLINE_FAR // copies, _LEAST_INLINE))
 

@@ -74,7 +74,11 @@ def test_any_dtype_moves(comm, device, name):
 
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_sizes_around_each_change_of_method(comm, device, name):
-    edges = [edge // 4 + step for edge in (64, 4 * KIB, 32 * KIB, 512 * KIB) for step in (-1, 0, 1)]
+    edges = [
+        edge // 4 + step
+        for edge in (64, 4 * KIB, 16 * KIB, 32 * KIB, 512 * KIB)
+        for step in (-1, 0, 1)
+    ]
     others = itertools.cycle([PLAIN, Style("column", "x"), Style(out="x"), Style(started=True)])
     for turn, length in enumerate([0, 1, 2, 1000, *edges]):
         xs = samples(comm, length, "int32")

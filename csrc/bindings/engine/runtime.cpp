@@ -61,7 +61,7 @@ void bind_endpoint(nb::module_& module) {
         .def_ro("networked", &Endpoint::networked);
     module.def("endpoint", make_endpoint, "rank"_a, "seats"_a, "file"_a.none(), "mpi"_a.none(),
                "oversubscribed"_a);
-    module.def("tray_bytes", Board::tray_bytes);
+    module.def("inline_bytes", Board::inline_bytes);
     module.def("bytes_read_directly", [] { return bytes_read_directly.load(); });
     module.def("use_huge_pages", [](bool use) { use_huge_pages = use; });
 
