@@ -17,8 +17,8 @@ nanobind_add_module(engine NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_D
   rows/list.cpp rows/partition.cpp
   shm/board.cpp shm/heap.cpp shm/pool.cpp shm/stream.cpp
   mpi/stream.cpp
-  sched/agreement.cpp sched/endpoint.cpp sched/engine.cpp sched/matching.cpp sched/operands.cpp
-  sched/request.cpp sched/round.cpp sched/selection.cpp sched/transfers.cpp
+  sched/agreement.cpp sched/early.cpp sched/endpoint.cpp sched/engine.cpp sched/matching.cpp
+  sched/operands.cpp sched/request.cpp sched/round.cpp sched/selection.cpp sched/transfers.cpp
   bindings/engine/arguments.cpp bindings/engine/dtypes.cpp bindings/engine/extremes.cpp
   bindings/engine/gil.cpp bindings/engine/handles.cpp bindings/engine/methods.cpp
   bindings/engine/module.cpp bindings/engine/plan.cpp bindings/engine/results.cpp

@@ -274,6 +274,13 @@ void Endpoint::accept(Link& link, const char* packet, std::size_t bytes) {
     route(arrival);
 }
 
+Arrival& Endpoint::make_arrival(int other, const Envelope& envelope, const char* data) {
+    Arrival& arrival = new_arrival(link(other), sizeof envelope + envelope.bytes);
+    std::memcpy(arrival.data.get(), &envelope, sizeof envelope);
+    copy_bytes(arrival.data.get() + sizeof envelope, data, envelope.bytes);
+    return arrival;
+}
+
 void Endpoint::route(Arrival& arrival) {
     const std::uint64_t group = arrival.envelope().group;
     if (!latest_.second || latest_.first != group) {

@@ -88,6 +88,8 @@ class Endpoint {
     // Sends the envelope and what follows it: the spans, and then the rest of the cursor.
     void send(int rank, const Envelope& envelope, std::initializer_list<Span> spans, Cursor* rest,
               Waiter& waiter);
+    // An eager packet from this rank, made of data that has come by another way.
+    Arrival& make_arrival(int rank, const Envelope& envelope, const char* data);
     // Both tell whether anything moved. `flush` sends what could not go at once.
     bool poll();
     bool flush() { return sending() && flush_links(); }

@@ -51,6 +51,13 @@ void Matcher::deliver(Arrival& arrival) {
     }
 }
 
+void Matcher::keep_first(Arrival& arrival) {
+    const Envelope& envelope = arrival.envelope();
+    keep(arrival);
+    for (Arrival* later; (later = unexpected_.first(envelope.source, envelope.tag)) != &arrival;)
+        remove(*later), keep(*later);
+}
+
 void Matcher::keep(Arrival& arrival) {
     in_order_.push_back(arrival.in_order_);
     for (int pattern = 0; patterns_ >> pattern; ++pattern)

@@ -113,6 +113,8 @@ class Matcher {
     void post(Posted& posted, int source, Tag tag);
     void cancel(Posted& posted) { posted_.remove(posted.entry); }
     void deliver(Arrival& arrival);
+    // For one that nothing is posted for yet, and that later ones with its tag may have overtaken.
+    void keep_first(Arrival& arrival);
 
     template <class Visit>
     void for_each_unexpected(Visit visit) {

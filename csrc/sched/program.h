@@ -175,11 +175,17 @@ struct Section {
     std::shared_ptr<const Reducer> reducer;
     int divisor;  // Of its result, for a mean.
 };
+struct Early {
+    Data data;
+    int peer;
+};
 // If `data` has at most `limit` bytes it goes inline, and may be reduced on the way by `sections`.
+// In its stead there may be `early` pieces, of which those that fit in a packet are sent.
 struct Agree {
     std::optional<Data> data;
     std::size_t limit;
     std::vector<Section> sections;
+    std::vector<Early> early;
 };
 // `Provide` for a result whose shapes came from peers. Unless the agreement proves that it works on
 // all ranks, they agree again. `out` may be -1. Unless `alike`, the ranks' results differ in shape.
@@ -196,11 +202,6 @@ struct Unpack {
 struct Combine {
     std::vector<Section> into;
     int ranks;
-};
-// Sends data that fits in a packet, ahead of the agreement.
-struct SendEarly {
-    Data data;
-    int peer;
 };
 
 // The tasks of a round, which advance side by side until `Await`. `after` is an earlier task of the
@@ -274,9 +275,9 @@ struct Program {
         instruction::ReadLengths, instruction::Adopt, instruction::Divide, instruction::Detach,
         instruction::Fill, instruction::JumpUnless, instruction::Segments, instruction::NextSegment,
         instruction::Agree, instruction::Confirm, instruction::Unpack, instruction::Combine,
-        instruction::SendEarly, instruction::Send, instruction::Receive, instruction::Copy,
-        instruction::Reduce, instruction::Post, instruction::Take, instruction::Await,
-        instruction::Call, instruction::Partition, instruction::ReadCounts, instruction::Exchange,
+        instruction::Send, instruction::Receive, instruction::Copy, instruction::Reduce,
+        instruction::Post, instruction::Take, instruction::Await, instruction::Call,
+        instruction::Partition, instruction::ReadCounts, instruction::Exchange,
         instruction::ReadSizes, instruction::Vouch>;
 
     std::vector<Instruction> instructions;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "sched/early.h"
+
 namespace mpicoll {
 namespace {
 
@@ -154,26 +156,39 @@ Request::Next Request::run(const Describe& step) {
     return Next::go_on;
 }
 
-Request::Next Request::run(const SendEarly& step) {
-    const Cursor data = operands.cursor(step.data);
-    const std::size_t limit = group->endpoint->eager_limit(group->topology->members[step.peer]);
-    const Tag early = tags::collective(group->agreement->number() + 1, 0);
-    if (data.size() && data.size() <= limit) send_eagerly({group, this}, step.peer, {early}, data);
-    return Next::go_on;
+// Agreements.
+
+// Gives the room for the inline data.
+inline char* Request::prepare_body(std::size_t data_bytes) {
+    const std::size_t notes_at = round_up(data_bytes, 16);
+    header_.set_lengths(data_bytes, notes_.bytes ? notes_at + notes_.bytes : data_bytes);
+    char* body = group->agreement->prepare(header_.body_bytes);
+    if (notes_.bytes) std::memcpy(body + notes_at, notes_.data, notes_.bytes);
+    return body;
 }
 
-// Agreements.
+[[gnu::noinline]] void Request::dispatch_early(const Agree& step) {
+    EarlyPieces pieces({group, this}, step.early, operands);
+    const std::size_t bytes = pieces.inline_bytes();
+    if (bytes && bytes <= step.limit && !group->agreement->spans_nodes()) {
+        header_.flags |= Header::has_pieces;
+        return pieces.write(prepare_body(bytes));
+    }
+    pieces.send();
+    prepare_body(0);
+}
 
 Request::Next Request::run(const Agree& step) {
     if (agreeing_) return await_agreement();
     Agreement& agreement = *group->agreement;
-    Cursor data = step.data ? operands.cursor(*step.data) : Cursor();
-    if (data.size() > step.limit) data = {}, header_.flags |= Header::not_inline;
-    const std::size_t notes_at = round_up(data.size(), 16);
-    header_.set_lengths(data.size(), notes_.bytes ? notes_at + notes_.bytes : data.size());
-    char* body = agreement.prepare(header_.body_bytes);
-    if (data.size()) data.read(body, data.size());
-    if (notes_.bytes) std::memcpy(body + notes_at, notes_.data, notes_.bytes);
+    if (step.early.empty()) {
+        Cursor data = step.data ? operands.cursor(*step.data) : Cursor();
+        if (data.size() > step.limit) data = {}, header_.flags |= Header::not_inline;
+        char* body = prepare_body(data.size());
+        if (data.size()) data.read(body, data.size());
+    } else {
+        dispatch_early(step);
+    }
 
     const int count = static_cast<int>(step.sections.size());
     auto* sections = count ? operands.bump.take<Agreement::Section>(count) : nullptr;
@@ -191,8 +206,10 @@ Request::Next Request::await_agreement() {
     agreeing_ = false;
     if (timed && met == Clock::time_point()) met = Clock::now();
     flags |= agreement.outcome().flags | (agreement.outcome().balance ? Header::disagreed : 0u);
-    if (!(flags & (Header::disagreed | Header::refused | Header::irregular))) return Next::go_on;
-    return call(disagreement);
+    if (flags & (Header::disagreed | Header::refused | Header::irregular))
+        return call(disagreement);
+    if (agreement.outcome().flags & Header::has_pieces) EarlyPieces::receive(*group);
+    return Next::go_on;
 }
 
 Request::Next Request::run(const Confirm& step) {

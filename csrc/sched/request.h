@@ -94,7 +94,6 @@ class Request final : public Waiter {
     Next run(const instruction::Confirm&);
     Next run(const instruction::Unpack&);
     Next run(const instruction::Combine&);
-    Next run(const instruction::SendEarly&);
     Next run(const instruction::Send&);
     Next run(const instruction::Receive&);
     Next run(const instruction::Copy&);
@@ -110,6 +109,8 @@ class Request final : public Waiter {
     void run_until(const Program::Instruction* end);
     Next jump(std::size_t target) { return at_ = first_ + target, Next::jumped; }
     Next call(int index) { return callback = index, at_ = end_, Next::jumped; }
+    char* prepare_body(std::size_t data_bytes);
+    void dispatch_early(const instruction::Agree& step);
     Next await_agreement();
     void combine_strided(const Reducer& reducer, Cursor& into, const char** sources, int count,
                          int divisor);

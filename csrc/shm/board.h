@@ -31,6 +31,7 @@ struct Header {
         large = 1 << 6,  // A result may not find memory.
         device = 1 << 7,
         claims_differ = 1 << 8,
+        has_pieces = 1 << 9,  // The inline data is for single peers.
     };
     // Ranks need not have an opinion, which is 0, but those that have one must agree. The last is a
     // digest of `out`.

@@ -192,7 +192,7 @@ class Plan:
         sections: Sequence[Section] = (),
         early: Mapping[int, Data] | None = None,
     ) -> None:
-        """Meets the other ranks. Short ``inline`` data comes along, and ``early`` data goes ahead.
+        """Meets the other ranks. Short ``inline`` data comes along, or else ``early`` pieces do.
 
         Between nodes, ``sections`` may reduce the inline data on its way.
         """
@@ -202,11 +202,9 @@ class Plan:
             self.capture_device(*(argument for argument, _ in self.given.values()))
             inline, sections, early = None, (), None
         self._early = early or {}
-        for peer, data in self._early.items():
-            if peer != self.rank:
-                self._add("SendEarly", data, peer)
-        limit = 0 if inline is None else self.topology.inline_limit(collected)
-        self._add("Agree", inline, limit, () if self.topology.one_node else sections)
+        pieces = [(data, peer) for peer, data in self._early.items() if peer != self.rank]
+        limit = self.topology.inline_limit(collected) if inline is not None or pieces else 0
+        self._add("Agree", inline, limit, () if self.topology.one_node else sections, pieces)
 
     # Shapes.
 

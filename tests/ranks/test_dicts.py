@@ -1,5 +1,7 @@
 """Dicts of arrays, moved in one step."""
 
+import time
+
 import numpy as np
 import pytest
 import serial
@@ -138,3 +140,12 @@ def test_scans_and_scatters_of_dicts_equal_those_of_their_arrays(comm, length):
         assert call({}, **options) == {}
     counts = comm.scan({"n": 1, "t": 0.5, "big": 2**60}, exclusive=True)
     assert counts == {"n": comm.rank, "t": comm.rank / 2, "big": comm.rank * 2**60}
+
+
+def test_a_late_ranks_second_array_does_not_overtake_its_first(comm):
+    """The first comes with the agreement, and the second while this rank is still waking."""
+    x = {"a": np.arange(comm.size, dtype="f8"), "b": np.full(comm.size, 7, "i8")}
+    for late in range(comm.size):
+        time.sleep(0.03 * (comm.rank == late))
+        expected = {"a": [comm.rank * comm.size], "b": [7 * comm.size]}
+        np.testing.assert_equal(comm.reduce_scatter(x), expected)

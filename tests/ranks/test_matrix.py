@@ -86,6 +86,17 @@ def test_sizes_around_each_change_of_method(comm, device, name):
         check(comm, device, name, xs, on_one_rank(comm, turn, next(others)))
 
 
+def test_pieces_of_one_call_go_inline_in_packets_and_in_streams(comm, device):
+    lengths, size = [0, 1, 300, 3 * KIB, 5 * KIB, 20 * KIB], comm.size
+    for turn, step in itertools.product(range(len(lengths)), (0, 1)):
+        picks = [
+            [(turn + 2 * a + step * b) % len(lengths) for b in range(size)] for a in range(size)
+        ]
+        sizes = [[lengths[pick] for pick in row] for row in picks]
+        xs = [sample((sum(row),), np.dtype("int32"), rank) for rank, row in enumerate(sizes)]
+        check(comm, device, "alltoall", xs, sizes=sizes)
+
+
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_arrays_of_many_chunks(comm, device, name):
     xs = samples(comm, (1021, 601), "float32")

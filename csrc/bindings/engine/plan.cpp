@@ -68,6 +68,7 @@ class Fields {
     static Part read(nb::handle item, Part*);
     static Data read(nb::handle item, Data*);
     static Section read(nb::handle item, Section*);
+    static Early read(nb::handle item, Early*) { return {read<Data>(item[0]), read<int>(item[1])}; }
     static Shape::Change read(nb::handle item, Shape::Change*);
     static OperandType::Element read(nb::handle item, OperandType::Element*);
     static OperandType read(nb::handle item, OperandType*);
@@ -189,11 +190,10 @@ Program::Instruction read_instruction(nb::handle item) {
         MPICOLL_READ(JumpUnless, &T::target, &T::condition, &T::data, &T::bytes),
         MPICOLL_READ(Segments, &T::end, &T::data, &T::bytes),
         MPICOLL_READ(NextSegment, &T::start),
-        MPICOLL_READ(Agree, &T::data, &T::limit, &T::sections),
+        MPICOLL_READ(Agree, &T::data, &T::limit, &T::sections, &T::early),
         MPICOLL_READ(Confirm, &T::out, &T::like, &T::alike),
         MPICOLL_READ(Unpack, &T::into, &T::rank),
         MPICOLL_READ(Combine, &T::into, &T::ranks),
-        MPICOLL_READ(SendEarly, &T::data, &T::peer),
         MPICOLL_READ(Send, &T::data, &T::peers, &T::after, &T::channel, &T::sent_early, &T::hazard,
                      &T::reduced, &T::answered, &T::streams),
         MPICOLL_READ(Receive, &T::data, &T::peer, &T::channel),
