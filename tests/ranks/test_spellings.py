@@ -1,7 +1,9 @@
 """However a call is spelled, it is planned once and gives what the plainest spelling does."""
 
 import ctypes
+import gc
 import platform
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -140,6 +142,17 @@ def test_a_plan_in_use_outlasts_any_number_of_others(comm):
         comm.broadcast(np.zeros(1, f"S{length}"))
         with planned_before(comm):
             comm.allreduce(x)
+
+
+def test_a_layout_that_is_no_longer_used_is_let_go(comm):
+    first, *others = (mpicoll.Layout((0, 70_000 + n), (comm.size, 1)) for n in range(2100))
+    held = sys.getrefcount(first)
+    for layout in first, *others:
+        comm.assemble(np.empty(layout.local_shape(comm.rank)), layout)
+    comm._state.plans.clear()
+    gc.collect()
+    left = sys.getrefcount(first)
+    assert left == held
 
 
 def test_what_is_cached_never_decides_what_is_accepted(comm):

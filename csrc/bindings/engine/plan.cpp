@@ -15,7 +15,8 @@ namespace {
 
 using namespace instruction;
 
-constexpr std::size_t most_numbered = 1 << 16;
+// A dict may have very many keys. Other objects, such as layouts and closures, may be large.
+constexpr std::size_t most_strings = 1 << 16, most_objects = 1 << 11;
 
 // The fields of a tuple, each of which turns into the type that it initialises.
 class Fields {
@@ -267,13 +268,15 @@ std::uint64_t PlanCache::number_of(PyObject* object) {
     nb::object name = nb::borrow(object);
     if (Py_TYPE(object)->tp_hash == PyObject_HashNotImplemented && PyCallable_Check(object))
         name = checked(PyLong_FromVoidPtr(object));  // The entry keeps it alive.
-    PyObject* entry = PyDict_GetItemWithError(numbers_.ptr(), name.ptr());
+    const bool string = PyUnicode_CheckExact(object);
+    nb::dict& numbers = string ? strings_ : objects_;
+    PyObject* entry = PyDict_GetItemWithError(numbers.ptr(), name.ptr());
     const auto type = reinterpret_cast<PyObject*>(Py_TYPE(object));
     if (entry && PyTuple_GET_ITEM(entry, 0) == type)
         return PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(entry, 1));
     if (PyErr_Occurred()) return PyErr_Clear(), 0;
-    if (numbers_.size() >= most_numbered) numbers_.clear();
-    numbers_[name] = nb::make_tuple(nb::handle(type), ++numbered_, nb::handle(object));
+    if (numbers.size() >= (string ? most_strings : most_objects)) numbers.clear();
+    numbers[name] = nb::make_tuple(nb::handle(type), ++numbered_, nb::handle(object));
     return numbered_;
 }
 

@@ -103,7 +103,7 @@ class PlanCache {
 
     std::vector<Entry> table_{slots};
     std::size_t size_ = 0, added_ = 0;
-    nb::dict numbers_;  // Objects, each with its type and its number.
+    nb::dict strings_, objects_;  // Each with its type and its number.
     std::uint64_t numbered_ = 0;
 };
 
