@@ -3,6 +3,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
@@ -20,9 +21,14 @@ class WithoutGil {
   public:
     explicit WithoutGil(bool release = true) : state_(release ? PyEval_SaveThread() : nullptr) {}
     WithoutGil(const WithoutGil&) = delete;
-    // A daemon thread that wakes during shutdown is unwound from in here.
-    ~WithoutGil() noexcept(false) {
-        if (state_) PyEval_RestoreThread(state_);
+    // Before 3.14, Python ends a daemon thread that wakes during shutdown by unwinding it, which
+    // would free its callers' objects without the GIL. It is parked instead, as 3.14 does.
+    ~WithoutGil() {
+        try {
+            if (state_) PyEval_RestoreThread(state_);
+        } catch (...) {
+            for (;;) pause();
+        }
     }
 
   private:

@@ -112,6 +112,7 @@ class Communicator(Methods):
                     self._state.group.channel.serve()
         finally:
             engine.cancel(look, False)
+        self._state.end_daemon()
         found: Message | None = look.wait()
         return found
 

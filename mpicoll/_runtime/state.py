@@ -172,9 +172,12 @@ class CommState:
             logging.getLogger("mpicoll").error("mpicoll: on rank %d, %s", self.rank, error)
             self._doomed, self.context.closed = error, True
 
-    def check_open(self, name: str) -> None:
+    def end_daemon(self) -> None:
         if self._exited and threading.current_thread().daemon:
             raise SystemExit
+
+    def check_open(self, name: str) -> None:
+        self.end_daemon()
         self._raise_doom()
         if self.closed:
             raise Error(f"{name}: the communicator is closed, because {self.closed}")
