@@ -102,10 +102,16 @@ def gather_data(
     return out, cut
 
 
+def _may_go_inline(plan: Plan, root: int | None) -> bool:
+    """Between nodes, inline data would reach every rank."""
+    return root is None or plan.topology.one_node
+
+
 def agree_to_gather(plan: Plan, x: Data, root: int | None) -> None:
-    if root is None or plan.topology.one_node:
+    if _may_go_inline(plan, root):
         plan.agree(x, collected=True)
-    else:  # Between nodes, inline data would reach every rank.
+    else:
+        assert root is not None
         plan.agree(early={root: x})
 
 
@@ -121,7 +127,7 @@ def collect(plan: Plan, x: Data, root: int | None, out: Data | None, cut: int) -
         else:
             moves.exchange(plan, {root: x}, dict(enumerate(pieces)))
 
-    if root is not None and not plan.topology.one_node:
+    if not _may_go_inline(plan, root):
         return transfer()
     with plan.when(INLINED):
         for rank, piece in enumerate(pieces):
