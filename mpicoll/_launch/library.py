@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import os
 import re
@@ -115,6 +116,7 @@ def lacks_pmix() -> bool:
     return "pmix" not in configured and not hasattr(ctypes.CDLL(library_path()), "PMIx_Init")
 
 
+@functools.cache
 def is_open_mpi() -> bool:
     """Whether the library is of Open MPI's family. All others descend from MPICH."""
     return bool(load_mpi().get_vendor()[0] == "Open MPI") or "Open MPI" in library_name()
