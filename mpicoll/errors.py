@@ -19,10 +19,6 @@ class Error(Exception):
 
     __module__ = "mpicoll"
 
-    # Set on ranks whose error only repeats one that another rank raises too, so that a job which
-    # ends with it prints one traceback.
-    _echo = False
-
 
 class MismatchError(Error):
     """Ranks disagree about a collective. Outputs are untouched and the communicator is usable."""

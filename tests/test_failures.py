@@ -87,7 +87,7 @@ def test_an_error_that_reaches_all_ranks_is_printed_once(job, call, cause):
     assert f"{cause}: " in done.stderr
 
 
-def test_an_echo_is_printed_if_the_original_was_caught(job):
+def test_a_duplicate_is_printed_if_the_original_was_caught(job):
     source = """
         import time, mpicoll
         comm = mpicoll.init()

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, overload
 
 from mpicoll._api.planned import ARRAY, DEST, OP, OPAQUE, SOURCE, TAG, planned
-from mpicoll._base import locations, rank_sets
+from mpicoll._base import collective_errors, locations, rank_sets
 from mpicoll._calls import composed, messages, neighbors, patterns
 from mpicoll._core import engine
 from mpicoll._diagnosis import mismatches
@@ -17,7 +17,7 @@ from mpicoll._schedule.ops import KeepingOp
 from mpicoll._schedule.plan import Plan
 from mpicoll._schedule.turn import Turn
 from mpicoll._schedule.values import Values
-from mpicoll.errors import Error, MismatchError, PeerError, _summary
+from mpicoll.errors import Error, MismatchError, _summary
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -123,23 +123,16 @@ class _State:
     def _verdict(self, name: str, statements: dict[int, _Statement]) -> Error:
         rank, title = self.comm.rank, f"{name} (plan of collective {self.number})"
         rows = {peer: (each.shown, each.place) for peer, each in statements.items()}
-        error: Error
-        if culprits := [peer for peer, each in statements.items() if each.refusal]:
-            table = rank_sets.table((peer, rows[peer]) for peer in culprits)
-            error = PeerError(
-                f"{title} was refused on {rank_sets.spell(culprits)}\n{table}\n"
-                f"{statements[culprits[0]].refusal}"
-            )
-        else:
-            terms = zip(*(each.terms for each in statements.values() if each.terms), strict=False)
-            term = next((each[0][0] for each in terms if len(set(each)) > 1), "call")
-            error = MismatchError(
-                f"neighbours disagree in {title}: {term}\n{rank_sets.table(rows.items())}\n"
-                "Neighbours have to make a plan's calls in the same order, with the same op, and "
-                "with arrays that differ only in how much of them each rank holds."
-            )
-        error._echo = bool(culprits) or rank != min(statements)
-        return error
+        if refusals := {peer: each.refusal for peer, each in statements.items() if each.refusal}:
+            return collective_errors.peer_error(title, refusals, rows)
+        terms = zip(*(each.terms for each in statements.values() if each.terms), strict=False)
+        term = next((each[0][0] for each in terms if len(set(each)) > 1), "call")
+        error = MismatchError(
+            f"neighbours disagree in {title}: {term}\n{rank_sets.table(rows.items())}\n"
+            "Neighbours have to make a plan's calls in the same order, with the same op, and "
+            "with arrays that differ only in how much of them each rank holds."
+        )
+        return collective_errors.duplicate(error, rank != min(statements))
 
 
 class _Calls(engine.Caller):

@@ -10,7 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll._base import clock, helper_threads
+from mpicoll._base import clock, collective_errors, helper_threads
 from mpicoll._core import engine
 from mpicoll._diagnosis.channel import Group, threaded
 from mpicoll._diagnosis.stalls import Waiting, Watch
@@ -114,7 +114,7 @@ def _keep_watch() -> None:
             for connection in list(_connected):
                 connection.look()
     except Error as error:
-        if error._echo:
+        if collective_errors.is_duplicate(error):
             time.sleep(2)  # For the rank that has the first report.
         sys.stderr.write(
             f"mpicoll.{_summary(error)}\nThe call is inside MPI, which cannot be broken off, so "

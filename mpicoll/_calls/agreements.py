@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._base import rank_sets
+from mpicoll._base import collective_errors
 from mpicoll._calls import gathers, objects
 from mpicoll._schedule import results
 from mpicoll._schedule.plan import IRREGULAR, REFUSED, Plan
 from mpicoll._schedule.turn import Settled, Turn
-from mpicoll.errors import PeerError, _summary
+from mpicoll.errors import _summary
 
 # What a rank brings to a split: its color, a key that sorts as bytes, and its offer, which is a
 # board and the id of a spare MPI communicator.
@@ -75,24 +75,14 @@ def failed_cell(plan: Plan) -> None:
     plan.agree()
 
 
-def raised_in_guard(failures: dict[int, str]) -> PeerError:
-    first = min(failures)
-    others = f"; on rank {first}" if len(failures) > 1 else ""
-    who = rank_sets.spell(failures)
-    error = PeerError(f"{who} raised inside guard(){others}: {failures[first]}")
-    error._echo = True
-    return error
-
-
 def _tell_failures(turn: Turn) -> None:
     error = turn.arguments["error"]
-    told = turn.everyone(
-        None if error is None else (getattr(error, "_echo", False), _summary(error))
-    )
+    own = None if error is None else (collective_errors.is_duplicate(error), _summary(error))
+    told = {rank: note for rank, note in enumerate(turn.everyone(own)) if note}
     if error is None:
-        failures = {rank: note for rank, note in enumerate(told) if note}
-        firsthand = {rank: note for rank, note in failures.items() if not note[0]} or failures
-        raise Settled(raised_in_guard({rank: text for rank, (_, text) in firsthand.items()}))
+        failures = {rank: text for rank, (_, text) in told.items()}
+        firsthand = {rank: text for rank, (duplicate, text) in told.items() if not duplicate}
+        raise Settled(collective_errors.peer_error("guard()", firsthand or failures))
 
 
 def _split_record(color: Any, key: Any, board: tuple[int, int, int]) -> bytes:

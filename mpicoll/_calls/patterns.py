@@ -231,9 +231,7 @@ def _check_owned(
 
 
 def _raise_together(turn: Turn, fault: str | None) -> None:
-    first = turn.comm.allreduce(turn.rank if fault else turn.size, "min")
-    if first < turn.size:
-        text = turn.comm.broadcast_object(fault, root=first)
+    for text in filter(None, turn.distinct(fault)):
         raise turn.fail_together(ValueError(f"{turn.name}: {text}"))
 
 

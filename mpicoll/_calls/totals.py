@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mpicoll._base import labels, limbs, subnormals, units
+from mpicoll._base import collective_errors, labels, limbs, subnormals, units
 from mpicoll._base.arrays import as_array, cupy, on_device, segments
 from mpicoll._base.pieces import checked_axis
 from mpicoll._calls import adoption, composed, gathers, objects, reductions
@@ -87,9 +87,7 @@ def _candidate(largest: bool, x: Any) -> bytes:
 
 
 def _all_empty(call: str, rank: int) -> NoReturn:
-    error = ValueError(f"{call}: x is empty on all ranks")
-    vars(error)["_echo"] = rank != 0
-    raise error
+    raise collective_errors.on_all(ValueError(f"{call}: x is empty on all ranks"), rank)
 
 
 def _reconcile(turn: Turn) -> Any:

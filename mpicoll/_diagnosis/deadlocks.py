@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 
-from mpicoll._base import clock, locations, rank_sets
+from mpicoll._base import clock, collective_errors, locations, rank_sets
 from mpicoll._diagnosis import history, threads, wait_graph
 from mpicoll._diagnosis.channel import Channel, Group, channels, handler, name_of
 from mpicoll._diagnosis.wait_graph import Blocked, Collective, Holdup, Inquiry, Need, Row, Status
@@ -89,10 +89,9 @@ class Wait:
             self._search = None
         self.channel.serve()
         if self.verdict:
-            report, absent, echo = self.verdict
+            report, absent, duplicate = self.verdict
             error = DeadlockError(report, [r for r, m in enumerate(group.members) if m in absent])
-            error._echo = echo
-            raise error
+            raise collective_errors.duplicate(error, duplicate)
 
     def end(self) -> None:
         if _waits.get(self.thread) is self:
@@ -205,8 +204,8 @@ class Wait:
             unasked = set(need.processes) - stuck.keys()
             self.channel.send(unasked, "doomed", (need.key, need.number), report, absentees, soon)
         for process, serial in ended:
-            absent, echo = wait_graph.awaited(stuck, process), (process, serial) != ended[0]
-            self.channel.send([process], "deadlock", serial, report, absent, echo)
+            absent, duplicate = wait_graph.awaited(stuck, process), (process, serial) != ended[0]
+            self.channel.send([process], "deadlock", serial, report, absent, duplicate)
 
     def _warn(self, suspects: Mapping[int, Status]) -> None:
         lowest = _lowest_waiting(suspects, self.channel.rank)
@@ -361,8 +360,13 @@ def _on_ended(channel: Channel, sender: int) -> None:
 
 @handler
 def _on_deadlock(
-    channel: Channel, sender: int, serial: int, report: str, absent: Collection[int], echo: bool
+    channel: Channel,
+    sender: int,
+    serial: int,
+    report: str,
+    absent: Collection[int],
+    duplicate: bool,
 ) -> None:
     for wait in list(_waits.values()):
         if wait.serial == serial:
-            wait.verdict = report, absent, echo
+            wait.verdict = report, absent, duplicate

@@ -4,6 +4,7 @@ import os
 
 from mpi4py import MPI
 
+from mpicoll._base import collective_errors
 from mpicoll._core import engine
 from mpicoll._core.engine import FaultKind
 from mpicoll.errors import Error, MismatchError, PeerError
@@ -38,7 +39,7 @@ def explain(call: engine.Call) -> tuple[BaseException, bool]:
             f"{name}: a peer failed with its data under way, and may have changed it since, so "
             f"what has arrived cannot be trusted{_NOW_CLOSED}"
         )
-        error._echo = True
+        collective_errors.duplicate(error)
     elif kind == FaultKind.GARBLED:
         error = MismatchError(
             f"{name}: a peer sent data of another size than this rank expects. With check=True, "

@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._base import labels, rank_sets, units
+from mpicoll._base import collective_errors, labels, rank_sets, units
 from mpicoll._base.arrays import as_array, on_device
-from mpicoll._calls.agreements import raised_in_guard
 from mpicoll._diagnosis import history
 from mpicoll._launch.settings import UNSET
 from mpicoll._schedule.ops import op_name
-from mpicoll.errors import Error, MismatchError, PeerError
+from mpicoll.errors import MismatchError
 
 if TYPE_CHECKING:
     from mpicoll._diagnosis.notebooks import Failure
@@ -60,34 +59,28 @@ def verdict(
     comm: str = "",
     remedy: str | None = None,
 ) -> Exception:
-    """What this rank raises. All but one rank's error are marked as echoes."""
-    raisers = [r for r, statement in enumerate(statements) if statement.raised]
-    culprits = raisers or [r for r, statement in enumerate(statements) if statement.refusal]
+    """What this rank raises: ``own`` if it has failed itself."""
+    raised = {r: each.raised for r, each in enumerate(statements) if each.raised}
+    refusals = {r: each.refusal for r, each in enumerate(statements) if each.refusal}
     if own is not None:
-        vars(own)["_echo"] = rank != culprits[0]
-        return own
-    error: Error
-    if raisers:
-        error = raised_in_guard({r: statements[r].raised or "" for r in raisers})
-    elif culprits:
-        rows = [(r, (statements[r].shown, statements[r].place)) for r in culprits]
-        error = PeerError(
-            f"{statements[rank].call} (collective {number}) was refused on "
-            f"{rank_sets.spell(culprits)}\n{rank_sets.table(rows)}\n{statements[culprits[0]].refusal}"
-        )
-    else:
-        term = term or _first_difference(statements)
-        general = term.partition(" of ")[0]
-        usual = _REMEDIES.get(general, f"{{call}} needs the same {general} on all ranks.")
-        table = rank_sets.table((r, (s.shown, s.place)) for r, s in enumerate(statements))
-        error = MismatchError(
-            f"ranks disagree in collective {number}{comm and f' on {comm}'}: {term}\n{table}\n"
-            + _odd_keys(statements) * (term == "keys")
-            + (remedy or usual.format(call=statements[0].call))
-            + history.table({r: s.calls for r, s in enumerate(statements)})
-        )
-    error._echo = bool(culprits) or rank != 0
-    return error
+        return collective_errors.duplicate(own, rank != min(raised or refusals))
+    if raised:
+        return collective_errors.peer_error("guard()", raised)
+    rows = {r: (each.shown, each.place) for r, each in enumerate(statements)}
+    if refusals:
+        call = f"{statements[rank].call} (collective {number})"
+        return collective_errors.peer_error(call, refusals, rows)
+    term = term or _first_difference(statements)
+    general = term.partition(" of ")[0]
+    usual = _REMEDIES.get(general, f"{{call}} needs the same {general} on all ranks.")
+    error = MismatchError(
+        f"ranks disagree in collective {number}{comm and f' on {comm}'}: {term}\n"
+        f"{rank_sets.table(rows.items())}\n"
+        + _odd_keys(statements) * (term == "keys")
+        + (remedy or usual.format(call=statements[0].call))
+        + history.table({r: s.calls for r, s in enumerate(statements)})
+    )
+    return collective_errors.on_all(error, rank)
 
 
 def show(call: str, arguments: Mapping[str, Any]) -> str:

@@ -15,7 +15,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from mpicoll._base import rank_sets
+from mpicoll._base import collective_errors
 from mpicoll._diagnosis.channel import Channel, Group, channels, handler
 from mpicoll._schedule.dtypes import digest
 from mpicoll.errors import PeerError, _summary
@@ -111,11 +111,7 @@ def failure_of(call: str, group: Group, peers: Sequence[int], cell: int) -> Peer
 
 
 def _peer_error(call: str, errors: dict[int, str]) -> PeerError:
-    first = min(errors)
-    return PeerError(
-        f"{call} cannot finish, because this cell has failed on {rank_sets.spell(errors)}"
-        f"{f'; on rank {first}' * (len(errors) > 1)}: {errors[first]}"
-    )
+    return collective_errors.peer_error(f"{call} cannot finish, because this cell has", errors)
 
 
 @handler

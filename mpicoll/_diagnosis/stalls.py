@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mpicoll._base import clock, locations, rank_sets
+from mpicoll._base import clock, collective_errors, locations, rank_sets
 from mpicoll._core import engine
 from mpicoll._diagnosis import deadlocks, history, notebooks
 from mpicoll._diagnosis.channel import (
@@ -186,9 +186,7 @@ class Watch:
     def _awaits_verdict(self, now: float) -> bool:
         group = self._group
         if group.verdict is not None and group.verdict[0] == self._number:
-            error = CommTimeout(*group.verdict[1:])
-            error._echo = True
-            raise error
+            raise collective_errors.duplicate(CommTimeout(*group.verdict[1:]))
         caller, when = self._roll(fatal=True) or (group.rank, now)
         return (
             caller != group.rank and caller not in group.departures and now - when < _VERDICT_TIME
@@ -224,8 +222,8 @@ class Watch:
             f"peers wait for before it leaves.{_last_calls(answers)}"
         )
         group.cause = cause
-        error._echo = cause.reported or (number is not None and group.rank != (cause.rank == 0))
-        return error
+        reported = cause.reported or (number is not None and group.rank != (cause.rank == 0))
+        return collective_errors.duplicate(error, reported)
 
     def _raised_in_guard(self, peers: Sequence[int]) -> Cause | None:
         """A peer that waits at the end of a guard, which this rank has not reached."""

@@ -21,6 +21,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
+from mpicoll._base import collective_errors
 from mpicoll._core import _process
 from mpicoll._launch.library import load_mpi
 from mpicoll._launch.watchdog import flush_streams
@@ -28,7 +29,7 @@ from mpicoll._launch.watchdog import flush_streams
 # Seconds. A rank that fails aborts between _GRACE and _CLEANUP later.
 _GRACE = 0.5  # for ranks that are failing too to say why, and for traces to be written
 _CLEANUP = 1.5  # for the program's atexit handlers
-_HOLD = 2.5  # an echo waits this long for the original error to end the job,
+_HOLD = 2.5  # a duplicate waits this long for the original error to end the job,
 _TURN = 0.4  # and this much more for each of the
 _TURNS = 4  # first few ranks before it
 _DRAIN = 0.5  # for the launcher to read the last output
@@ -95,7 +96,7 @@ def _on_exception(
             _previous_hook(kind, error, frames)
 
     if _armed() and frames is not None and _has_unwound(frames):
-        _end_job(_status_of(error), report, echo=getattr(error, "_echo", False))
+        _end_job(_status_of(error), report, duplicate=collective_errors.is_duplicate(error))
     _previous_hook(kind, error, frames)
 
 
@@ -154,15 +155,15 @@ def _say(what: str, details: str = "") -> None:
     flush_streams()
 
 
-def _end_job(status: int, report: Callable[[], None], echo: bool = False) -> NoReturn:
+def _end_job(status: int, report: Callable[[], None], duplicate: bool = False) -> NoReturn:
     global _failing
     _failing = True
     try:
-        hold = _HOLD + _TURN * min(load_mpi().COMM_WORLD.Get_rank(), _TURNS) if echo else 0.0
+        hold = _HOLD + _TURN * min(load_mpi().COMM_WORLD.Get_rank(), _TURNS) if duplicate else 0.0
         earliest = time.monotonic() + max(hold, _GRACE)
         _process.arm(hold + _CLEANUP + _DRAIN + _ABORT, b"", status)
         flush_streams()
-        if echo:
+        if duplicate:
             _flush_files()
             time.sleep(max(0.0, earliest - time.monotonic()))
         try:

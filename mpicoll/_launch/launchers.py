@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from mpicoll._base import collective_errors
 from mpicoll._launch.library import is_open_mpi, lacks_pmix, library_name, library_path
 from mpicoll._launch.tasks import Task, find_task
 from mpicoll.errors import LaunchError
@@ -95,8 +96,7 @@ def refuse_wrong_launch(world_size: int) -> None:
         f"launcher.\n{_remedy(launcher)}\n"
         f"If the processes are meant to be independent, as in a task farm, set {INDEPENDENT}=1."
     )
-    error._echo = launcher.rank != 0
-    raise error
+    raise collective_errors.duplicate(error, launcher.rank != 0)
 
 
 def _remedy(launcher: Launcher) -> str:

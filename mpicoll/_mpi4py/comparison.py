@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from mpicoll._base import collective_errors
 from mpicoll._core import entries
 from mpicoll._diagnosis import mismatches
 from mpicoll._diagnosis.history import ANYONE
@@ -74,8 +75,7 @@ def unbalanced(call: tuple[Any, ...], rank: int, number: int) -> MismatchError:
         f"ranks disagree in collective {number}: count or datatype\n"
         f"  rank  {rank}  {_show(call)}\n{_BLOCKS} The blocking form names the ranks that differ."
     )
-    error._echo = rank != 0
-    return error
+    return collective_errors.duplicate(error, rank != 0)
 
 
 def _side(call: Any, comm: MPI.Intracomm) -> _Side:

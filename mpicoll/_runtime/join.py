@@ -8,7 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll._base import clock, rank_sets, sameness, shutdown
+from mpicoll._base import clock, collective_errors, shutdown
 from mpicoll._base.pacing import pause
 from mpicoll._diagnosis import deadlocks, notebooks
 from mpicoll._diagnosis.channel import channel_for
@@ -19,7 +19,7 @@ from mpicoll._runtime import placement, setup_calls
 from mpicoll._runtime.endpoint import endpoint_for, enter_cell
 from mpicoll._runtime.leaving import linger
 from mpicoll._runtime.state import CommState, after_failed_cell, open_states
-from mpicoll.errors import Error, LaunchError, MismatchError, PeerError, _summary
+from mpicoll.errors import Error, LaunchError, _summary
 
 _SHARED_SETTINGS = (
     "check",
@@ -61,8 +61,7 @@ def join(
     if settings.transport == "shm" and len(site.nodes.nodes) < len(site.topology.nodes):
         state.close("found no shared memory", reported=True)
         error = LaunchError(f'init: transport is "shm", but the ranks would use {site.transport}')
-        error._echo = state.rank != 0
-        raise error
+        raise collective_errors.on_all(error, state.rank)
     return state
 
 
@@ -84,28 +83,18 @@ def _duplicate(parent: MPI.Intracomm, timeout: float | None) -> MPI.Intracomm:
 
 
 def _agree(comm: MPI.Intracomm, settings: Settings, refusal: Exception | None) -> None:
-    mine = refusal and _summary(refusal), tuple(getattr(settings, n) for n in _SHARED_SETTINGS)
-    maximum = functools.partial(setup_calls.SetupCalls(comm).allreduce, op="max")
-    if sameness.holds(repr(mine).encode(), maximum) and not refusal:
-        return
-    refusals, chosen = zip(*comm.allgather(mine), strict=True)
-    culprits = [rank for rank, text in enumerate(refusals) if text]
-    error: Exception
-    if culprits:
-        error = refusal or PeerError(
-            f"init was refused on {rank_sets.spell(culprits)}\n{refusals[culprits[0]]}"
-        )
-    elif len(set(chosen)) > 1:
-        shown = [tuple(map("{}={!r}".format, _SHARED_SETTINGS, each)) for each in chosen]
-        error = MismatchError(
-            f"ranks disagree in init\n{rank_sets.table(enumerate(shown))}\nThese settings, and "
-            "their MPICOLL_ variables, must be the same on all ranks."
-        )
-    else:
-        return
-    vars(error)["_echo"] = comm.Get_rank() != (culprits or [0])[0]
-    comm.Free()
-    raise error
+    def chosen() -> dict[str, str]:
+        if refusal:
+            raise refusal
+        return {name: repr(getattr(settings, name)) for name in _SHARED_SETTINGS}
+
+    remedy = "Give this setting, or its MPICOLL_ variable, the same value on all ranks."
+    try:
+        collective_errors.agree(setup_calls.SetupCalls(comm), "init", chosen, remedy)
+    except Exception as error:
+        if collective_errors.is_on_all(error):
+            comm.Free()
+        raise
 
 
 @functools.cache

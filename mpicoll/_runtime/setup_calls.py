@@ -17,14 +17,17 @@ class SetupCalls:
     """They have the names and meanings of a communicator's."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm = comm
+        self._comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
 
     def allreduce(self, x: Any, op: str) -> Any:
         total = np.array(x)
         self._comm.Allreduce(MPI.IN_PLACE, total, _OPS[op])
         return total[()]
 
-    def broadcast_object(self, obj: Any, *, root: int) -> Any:
+    def gather_object(self, obj: Any) -> Any:
+        return self._comm.gather(obj)
+
+    def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         return self._comm.bcast(obj, root)
 
     def send_object(self, obj: Any, dest: int) -> None:

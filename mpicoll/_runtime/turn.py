@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mpicoll._algorithms.gpu import Movement
-from mpicoll._base import locations, pacing, sameness
+from mpicoll._base import collective_errors, locations, pacing, sameness
 from mpicoll._core import engine
 from mpicoll._diagnosis import history, mismatches, notebooks
 from mpicoll._diagnosis.channel import name_of
@@ -105,8 +105,7 @@ class Turn:
         return self.verdict(self._statements(None), term, None)
 
     def fail_together(self, error: Exception) -> Settled:
-        vars(error)["_echo"] = self.rank != 0
-        return Settled(error)
+        return Settled(collective_errors.on_all(error, self.rank))
 
     def shared_memory(self, nbytes: int) -> Any:
         mapped = segment.on_each_node(

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from mpicoll._base import pieces, rank_sets
-from mpicoll.errors import Error
-from mpicoll.io import _fs, _opening, _together
+from mpicoll._base import collective_errors, pieces, rank_sets
+from mpicoll.errors import Error, MismatchError
+from mpicoll.io import _fs, _opening
 from mpicoll.io._formats import source
 from mpicoll.io._readers import Piece, Reader, Samples, Share, Team, Variable, open_reader
 from mpicoll.io._readers.arguments import checked_count, variables_of
@@ -78,7 +78,7 @@ def feed(
     or ``"."`` if every comma separates numbers. ``columns`` chooses columns by name or number.
     ``missing`` is the value for the empty and NA cells of text. ``decode`` is as for ``read``.
     """
-    rank, ranks = _together.place(comm)
+    rank, ranks = collective_errors.place(comm)
     variables: dict[str, Variable] = {}
 
     def check() -> dict[str, str]:
@@ -96,7 +96,7 @@ def feed(
                 settings[f"path of {name!r}"] = os.path.normpath(variable.path)
         return settings
 
-    _together.agree(comm, _CALL, check, _SAME_EVERYWHERE)
+    collective_errors.agree(comm, _CALL, check, _SAME_EVERYWHERE)
     share = Share(operator.index(batch_size), rank, ranks)
     batches = _batches(comm, variables, share, fs, drop_last)
     next(batches)
@@ -131,7 +131,9 @@ def _batches(
             start, stop = stop, stop + step
 
     if failed:
-        _together.run(comm, _CALL, lambda: _raise(chunk.error if chunk.stop == sound else None))
+        collective_errors.run(
+            comm, _CALL, lambda: _raise(chunk.error if chunk.stop == sound else None)
+        )
     if rest and not drop_last:
         tail = {name: x[rounds * share.batch_size :].copy() for name, x in chunk.samples.items()}
         yield tail if comm is None else _spread(comm, tail, rest, share)
@@ -205,7 +207,7 @@ class _ReadAhead:
         try:
             return work()
         except Exception as caught:
-            if isinstance(caught, Error) or _together.is_shared(caught):
+            if isinstance(caught, Error) or collective_errors.is_on_all(caught):
                 raise
             return source.named(self._readers[name].variable.path, caught)
 
@@ -237,7 +239,7 @@ class _ReadAhead:
 
 def _agree_on_end(comm: Communicator | None, chunk: _Chunk) -> tuple[int, bool]:
     """The sample up to which all ranks have read well, and whether an error comes next."""
-    ends = _together.gather(comm, _CALL, lambda: (chunk.stop, chunk.error is not None))
+    ends = collective_errors.gather(comm, _CALL, lambda: (chunk.stop, chunk.error is not None))
     sound = min(stop for stop, _ in ends)
     if (sound, True) in ends:
         return sound, True
@@ -245,11 +247,11 @@ def _agree_on_end(comm: Communicator | None, chunk: _Chunk) -> tuple[int, bool]:
         rows = (
             (r, (f"{sound} samples" if end[0] == sound else "more",)) for r, end in enumerate(ends)
         )
-        raise _together.mismatch(
-            comm,
+        error = MismatchError(
             f"ranks disagree in {_CALL}: the length of the files\n{rank_sets.table(rows)}\n"
-            "Every rank must see the same files, and they must not change while they are read.",
+            "Every rank must see the same files, and they must not change while they are read."
         )
+        raise collective_errors.on_all(error, collective_errors.place(comm)[0])
     return sound, False
 
 

@@ -10,8 +10,8 @@ import collections
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from mpicoll._base import collective_errors
 from mpicoll.errors import MismatchError
-from mpicoll.io import _together
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._formats.versions import Stamp, Version
 
@@ -81,12 +81,14 @@ def open_alike(
     judge = _Judge()
     verdict = _Verdict(dict.fromkeys(keys), {})
 
-    def step() -> _together.Opening:
+    def step() -> collective_errors.Opening:
         opened.update(open_some(verdict.again))
-        return _together.opening(call, {}, {key: _seen(each) for key, each in opened.items()})
+        return collective_errors.opening(
+            call, {}, {key: _seen(each) for key, each in opened.items()}
+        )
 
     while verdict.again:
-        verdict = _together.decide(comm, call, step, judge.conclude)
+        verdict = collective_errors.decide(comm, call, step, judge.conclude)
     if verdict.copies:
         versions = {each.name: each for found in opened.values() for each in found.versions}
         _compare_copies(comm, call, versions, verdict.copies)
@@ -106,8 +108,8 @@ class _Judge:
         self._attempts = 0
         self._before: dict[str, dict[Stamp, int]] = {}
 
-    def conclude(self, said: list[_together.Opening]) -> _Verdict:
-        _together.compare(said, _REMEDY)
+    def conclude(self, said: list[collective_errors.Opening]) -> _Verdict:
+        collective_errors.compare(said, _REMEDY)
         self._attempts += 1
         may_retry = self._attempts < _ATTEMPTS
         by_key = {key: [each.extra[key] for each in said] for key in said[0].extra}
@@ -126,7 +128,7 @@ class _Judge:
                 continue
             is_growing = len({(each.form, len(each.shape)) for each in seen}) == 1
             if not (may_retry and is_growing and any(each.may_grow for each in seen)):
-                raise _together.disagreement(said, "the array", arrays, _REMEDY)
+                raise collective_errors.disagreement(said, "the array", arrays, _REMEDY)
             again[key] = tuple(map(min, zip(*(each.shape for each in seen), strict=True)))
         copies = {name: held for name, held in unlike.items() if _in_doubt(held)}
         alike = tuple(
@@ -162,7 +164,7 @@ def _in_doubt(stamps: Mapping[Stamp, int]) -> bool:
     return bool(others) or (size or 0) <= _ALWAYS_COMPARED
 
 
-def _stamps_of(said: list[_together.Opening], name: str) -> list[Hashable]:
+def _stamps_of(said: list[collective_errors.Opening], name: str) -> list[Hashable]:
     return [
         tuple(dict(seen.stamps).get(name) for _, seen in sorted(each.extra.items()))
         for each in said
@@ -175,15 +177,15 @@ def _compare_copies(
     versions: Mapping[str, Version],
     copies: Mapping[str, Mapping[Stamp, int]],
 ) -> None:
-    rank = _together.place(comm)[0]
+    rank = collective_errors.place(comm)[0]
 
-    def step() -> _together.Opening:
+    def step() -> collective_errors.Opening:
         own = {name: versions[name] for name in copies if name in versions}
         readers = {name: copies[name][each.stamp] for name, each in own.items()}
         digests = {name: own[name].digest() for name in own if readers[name] == rank}
-        return _together.opening(call, {}, (readers, digests))
+        return collective_errors.opening(call, {}, (readers, digests))
 
-    def conclude(said: list[_together.Opening]) -> None:
+    def conclude(said: list[collective_errors.Opening]) -> None:
         for name in copies:
             digests = [said[each.extra[0].get(name, 0)].extra[1].get(name) for each in said]
             if len(set(digests)) > 1:
@@ -191,10 +193,12 @@ def _compare_copies(
             if digests[0][0] > _ALWAYS_COMPARED:
                 _found_equal.append(frozenset(copies[name]))
 
-    _together.decide(comm, call, step, conclude)
+    collective_errors.decide(comm, call, step, conclude)
 
 
-def _different(said: list[_together.Opening], name: str, marks: list[Hashable]) -> MismatchError:
+def _different(
+    said: list[collective_errors.Opening], name: str, marks: list[Hashable]
+) -> MismatchError:
     numbers = {mark: at for at, mark in enumerate(dict.fromkeys(marks), 1)}
     shown = [f"version {numbers[mark]}" for mark in marks]
-    return _together.disagreement(said, f"the content of {name}", shown, _REMEDY)
+    return collective_errors.disagreement(said, f"the content of {name}", shown, _REMEDY)

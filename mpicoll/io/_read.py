@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from mpicoll._base import collective_errors
 from mpicoll._layout import Layout
-from mpicoll.io import _formats, _fs, _opening, _together
+from mpicoll.io import _formats, _fs, _opening
 from mpicoll.io._arrays import blocks, exchange, selection
 from mpicoll.io._formats import source
 
@@ -37,7 +38,7 @@ def read(
     NaN for a missing cell. ``out`` may be strided or on a GPU; if the file turns out to be damaged,
     it may have been partly overwritten.
     """
-    place = _together.place(comm)
+    place = collective_errors.place(comm)
     wanted: list[exchange.Wanted] = []
     result = out
 
@@ -85,7 +86,7 @@ def read(
         wanted[:] = [exchange.Wanted(array, target, boxes, opened.check)]
         return {_CALL: opened}
 
-    _together.agree(comm, _CALL, check, blocks.REMEDY)
+    collective_errors.agree(comm, _CALL, check, blocks.REMEDY)
     with contextlib.ExitStack() as files:
         _opening.open_alike(comm, _CALL, [_CALL], prepare)
         exchange.read(comm, _CALL, wanted)

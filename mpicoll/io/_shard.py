@@ -7,8 +7,9 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from mpicoll._base import rank_sets
-from mpicoll.io import _fs, _together
+from mpicoll._base import collective_errors, rank_sets
+from mpicoll.errors import MismatchError
+from mpicoll.io import _fs, _messages
 
 if TYPE_CHECKING:
     from mpicoll._api.communicator import Communicator
@@ -31,7 +32,7 @@ def shard_files(
     the first ranks taking one more, and does not look at the files. ``by="bytes"`` balances their
     sizes. A share may be empty.
     """
-    rank, size = _together.place(comm)
+    rank, size = collective_errors.place(comm)
     listed: dict[str, _File] = {}
 
     def check() -> dict[str, str]:
@@ -40,13 +41,15 @@ def shard_files(
         listed.update(_by_name(files))
         return {"by": by}
 
-    _together.agree(comm, _CALL, check, "Pass the same value on every rank.")
+    collective_errors.agree(comm, _CALL, check, "Pass the same value on every rank.")
     names = list(listed) if comm is None else _order_of_rank_0(comm, list(listed))
     each, extra = divmod(len(names), size)
     start = rank * each + min(rank, extra)
     mine = names[start : start + each + (rank < extra)]
     if by == "bytes":
-        runs = _together.gather(comm, _CALL, lambda: [_weigh(listed[name], fs) for name in mine])
+        runs = collective_errors.gather(
+            comm, _CALL, lambda: [_weigh(listed[name], fs) for name in mine]
+        )
         owners = _balance([weight for run in runs for weight in run], size)
         mine = [name for name, owner in zip(names, owners, strict=True) if owner == rank]
     return [listed[name] for name in mine]
@@ -77,12 +80,12 @@ def _order_of_rank_0(comm: Communicator, names: list[str]) -> list[str]:
     reports = comm.allgather_object("; ".join(differences))
     if any(reports):
         rows = ((r, (report or f"{len(ordered)} files",)) for r, report in enumerate(reports))
-        raise _together.mismatch(
-            comm,
+        error = MismatchError(
             f"ranks disagree in {_CALL}: files\n{rank_sets.table(rows)}\n"
             "Every rank must list the same files, in any order. "
-            "If only rank 0 can list them, send its list with broadcast_object.",
+            "If only rank 0 can list them, send its list with broadcast_object."
         )
+        raise collective_errors.on_all(error, comm.rank)
     return ordered
 
 
@@ -92,7 +95,7 @@ def _some(names: set[str]) -> str:
 
 
 def _weigh(file: _fs.Path, fs: _fs.FileSystem | None) -> int:
-    with _together.naming(_fs.spell(file)):
+    with _messages.naming(_fs.spell(file)):
         fs, name = _fs.resolve(file, fs)
         info = fs.info(name)
         weight = fs.du(name) if info["type"] == "directory" else info["size"]

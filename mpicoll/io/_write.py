@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mpicoll._base import collective_errors
 from mpicoll._base.arrays import PYTHON_SCALARS
-from mpicoll.io import _fs, _storage, _together, _writers
+from mpicoll.io import _fs, _storage, _writers
 from mpicoll.io._arrays.joining import Joined
 from mpicoll.io._writers.variables import Variables, related
 
@@ -35,8 +36,8 @@ def write(
     an array and its attributes. The file appears whole or not at all: if the call fails or is
     killed, a file that was at ``path`` is still there.
     """
-    job = _Write(path, values, coords, attrs, fs, _together.place(comm))
-    joined = _together.decide(comm, _CALL, job.check, job.join)
+    job = _Write(path, values, coords, attrs, fs, collective_errors.place(comm))
+    joined = collective_errors.decide(comm, _CALL, job.check, job.join)
     if isinstance(job.storage, _storage.Remote):
         _fs.note_written(job.target)
     own = job.variables
@@ -58,7 +59,7 @@ class _Write:
     ) -> None:
         self._path, self._given, self._fs, self._place = path, (values, coords, attrs), fs, place
 
-    def check(self) -> _together.Opening:
+    def check(self) -> collective_errors.Opening:
         self.storage, self.target = _storage.locate(self._path, self._fs)
         self.form = _form(self.target)
         values, coords, attrs = self._given
@@ -68,9 +69,9 @@ class _Write:
             values = {posixpath.basename(self.target): _one_array(values)}
         self.variables = Variables(_CALL, self.form, values, coords, attrs, self._place)
         settings = {"path": self.target, **self.variables.settings}
-        return _together.opening(_CALL, settings, self.variables.values.parts)
+        return collective_errors.opening(_CALL, settings, self.variables.values.parts)
 
-    def join(self, openings: list[_together.Opening]) -> dict[str, Joined]:
+    def join(self, openings: list[collective_errors.Opening]) -> dict[str, Joined]:
         return related(self.variables.join(openings), self.variables.coords)
 
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from mpicoll import io
+from mpicoll._base import collective_errors
 from mpicoll._base.arrays import Array, native
 from mpicoll._layout import Layout
 from mpicoll.errors import CheckpointError
-from mpicoll.io import _fs, _together
+from mpicoll.io import _fs
 from mpicoll.io._checkpoint.save import _checked_keep
 from mpicoll.params import _wire
 from mpicoll.params._placement import Placed
@@ -50,7 +51,7 @@ def save(
     note: _wire.SaveNote,
 ) -> None:
     """Collective on ``hosts``, whose ranks are ``ranks`` in the store's communicator."""
-    fs = _together.run(hosts, "save", lambda: pickle.loads(note.fs), error=CheckpointError)
+    fs = collective_errors.run(hosts, "save", lambda: pickle.loads(note.fs), error=CheckpointError)
     values: dict[str, Any] = {}
     for name, placed, local in _entries(variables, shards):
         if placed.shape:
@@ -79,8 +80,7 @@ def restore(
         else:
             continue
         error = CheckpointError(f"params.open cannot restore {_fs.spell(path)}: {fault}")
-        error._echo = comm.rank != 0
-        raise error
+        raise collective_errors.on_all(error, comm.rank)
     layouts = {e.name: _layout(e.placed, range(comm.size)) for e in entries if e.placed.shape}
     out = {entry.name: entry.local for entry in entries}
     io.load(comm, path, layouts, names=list(out), out=out, fs=fs)

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from mpicoll._base import collective_errors
 from mpicoll._launch.library import load_mpi
 from mpicoll._runtime.handles import Handle, seconds
 from mpicoll.errors import Error, PeerError
-from mpicoll.io import _fs, _together
+from mpicoll.io import _fs
 from mpicoll.params import _checkpoint, _transfers, _wire
 from mpicoll.params._placement import Block, Placed, place
 from mpicoll.params._program import Program
@@ -212,7 +213,7 @@ def open(
     """
     if not hasattr(comm, "allgather_object"):
         raise TypeError(f"params.open: comm must come from mpicoll.init(), not {comm!r:.80}")
-    _together.agree(
+    collective_errors.agree(
         comm,
         "params.open",
         lambda: _settings(comm, program, servers, mode, restore),
@@ -221,7 +222,7 @@ def open(
     workers = range(comm.size - servers)
     hosts = range(len(workers), comm.size) or workers
     variables = place(program, hosts)
-    shards = _together.run(comm, "params.open", lambda: _shards(variables, comm.rank))
+    shards = collective_errors.run(comm, "params.open", lambda: _shards(variables, comm.rank))
     if restore is not None:
         _checkpoint.restore(comm, variables, shards, restore, fs)
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mpicoll._base import clock, rank_sets
+from mpicoll._base import clock, collective_errors, rank_sets
 from mpicoll._base.pacing import pause
 from mpicoll._core import engine
 from mpicoll.errors import CommTimeout, PeerError
@@ -52,8 +52,7 @@ class Departures:
         error = PeerError(
             f"{what} left without closing the store\n{_places(self._comm, gone)}{remedy}"
         )
-        error._echo = True  # They most likely failed, and will say why.
-        return error
+        return collective_errors.duplicate(error)  # They most likely failed, and will say why.
 
 
 class Answer(NamedTuple):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from mpicoll._base import collective_errors
 from mpicoll._base.wildcard import ANY
 from mpicoll._core import engine
 from mpicoll.errors import CommTimeout, Error
@@ -86,8 +87,7 @@ class Fault(NamedTuple):
     def error(self, rank: int) -> Error:
         timeout = self.kind is CommTimeout
         error = CommTimeout(self.text, self.missing) if timeout else self.kind(self.text)
-        error._echo = self.reporter not in (None, rank)
-        return error
+        return collective_errors.duplicate(error, self.reporter not in (None, rank))
 
 
 class Wire:

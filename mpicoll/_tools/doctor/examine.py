@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import mpicoll
+from mpicoll._base import collective_errors
 from mpicoll._base.rank_sets import spell
 from mpicoll._launch import launchers, library
 from mpicoll._launch.settings import UNSET, switch
@@ -42,7 +43,7 @@ def _examine(findings: list[Finding]) -> bool:
         comm = mpicoll.init(abort_on_error=False, **limits)
     except (mpicoll.Error, ValueError) as error:
         findings.append(_failure("launch", error))
-        return not getattr(error, "_echo", False)
+        return not collective_errors.is_duplicate(error)
 
     if comm.rank == 0:
         findings += _mpi()
@@ -52,7 +53,7 @@ def _examine(findings: list[Finding]) -> bool:
     except (mpicoll.CommTimeout, mpicoll.PeerError) as error:
         fix = "Check those ranks' nodes and the network. MPICOLL_IFACE picks another interface."
         findings.append(Finding("collectives", "problem", str(error), fix))
-        return not error._echo
+        return not collective_errors.is_duplicate(error)
     return comm.rank == 0
 
 

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mpicoll._base.arrays import Array, as_output, native
+from mpicoll._base.collective_errors import Shown
 from mpicoll._base.pieces import checked_axis
 from mpicoll._layout import Layout, Table
 from mpicoll.io._arrays import tiles
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._arrays.dtypes import DType
 from mpicoll.io._arrays.exchange import Wanted
-from mpicoll.io._together import Shown
 
 REMEDY = "Pass the same on every rank. To read something on one rank alone, pass comm=None."
 

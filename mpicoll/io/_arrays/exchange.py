@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpicoll._api.methods import Starter
+from mpicoll._base import collective_errors
 from mpicoll._base.arrays import Array
 from mpicoll._layout import Box, Table, intersect
 from mpicoll.errors import Error
-from mpicoll.io import _together
 from mpicoll.io._arrays import memory, tiles
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._arrays.dtypes import DType
@@ -56,7 +56,7 @@ def read(
     comm: Communicator | None, call: str, arrays: list[Wanted], error: type[Error] | None = None
 ) -> None:
     """Fills each ``out``, and reads each part of a file about once across the job. Collective."""
-    rank, size = _together.place(comm)
+    rank, size = collective_errors.place(comm)
     one_node = comm is None or comm.node_count == 1
 
     def estimate() -> list[tuple[int, bool]]:
@@ -86,8 +86,8 @@ def read(
             if way != "exchanged":
                 each.check()
 
-    ways = _together.decide(comm, call, estimate, choose, error=error)
-    _together.run(comm, call, read_own_blocks, error=error)
+    ways = collective_errors.decide(comm, call, estimate, choose, error=error)
+    collective_errors.run(comm, call, read_own_blocks, error=error)
     for each, way in zip(arrays, ways, strict=True):
         if way == "exchanged":
             assert comm is not None
@@ -108,7 +108,7 @@ def _read_tiles(comm: Communicator, call: str, wanted: Wanted, error: type[Error
 
     for number, held in enumerate(_rounds(table, comm.size, dataset.in_order), 1):
         box, tile = exchange.tile(held)
-        _together.run(comm, call, partial(fill, number, tile, box), error=error)
+        collective_errors.run(comm, call, partial(fill, number, tile, box), error=error)
         for of_tile, of_block in exchange.steps(held, box, tile):
             if boxes is None:
                 exchange.share(of_tile.get(comm.rank), of_block)
@@ -135,7 +135,7 @@ def write(
         box, tile = exchange.tile(held)
         for of_tile, of_block in exchange.steps(held, box, tile):
             exchange.swap(of_block, of_tile)
-        _together.run(comm, call, partial(put, tile, box) if tile.size else lambda: None)
+        collective_errors.run(comm, call, partial(put, tile, box) if tile.size else lambda: None)
 
 
 def runs(count: int, size: int, in_order: bool = False) -> NDArray[np.int64]:

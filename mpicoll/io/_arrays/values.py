@@ -13,13 +13,13 @@ from crc32c import crc32c
 
 from mpicoll._base import labels, units
 from mpicoll._base.arrays import Array, as_array, native
+from mpicoll._base.collective_errors import Shown
 from mpicoll._base.pieces import checked_axis
 from mpicoll._layout import Layout
 from mpicoll.io._arrays import dtypes, memory, plain
 from mpicoll.io._arrays import labels as file_labels
 from mpicoll.io._arrays.blocks import check_layout
 from mpicoll.io._arrays.plain import Key
-from mpicoll.io._together import Shown
 
 _SHAPELESS = (0,)
 

@@ -15,9 +15,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from mpicoll._base import helper_threads, shutdown, unfinished
+from mpicoll._base import collective_errors, helper_threads, shutdown, unfinished
 from mpicoll._runtime.handles import Handle, seconds
-from mpicoll.io import _together
 
 if TYPE_CHECKING:
     from mpicoll._api.communicator import Communicator
@@ -30,7 +29,11 @@ class _Outcome:
     _is_logged = False
 
     def report(self) -> None:
-        if self in _unseen and not self._is_logged and not getattr(self.error, "_echo", False):
+        if (
+            self in _unseen
+            and not self._is_logged
+            and not collective_errors.is_duplicate(self.error)
+        ):
             self._is_logged = True
             logging.getLogger("mpicoll").error(
                 "a save that nobody waited for failed: %s", self.error
@@ -125,4 +128,4 @@ def is_possible(comm: Communicator | None, call: str) -> bool:
 
         return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
-    return comm is None or _together.decide(comm, call, has_threads, all)
+    return comm is None or collective_errors.decide(comm, call, has_threads, all)

@@ -31,7 +31,7 @@ from posixpath import join
 from typing import NamedTuple
 
 from mpicoll.errors import CheckpointError
-from mpicoll.io import _together
+from mpicoll.io import _messages
 from mpicoll.io._checkpoint import manifest
 from mpicoll.io._storage import Local, Storage, permissions, require_shared, tidying
 
@@ -99,7 +99,7 @@ class Garbage:
 
 def begin(storage: Storage, folder: str) -> Begun:
     """Makes and claims a fresh subfolder, after freeing the space that killed saves hold."""
-    with _together.naming(folder):
+    with _messages.naming(folder):
         found, earlier = _subfolders(storage, folder), []
         _refuse_foreign(storage, folder, found)
         with tidying(folder):
@@ -145,7 +145,7 @@ def commit(storage: Storage, folder: str, subfolder: str, content: manifest.Mani
     except CheckpointError as error:
         raise CheckpointError(f"{target} was not written, since {error}") from None
     try:
-        with _together.naming(target):
+        with _messages.naming(target):
             _publish(storage, data, join(folder, subfolder), target)
     except FileNotFoundError as error:
         raise CheckpointError(
@@ -303,7 +303,7 @@ def _subfolders(storage: Storage, folder: str) -> list[str]:
 
 def survey(storage: Storage, parent: str) -> Survey:
     try:
-        with _together.naming(parent):
+        with _messages.naming(parent):
             listed = storage.folders(parent) if parent else {}  # "" would list every bucket.
     except FileNotFoundError:
         return Survey([], [], [])

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from mpicoll._base import collective_errors
 from mpicoll.errors import CheckpointError
-from mpicoll.io import _formats, _fs, _together
+from mpicoll.io import _formats, _fs
 from mpicoll.io._arrays import blocks, exchange, plain
 from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._arrays.plain import Key
@@ -41,7 +42,7 @@ def load(
     may have been partly overwritten. For arrays nested in a value, ``layouts`` and ``out`` are
     nested alike.
     """
-    place = _together.place(comm)
+    place = collective_errors.place(comm)
     cuts: dict[Key, blocks.Cut] = {}
     given: dict[Key, Any] = {}
     wanted: list[str] = []
@@ -90,7 +91,7 @@ def load(
         x = targets[key].out
         return given.get(key, x[()] if array.is_scalar else x)
 
-    targets = _together.run(comm, "load", allocate)
+    targets = collective_errors.run(comm, "load", allocate)
     exchange.read(comm, "load", list(targets.values()), CheckpointError)
     return {name: plain.map_arrays(content.values[name], Key(name), result) for name in chosen}
 
@@ -167,18 +168,18 @@ def _open(
     read: Callable[[Storage, str], _T],
 ) -> tuple[Storage, str, _T]:
     """Agrees on the path and on what ``check`` gives. Then rank 0 reads for all."""
-    _together.place(comm)
+    collective_errors.place(comm)
     located: list[tuple[Storage, str]] = []
 
-    def say() -> _together.Opening:
+    def say() -> collective_errors.Opening:
         located.append(locate(path, fs))
-        return _together.opening(call, {"path": located[0][1], **check()})
+        return collective_errors.opening(call, {"path": located[0][1], **check()})
 
-    def conclude(openings: list[_together.Opening]) -> _T:
-        _together.compare(openings, blocks.REMEDY)
+    def conclude(openings: list[collective_errors.Opening]) -> _T:
+        collective_errors.compare(openings, blocks.REMEDY)
         return read(*located[0])
 
-    found = _together.decide(comm, call, say, conclude)
+    found = collective_errors.decide(comm, call, say, conclude)
     return *located[0], found
 
 

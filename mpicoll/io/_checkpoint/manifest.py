@@ -15,7 +15,7 @@ from crc32c import crc32c
 
 from mpicoll._layout import Table, check_tiling, checked_shape, table_of
 from mpicoll.errors import CheckpointError
-from mpicoll.io import _together
+from mpicoll.io import _messages
 from mpicoll.io._arrays import dtypes, plain
 from mpicoll.io._arrays.plain import Key
 from mpicoll.io._storage import Storage
@@ -100,7 +100,7 @@ class Manifest:
         if missing := [name for name in dict.fromkeys(names) if name not in self.values]:
             raise CheckpointError(
                 f"{folder} has no value named {' or '.join(map(repr, missing))}. "
-                f"It holds {_together.listing(self.values)}."
+                f"It holds {_messages.listing(self.values)}."
             )
 
 
@@ -161,7 +161,7 @@ def read(storage: Storage, folder: str) -> Manifest:
     """Raises CheckpointError, or one of its subclasses above, for any trouble."""
     path = posixpath.join(folder, NAME)
     try:
-        with _together.naming(path):
+        with _messages.naming(path):
             size = storage.size(path)
             data = storage.read(path) if size <= MOST_BYTES else None
     except (FileNotFoundError, NotADirectoryError) as error:

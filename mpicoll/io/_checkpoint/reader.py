@@ -12,7 +12,7 @@ import numpy as np
 from mpicoll._base.arrays import Array, on_device, segments
 from mpicoll._layout import Box, Table, intersect
 from mpicoll.errors import CheckpointError
-from mpicoll.io import _together
+from mpicoll.io import _messages
 from mpicoll.io._arrays import dtypes, long_doubles, memory, ranges, tiles
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._arrays.plain import Key
@@ -53,7 +53,7 @@ class Reader:
             self._buffer = memory.bytes_of(np.empty(min(widest, nbytes), np.uint8))
         path = posixpath.join(self._folder, file.path)
         try:
-            with _together.naming(path), self._storage.open(path) as read_into:
+            with _messages.naming(path), self._storage.open(path) as read_into:
                 yield _Chunks(
                     read_into, self.access, path, file, nbytes, self._chunk_bytes, self._buffer
                 )

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from mpicoll._base import unfinished
+from mpicoll._base import collective_errors, unfinished
 from mpicoll._layout import Table
 from mpicoll._runtime.handles import Handle
 from mpicoll.errors import CheckpointError
-from mpicoll.io import _fs, _together
+from mpicoll.io import _fs
 from mpicoll.io._arrays import dtypes, joining, long_doubles, memory, plain
 from mpicoll.io._arrays.plain import Key
 from mpicoll.io._arrays.values import REMEDY, Values
@@ -76,7 +76,7 @@ def save(
         job.finish(comm, writer.WINDOW_BYTES)
         return background.finished(job.path, comm)
 
-    _together.run(comm, _CALL, job.snapshot)
+    collective_errors.run(comm, _CALL, job.snapshot)
     private = None if comm is None else comm.split(0, comm.rank)
 
     def finish() -> None:
@@ -101,26 +101,28 @@ class _Save:
         keep: int | None,
         wait: bool,
     ) -> None:
-        self._rank, size = _together.place(comm)
+        self._rank, size = collective_errors.place(comm)
         self._boxes: dict[Key, Table] = {}  # On rank 0.
         self._has_tried = False  # To commit, on rank 0.
 
-        def check() -> _together.Opening:
+        def check() -> collective_errors.Opening:
             self._storage, self.path = locate(path, fs)
             self._keep = _checked_keep(keep)
             self._values = Values(_CALL, values, self._rank, size)
             settings = {"path": self.path, "keep": self._keep, "wait": wait}
-            return _together.opening(_CALL, settings | self._values.settings, self._values.parts)
+            return collective_errors.opening(
+                _CALL, settings | self._values.settings, self._values.parts
+            )
 
-        def conclude(openings: list[_together.Opening]) -> plan.Plan:
-            _together.compare(openings, REMEDY)
+        def conclude(openings: list[collective_errors.Opening]) -> plan.Plan:
+            collective_errors.compare(openings, REMEDY)
             made, self._boxes = plan.make(joining.join(openings, self._values), size)
             for key, table in self._boxes.items():
                 cells = np.diff(table).prod(axis=(1, 2)).max(initial=0)
                 self._storage.check_size(int(cells) * made.arrays[key].dtype.itemsize)
             return made
 
-        self._plan = _together.decide(comm, _CALL, check, conclude)
+        self._plan = collective_errors.decide(comm, _CALL, check, conclude)
         self._mine = {
             key: self._values.arrays[key]
             for key, planned in self._plan.arrays.items()
@@ -134,11 +136,11 @@ class _Save:
 
     def finish(self, comm: Communicator | None, window_bytes: int) -> None:
         storage, path = self._storage, self.path
-        begun = _together.lead(
+        begun = collective_errors.lead(
             comm, _CALL, lambda: folder.begin(storage, path), error=CheckpointError
         )
         try:
-            garbage = _together.decide(
+            garbage = collective_errors.decide(
                 comm,
                 _CALL,
                 lambda: self._write(begun.subfolder, window_bytes),
@@ -147,16 +149,16 @@ class _Save:
             )
         except CheckpointError:
             # Before any rank raises, since that may end the job.
-            _together.lead(
+            collective_errors.lead(
                 comm, _CALL, lambda: folder.abandon(storage, path, begun, self._has_tried)
             )
             raise
         if garbage.files:
-            _together.run(
-                comm, _CALL, lambda: garbage.remove_share(storage, *_together.place(comm))
+            collective_errors.run(
+                comm, _CALL, lambda: garbage.remove_share(storage, *collective_errors.place(comm))
             )
         if garbage.subfolders or garbage.pruned:
-            _together.lead(comm, _CALL, lambda: garbage.remove_rest(storage))
+            collective_errors.lead(comm, _CALL, lambda: garbage.remove_rest(storage))
         storage.refresh(path)
 
     def _write(self, subfolder: str, window_bytes: int) -> _Written:

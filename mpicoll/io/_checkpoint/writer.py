@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll.io import _together
+from mpicoll.io import _messages
 from mpicoll.io._arrays import dtypes, memory
 from mpicoll.io._checkpoint.checksums import crc32c
 from mpicoll.io._formats import npy
@@ -24,7 +24,7 @@ def write(
     head = npy.header(dtype, x.shape)
     checksums = [crc32c(head)]
     room = 0  # In the last chunk.
-    with _together.naming(path), storage.create(path, len(head) + x.nbytes) as put:
+    with _messages.naming(path), storage.create(path, len(head) + x.nbytes) as put:
         put(memoryview(head))
         for window in _windows(memory.stream(x, dtype), len(head), window_bytes):
             rest = window

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from mpicoll.io import _together
+from mpicoll.io import _messages
 from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._formats.array import FileArray
 from mpicoll.io._formats.versions import Version
@@ -35,13 +35,13 @@ class Container(ABC):
         if name is None:
             if len(names := self.names()) != 1:
                 choice = f" Choose one with {how_to_name}." if names else ""
-                raise ValueError(f"{self.path} holds {_together.listing(names)}.{choice}")
+                raise ValueError(f"{self.path} holds {_messages.listing(names)}.{choice}")
             [name] = names
         if (array := self.find(name, decode=decode)) is None:
             remark = ", only an attribute" if name in self.attribute_names() else ""
             raise ValueError(
                 f"{self.path} has no array named {name!r}{remark}. "
-                f"It holds {_together.listing(self.names())}."
+                f"It holds {_messages.listing(self.names())}."
             )
         if array.dtype.hasobject:
             raise self.not_numbers(name, array.dtype)

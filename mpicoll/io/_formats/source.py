@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mpicoll.io import _fs, _together
+from mpicoll.io import _fs, _messages
 from mpicoll.io._arrays import ranges
 from mpicoll.io._formats import versions
 from mpicoll.io._formats.versions import Version
@@ -112,7 +112,7 @@ def _size(file: Any) -> int | None:
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
     """Puts the path into errors, and makes those of decompression ``OSError``."""
-    with _together.naming(path):
+    with _messages.naming(path):
         try:
             yield
         except Exception as caught:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll.io import _together
+from mpicoll._base import collective_errors
 from mpicoll.io._formats import source
 from mpicoll.io._readers.reader import Share, Team
 
@@ -51,7 +51,7 @@ class Dealer:
             with source.naming(path):
                 return len(future.result()[0]), future.result()[1]
 
-        told = _together.gather(comm, call, tell)
+        told = collective_errors.gather(comm, call, tell)
         self._index += comm.size
         self._read_ahead()
         return future.result()[0], told

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mpicoll._core.text import is_number
-from mpicoll.io import _together
+from mpicoll.io import _messages
 from mpicoll.io._readers import dialect, faults, header, lines
 from mpicoll.io._readers.lines import Line
 from mpicoll.io._readers.reader import Variable
@@ -222,7 +222,7 @@ def _find_by_name(variable: Variable, text: Iterator[Line]) -> _Found:
         return found
     likeliest = max(seen, key=lambda cells: (len(wanted & set(cells)), len(cells)), default=[])
     absent = " or ".join(map(repr, sorted(wanted - set(likeliest))))
-    held = f"Its names seem to be {_together.listing(likeliest)}." if seen else "It has no names."
+    held = f"Its names seem to be {_messages.listing(likeliest)}." if seen else "It has no names."
     raise ValueError(
         f"{variable.path} has no column named {absent}. {held} Columns have numbers too."
     )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll.io import _together
+from mpicoll.io import _messages
 
 if TYPE_CHECKING:
     from mpicoll._api.communicator import Communicator
@@ -51,7 +51,7 @@ class Variable:
                 places.append(numbers[column])
             else:
                 problem = "several columns named" if column in names else "no column"
-                held = f", or named {_together.listing(names)}" if names else ""
+                held = f", or named {_messages.listing(names)}" if names else ""
                 raise ValueError(
                     f"{self.path} has {problem} {column!r}. Its columns are 0 to {width - 1}"
                     f"{held}. columns can be a dict, with entries for the variables that need it."

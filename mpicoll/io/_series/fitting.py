@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll._base.arrays import native
-from mpicoll.io import _together
+from mpicoll.io import _messages
 from mpicoll.io._arrays import labels, memory, tiles
 from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._arrays.joining import Joined
@@ -26,8 +26,8 @@ def check_step(
 ) -> None:
     if step.keys() != (expected := stored.keys() - {TIME}):
         raise ValueError(
-            f"this step has {_together.listing(sorted(step))}, but the series has "
-            f"{_together.listing(sorted(expected))}. {_REMEDY}"
+            f"this step has {_messages.listing(sorted(step))}, but the series has "
+            f"{_messages.listing(sorted(expected))}. {_REMEDY}"
         )
     for name, array in step.items():
         new, old = describe(name, array), stored[name]

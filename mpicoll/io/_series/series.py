@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
 import numpy as np
 
+from mpicoll._base import collective_errors
 from mpicoll._runtime.handles import Handle
-from mpicoll.io import _fs, _read, _storage, _together, _writers
+from mpicoll.io import _fs, _messages, _read, _storage, _writers
 from mpicoll.io._arrays import labels, memory, tiles
 from mpicoll.io._arrays.joining import Joined
 from mpicoll.io._checkpoint import background, load
@@ -63,14 +64,14 @@ class Series:
         time_units: str | None = None,
         fs: _fs.FileSystem | None = None,
     ) -> None:
-        self._comm, self._place = comm, _together.place(comm)
+        self._comm, self._place = comm, collective_errors.place(comm)
         self._private: Communicator | None = None  # For steps in the background.
         self._pending: background.Saving | None = None
         self._checked: _Checked | None = None
         self._is_closed = False
         self._is_tidy = False  # Whether no part of an uncommitted step is left, as rank 0 knows.
 
-        def check() -> _together.Opening:
+        def check() -> collective_errors.Opening:
             self._storage, self._path = _storage.locate(path, fs)
             self._form = _form(self._storage, self._path)
             fixed = dict(coords) if isinstance(coords, Mapping) else coords
@@ -79,12 +80,12 @@ class Series:
             self._fixed = Variables("Series", self._form, {}, fixed, attrs, self._place)
             settings = {"path": self._path, "time_units": labels.spell(self._time_attrs)}
             parts = self._fixed.values.parts
-            return _together.opening("Series", settings | self._fixed.settings, parts)
+            return collective_errors.opening("Series", settings | self._fixed.settings, parts)
 
-        def find(openings: list[_together.Opening]) -> tuple[Any, File | None, list[float]]:
+        def find(openings: list[collective_errors.Opening]) -> tuple[Any, File | None, list[float]]:
             joined = variables.related(self._fixed.join(openings), self._fixed.coords)
             self._describe_all(joined)
-            with _together.naming(self._path):
+            with _messages.naming(self._path):
                 if not self._exists():
                     return joined, None, []
                 file = self._open()
@@ -92,7 +93,9 @@ class Series:
                 return joined, file, file.read_times(self._storage)
 
         self._joined: dict[str, Joined]
-        self._joined, self._file, self._times = _together.decide(comm, "Series", check, find)
+        self._joined, self._file, self._times = collective_errors.decide(
+            comm, "Series", check, find
+        )
         if isinstance(self._storage, _storage.Remote):
             _fs.note_written(self._path)
         self._coords = self._fixed.held(self._joined)
@@ -101,7 +104,7 @@ class Series:
             self._check_coords(path, fs)
             self._coords = {}
         else:  # The caller may change them before the first step.
-            self._coords = _together.run(comm, "Series", partial(_copies, self._coords))
+            self._coords = collective_errors.run(comm, "Series", partial(_copies, self._coords))
 
     def __repr__(self) -> str:
         return f"<Series {self._path!r} of {len(self._times)} steps>"
@@ -139,7 +142,7 @@ class Series:
         if wait or not background.is_possible(comm, "append"):
             self._add(comm, number, time_attrs, arrays)
             return None if wait else background.finished(self._path, comm)
-        arrays = _together.run(comm, "append", partial(_copies, arrays))
+        arrays = collective_errors.run(comm, "append", partial(_copies, arrays))
         if comm is not None and self._private is None:
             self._private = comm.split(0, comm.rank)
         rest = partial(self._add, self._private, number, time_attrs, arrays)
@@ -149,21 +152,23 @@ class Series:
     def truncate(self, time: Any) -> None:
         """Drops the steps that are later than ``time``, such as those after a checkpoint."""
 
-        def check() -> _together.Opening:
+        def check() -> collective_errors.Opening:
             self._check_usable()
             number = clock.number(time, self._clock(time))
-            return _together.opening("truncate", {"path": self._path, "time": number}, number)
+            return collective_errors.opening(
+                "truncate", {"path": self._path, "time": number}, number
+            )
 
-        def cut(openings: list[_together.Opening]) -> int:
-            _together.compare(openings, _SAME)
+        def cut(openings: list[collective_errors.Opening]) -> int:
+            collective_errors.compare(openings, _SAME)
             count = bisect.bisect_right(self._times, openings[0].extra)
             if self._file and count < len(self._times):
-                with _together.naming(self._path):
+                with _messages.naming(self._path):
                     self._check_unchanged(self._file)
                     self._file.cut(self._storage, count)
             return count
 
-        del self._times[_together.decide(self._comm, "truncate", check, cut) :]
+        del self._times[collective_errors.decide(self._comm, "truncate", check, cut) :]
         if self._file:
             self._file.refresh(self._storage)
 
@@ -173,7 +178,7 @@ class Series:
             return
         try:
             if self._pending:
-                _together.run(self._comm, "close", self._check_usable)
+                collective_errors.run(self._comm, "close", self._check_usable)
         finally:
             self._is_closed = True
             if self._private:
@@ -188,7 +193,7 @@ class Series:
         if self._is_closed:
             raise ValueError(f"the series {self._path} is closed")
         if self._pending:
-            with _together.naming("the step before, in the background"):
+            with _messages.naming("the step before, in the background"):
                 self._pending.raise_if_unseen()
 
     def _clock(self, time: Any) -> Mapping[str, Any]:
@@ -200,17 +205,17 @@ class Series:
         """Collective. A step that is like the last on every rank takes one short reduction."""
         said: list[Any] = []
 
-        def look() -> _together.Opening:
+        def look() -> collective_errors.Opening:
             self._check_usable()
             number, glance = self._next_time(time), steps.glance(values)
             said.extend((number, glance))
             is_like = glance and self._checked and glance.form == self._checked.form
             settings = {"path": self._path, "time": number, "wait": wait}
-            return _together.opening(
+            return collective_errors.opening(
                 "append", settings, glance.checksum if glance and is_like else None
             )
 
-        is_repeat = _together.is_unanimous(self._comm, "append", look, _SAME)
+        is_repeat = collective_errors.is_unanimous(self._comm, "append", look, _SAME)
         number, glance = said
         if is_repeat and self._file and self._checked:
             pairs = zip(self._checked.joined.items(), glance.arrays, strict=True)
@@ -235,14 +240,14 @@ class Series:
     def _check_values(self, values: Any) -> tuple[Variables, dict[str, Joined]]:
         own: list[Variables] = []
 
-        def check() -> _together.Opening:
+        def check() -> collective_errors.Opening:
             given = values
             if isinstance(values, Mapping):
                 given = {name: _as_array(name, value) for name, value in values.items()}
             own.append(Variables("append", self._form, given, None, None, self._place))
-            return _together.opening("append", own[0].settings, own[0].values.parts)
+            return collective_errors.opening("append", own[0].settings, own[0].values.parts)
 
-        def conclude(openings: list[_together.Opening]) -> dict[str, Joined]:
+        def conclude(openings: list[collective_errors.Opening]) -> dict[str, Joined]:
             joined = own[0].join(openings)
             if self._file:
                 fitting.check_step(self._file.variables, joined, _FORMATS[self._form][1].describe)
@@ -250,7 +255,7 @@ class Series:
                 self._describe_all(self._related(joined))
             return joined
 
-        joined = _together.decide(self._comm, "append", check, conclude)
+        joined = collective_errors.decide(self._comm, "append", check, conclude)
         return own[0], joined
 
     def _related(self, step: Mapping[str, Joined]) -> dict[str, Joined]:
@@ -299,7 +304,7 @@ class Series:
                 fitting.check_meaning(name, units, stored[name].attrs)
                 fitting.check_coordinate(name, array, how, self._place[0], partial(read, name))
 
-        _together.run(self._comm, "Series", compare)
+        collective_errors.run(self._comm, "Series", compare)
 
     def _create(
         self, comm: Communicator | None, time_attrs: Mapping[str, Any], step: Mapping[str, Joined]
@@ -361,7 +366,7 @@ class Series:
             file.put(ranks, self._storage, len(self._times), time, arrays)
             ranks.lead(partial(self._commit, file, time))
         except Exception as error:
-            if _together.is_shared(error):  # Before any rank raises, since that may end the job.
+            if collective_errors.is_on_all(error):  # Before any rank raises and so ends the job.
                 ranks.lead(partial(self._undo, file))
             raise
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from mpicoll.io import _fs, _together
+from mpicoll.io import _fs, _messages
 from mpicoll.io._storage import permissions
 from mpicoll.io._storage.local import Local
 from mpicoll.io._storage.remote import Remote
@@ -25,7 +25,7 @@ def locate(path: _fs.Path, fs: _fs.FileSystem | None) -> tuple[Storage, str]:
 
 def require_shared(storage: Storage, claim: str) -> None:
     """Raises unless this rank sees a file that another has made."""
-    with _together.naming(claim):
+    with _messages.naming(claim):
         if storage.exists(claim):
             return
         storage.refresh(posixpath.dirname(claim))

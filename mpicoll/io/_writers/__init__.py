@@ -10,7 +10,7 @@ import posixpath
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from mpicoll.io import _together
+from mpicoll._base import collective_errors
 from mpicoll.io._storage import Storage, require_shared
 from mpicoll.io._writers import draft, flat, hdf5, netcdf, zarr
 from mpicoll.io._writers.content import Content, Form, Job, Ranks
@@ -49,19 +49,19 @@ def store(
 ) -> None:
     """Collective. The attributes and all names are known to suit the format."""
     write, is_folder = _FORMS[form]
-    begun = _together.lead(comm, call, lambda: draft.begin(storage, target, is_folder))
+    begun = collective_errors.lead(comm, call, lambda: draft.begin(storage, target, is_folder))
     try:
         # What cannot be written in parts is written by rank 0 alone.
         if is_folder or flat.has_offsets(storage):
-            _together.run(comm, call, lambda: require_shared(storage, begun.claim))
+            collective_errors.run(comm, call, lambda: require_shared(storage, begun.claim))
         ranks = Ranks(comm, call, begun.target)
         write(Job(ranks, storage, begun, arrays, attributes, attrs or {}, in_time or {}))
-        _together.lead(comm, call, lambda: begun.commit(storage))
+        collective_errors.lead(comm, call, lambda: begun.commit(storage))
     except BaseException as error:
-        if _together.is_shared(error):  # Before any rank raises, since that may end the job.
-            _together.lead(comm, call, lambda: begun.abandon(storage))
-        elif _together.place(comm)[0] == 0:
+        if collective_errors.is_on_all(error):  # Before any rank raises and so ends the job.
+            collective_errors.lead(comm, call, lambda: begun.abandon(storage))
+        elif collective_errors.place(comm)[0] == 0:
             begun.abandon(storage)
         raise
-    _together.lead(comm, call, lambda: begun.finish(storage))
+    collective_errors.lead(comm, call, lambda: begun.finish(storage))
     storage.refresh(posixpath.dirname(begun.target))

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from mpicoll._base import collective_errors
 from mpicoll._base.arrays import Array
 from mpicoll._layout import Box, Table
-from mpicoll.io import _together
+from mpicoll.io import _messages
 from mpicoll.io._arrays import exchange, tiles
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._arrays.dtypes import DType
@@ -32,14 +33,14 @@ class Ranks(NamedTuple):
     target: str
 
     def lead(self, step: Callable[[], _T]) -> _T:
-        return _together.lead(self.comm, self.call, self.naming(step))
+        return collective_errors.lead(self.comm, self.call, self.naming(step))
 
     def run(self, step: Callable[[], _T]) -> _T:
-        return _together.run(self.comm, self.call, self.naming(step))
+        return collective_errors.run(self.comm, self.call, self.naming(step))
 
     def naming(self, step: Callable[..., _T]) -> Callable[..., _T]:
         def named(*arguments: Any) -> _T:
-            with _together.naming(self.target):
+            with _messages.naming(self.target):
                 return step(*arguments)
 
         return named
@@ -100,7 +101,7 @@ class Held(NamedTuple):
     labels: Labels
 
     def deliver(self, ranks: Ranks, sink: Sink) -> None:
-        rank, size = _together.place(ranks.comm)
+        rank, size = collective_errors.place(ranks.comm)
         if size == 1:
             ranks.run(lambda: sink.put(self.x, tiles.whole(self.shape)))
             return

@@ -14,7 +14,7 @@ import secrets
 from dataclasses import dataclass, replace
 from posixpath import join
 
-from mpicoll.io import _together
+from mpicoll.io import _messages
 from mpicoll.io._formats import zarr
 from mpicoll.io._storage import Local, Remote, Storage, permissions, tidying
 
@@ -58,7 +58,7 @@ class Draft(abc.ABC):
 def begin(storage: Storage, target: str, is_folder: bool) -> Draft:
     if isinstance(storage, Local):
         target = os.path.realpath(target)  # A link keeps leading to the data.
-    with _together.naming(target):
+    with _messages.naming(target):
         if is_folder and storage.holds_objects:
             return InPlace.begin(storage, target)
         return Beside.begin(storage, target, is_folder)
@@ -117,7 +117,7 @@ class Beside(Draft):
     def commit(self, storage: Storage) -> None:
         if self.content == self.target:
             return
-        with _together.naming(self.target):
+        with _messages.naming(self.target):
             self.check(storage)
             replaces = _check_target(storage, self.target, self.is_folder)
             # NFS may have answered the check from a cache, but only its server removes a file.

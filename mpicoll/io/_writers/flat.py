@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpicoll._base import collective_errors
 from mpicoll._base.arrays import Array
 from mpicoll._layout import Box, Table
-from mpicoll.io import _together
 from mpicoll.io._arrays import memory, tiles
 from mpicoll.io._formats import npy
 from mpicoll.io._formats.standins import Encoding
@@ -90,7 +90,7 @@ def update(
         writers[0](data, offset)
 
     def end() -> None:
-        for offset, data in metadata.items() if _together.place(ranks.comm)[0] == 0 else ():
+        for offset, data in metadata.items() if collective_errors.place(ranks.comm)[0] == 0 else ():
             write_at(memoryview(data), offset)
 
     with _closing(ranks, file, end):

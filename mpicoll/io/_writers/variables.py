@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._base import units
-from mpicoll.io import _together
+from mpicoll._base import collective_errors, units
 from mpicoll.io._arrays import joining, labels
 from mpicoll.io._arrays.joining import Joined
 from mpicoll.io._arrays.plain import Key
@@ -49,7 +48,7 @@ class Variables:
             raise ValueError(f"{both[0]!r} is both a value and an attribute")
         self.settings: dict[str, Hashable] = {
             "coords": str(sorted(self.coords)),
-            "attrs": _together.Shown(text := labels.spell(self.attrs), text[:200]),
+            "attrs": collective_errors.Shown(text := labels.spell(self.attrs), text[:200]),
             **self.values.settings,
         }
 
@@ -66,9 +65,9 @@ class Variables:
             found = labels.checked(str(key), dims, spelled)
         self.values.parts[key] = part._replace(described=found)
 
-    def join(self, openings: Sequence[_together.Opening]) -> dict[str, Joined]:
+    def join(self, openings: Sequence[collective_errors.Opening]) -> dict[str, Joined]:
         """For rank 0."""
-        _together.compare(openings, REMEDY)
+        collective_errors.compare(openings, REMEDY)
         joined = joining.join(openings, self.values)
         return {self.paths[key]: each for key, each in joined.items()}
 

@@ -1,5 +1,6 @@
-"""Runs a local step on every rank, so that a failure on any of them raises on all.
+"""Errors that all ranks raise, with one report, of which a failing job prints one copy.
 
+``run`` and its kin take a local step on every rank, so that a failure on any of them raises on all.
 Ranks first compare a digest of their outcomes. Only if those differ does rank 0 gather them.
 """
 
@@ -8,23 +9,31 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mpicoll._base import locations, rank_sets, sameness
 from mpicoll.errors import Error, MismatchError, PeerError
 
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
-
 _T = TypeVar("_T")
 _U = TypeVar("_U")
+_E = TypeVar("_E", bound=BaseException)
 
-_NAMES_SHOWN = 20
+
+class Communicator(Protocol):
+    """What is needed here of a communicator, which ``init`` needs before there is one."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def allreduce(self, x: Any, op: Any, /) -> Any: ...
+    def gather_object(self, obj: Any, /) -> Any: ...
+    def broadcast_object(self, obj: Any, /) -> Any: ...
 
 
-class _Failure(NamedTuple):
+class Failure(NamedTuple):
     """An exception in a form that is sure to survive pickling."""
 
     kind: type[Exception]
@@ -57,7 +66,7 @@ def place(comm: Communicator | None) -> tuple[int, int]:
     """The rank and the number of ranks. Without a communicator a process is alone."""
     if comm is None:
         return 0, 1
-    if not hasattr(comm, "allgather_object"):
+    if not hasattr(comm, "gather_object"):
         raise TypeError(f"comm must come from mpicoll.init(), or be None, not {comm!r:.80}")
     return comm.rank, comm.size
 
@@ -162,40 +171,45 @@ def disagreement(
     return MismatchError(f"ranks disagree in {openings[0].call}: {what}\n{table}\n{remedy}")
 
 
-def mismatch(comm: Communicator | None, message: str) -> MismatchError:
-    """The error for a disagreement that every rank has seen."""
-    raised = MismatchError(message)
-    raised._echo = place(comm)[0] != 0
-    return raised
+def report(
+    call: str, failures: Mapping[int, str], rows: Mapping[int, tuple[str, ...]] | None = None
+) -> str:
+    """Which ranks failed and why, given each one's reason. ``rows`` show their arguments."""
+    (reason, alike), *_ = rank_sets.group(sorted(failures.items())).items()
+    lines = [f"{call} failed on {rank_sets.spell(alike)}: {reason}"]
+    if others := failures.keys() - set(alike):
+        lines.append(f"It also failed on {rank_sets.spell(others)}: {failures[min(others)]}")
+    if rows:
+        lines.append(rank_sets.table((rank, rows[rank]) for rank in sorted(failures)))
+    return "\n".join(lines)
 
 
-def is_shared(error: BaseException) -> bool:
+def peer_error(
+    call: str, failures: Mapping[int, str], rows: Mapping[int, tuple[str, ...]] | None = None
+) -> PeerError:
+    """The error for a rank that did not fail. Those that did raise their own."""
+    return duplicate(PeerError(report(call, failures, rows)))
+
+
+def duplicate(error: _E, when: bool = True) -> _E:
+    """Marks an error that another rank reports too, so that this rank need not print it."""
+    vars(error)["_duplicate"] = when
+    return error
+
+
+def is_duplicate(error: BaseException | None) -> bool:
+    return getattr(error, "_duplicate", False)
+
+
+def on_all(error: _E, rank: int, reporter: int = 0) -> _E:
+    """Marks an error that all ranks raise at the same point, and that ``reporter`` prints."""
+    vars(error)["_on_all"] = True
+    return duplicate(error, rank != reporter)
+
+
+def is_on_all(error: BaseException) -> bool:
     """Whether all ranks raise it at the same point, so that they can still act together."""
-    return hasattr(error, "_shared")
-
-
-def listing(names: Iterable[str]) -> str:
-    """The names that a file holds, for the message on one that it does not."""
-    held = [repr(name) for name in names]
-    more = f" and {len(held) - _NAMES_SHOWN} more" if len(held) > _NAMES_SHOWN else ""
-    return (", ".join(held[:_NAMES_SHOWN]) or "nothing") + more
-
-
-@contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Puts the path into errors that lack it, such as that of a write to a full disk."""
-    try:
-        yield
-    except Exception as caught:
-        if path in str(caught) and str(caught) != path:
-            raise
-        kind, text, errno, _ = _describe(caught)
-        # Several fsspec file systems give the bare path as the whole message.
-        bare = not text or path.endswith(text)
-        named = kind(f"{path}: {type(caught).__name__ if bare else text}")
-        if isinstance(named, OSError):
-            named.errno = errno
-        raise named from caught
+    return hasattr(error, "_on_all")
 
 
 def _settle(
@@ -213,17 +227,17 @@ def _settle(
     if comm is not None:
         if not _is_same(comm, (if_same is None, outcome)):
             outcomes = comm.gather_object(outcome)
-        elif if_same and not isinstance(outcome, _Failure):
+        elif if_same and not isinstance(outcome, Failure):
             return if_same(outcome)
         else:
             outcomes = None if comm.rank else outcomes * comm.size
     if outcomes is not None and not (verdict := _summarise(call, outcomes)):
         verdict, cause = _attempt(call, lambda: conclude(outcomes))
-        if isinstance(verdict, _Failure) and verdict.kind is not MismatchError:
+        if isinstance(verdict, Failure) and verdict.kind is not MismatchError:
             verdict = verdict._replace(text=f"{call}: {verdict.text}")
     if comm is not None:
         verdict = comm.broadcast_object(verdict)
-    if isinstance(verdict, _Failure):
+    if isinstance(verdict, Failure):
         raise _exception(comm, verdict, cause, error)
     return verdict  # type: ignore[no-any-return]
 
@@ -239,44 +253,39 @@ def _nothing(_: object) -> None:
     pass
 
 
-def _attempt(call: str, step: Callable[[], _T]) -> tuple[_T | _Failure, Exception | None]:
+def _attempt(call: str, step: Callable[[], _T]) -> tuple[_T | Failure, Exception | None]:
     try:
         return step(), None
     except Exception as caught:
-        failure = _describe(caught)
+        failure = describe(caught)
         return failure._replace(text=failure.text.removeprefix(f"{call}: ")), caught
 
 
-def _summarise(call: str, outcomes: list[Any]) -> _Failure | None:
-    failed = [r for r, other in enumerate(outcomes) if isinstance(other, _Failure)]
-    if not failed:
+def _summarise(call: str, outcomes: list[Any]) -> Failure | None:
+    failures = {r: each.text for r, each in enumerate(outcomes) if isinstance(each, Failure)}
+    if not failures:
         return None
-    first: _Failure = outcomes[failed[0]]
-    alike = [r for r in failed if outcomes[r] == first]
-    where = f" failed on {rank_sets.spell(alike)}" if len(outcomes) > 1 else ""
-    message = f"{call}{where}: {first.text}"
-    if others := set(failed) - set(alike):
-        message += f"\nIt also failed on {rank_sets.spell(others)}: {outcomes[min(others)].text}"
-    return first._replace(text=message, rank=failed[0])
+    first: Failure = outcomes[min(failures)]
+    text = report(call, failures) if len(outcomes) > 1 else f"{call}: {first.text}"
+    return first._replace(text=text, rank=min(failures))
 
 
 def _exception(
-    comm: Communicator | None, failure: _Failure, cause: Exception | None, error: type[Error] | None
+    comm: Communicator | None, failure: Failure, cause: Exception | None, error: type[Error] | None
 ) -> Exception:
     bystander = cause is None and failure.rank is not None
     kind: Any = failure.kind
     raised: Exception = (error or (_from_peer(kind) if bystander else kind))(failure.text)
     if isinstance(raised, OSError):
         raised.errno = failure.errno
-    vars(raised).update(_echo=place(comm)[0] != (failure.rank or 0), _shared=True)
     # The message tells all of an expected failure. Only another one needs its traceback shown.
     bad_argument = error is None and isinstance(cause, TypeError | ValueError)
     expected = bad_argument or isinstance(cause, Error | OSError)
     raised.__context__, raised.__cause__ = cause, None if expected else cause
-    return raised
+    return on_all(raised, place(comm)[0], failure.rank or 0)
 
 
-def _describe(caught: Exception) -> _Failure:
+def describe(caught: Exception) -> Failure:
     kind: Any = next(
         base
         for base in getattr(caught, "_kind", type(caught)).__mro__
@@ -287,7 +296,7 @@ def _describe(caught: Exception) -> _Failure:
     text = str(caught)
     if kind is Exception:
         kind, text = Error, f"{type(caught).__name__}: {text}"
-    return _Failure(kind, text, caught.errno if isinstance(caught, OSError) else None)
+    return Failure(kind, text, caught.errno if isinstance(caught, OSError) else None)
 
 
 @functools.cache
