@@ -28,7 +28,7 @@ from crc32c import crc32c
 
 from mpicoll import CheckpointError, io, params
 from mpicoll._core import text
-from mpicoll._runtime.trace_format import RECORD
+from mpicoll._runtime.trace_format import RECORDS
 from mpicoll._tools.cli import main as command
 
 DATA = Path(__file__).parent / "data"
@@ -196,8 +196,8 @@ def fuzz_trace(rng, folder):
             path.write_bytes(b"\n".join([header, opening, data]))
         case 3:
             batch = json.loads(opening)
-            records = np.frombuffer(data, RECORD, batch["count"]).copy()
-            field = records[rng.choice(RECORD.names)]
+            records = np.frombuffer(data, RECORDS[1], batch["count"]).copy()
+            field = records[rng.choice(RECORDS[1].names)]
             odd = rng.choice(FLOATS if field.dtype.kind == "f" else INTEGERS[:-2])
             field[rng.randrange(len(field)) :] = np.array(odd).astype(field.dtype)
             opening = spelled(rng, {**batch, "crc32": zlib.crc32(records)})

@@ -42,12 +42,13 @@ def test_a_stored_program():
     )
 
 
-def test_a_stored_trace(tmp_path, capsys):
-    timeline = tmp_path / "timeline.json"
-    assert main(["trace", str(DATA / "trace-v1"), "--json", "--timeline", str(timeline)]) == 0
+@pytest.mark.parametrize(("name", "waited"), [("trace-v1", 0.0609), ("trace-8bd6dff", 0.0885)])
+def test_a_stored_trace(tmp_path, capsys, name, waited):
+    options = ["--timeline", f"{tmp_path}/timeline.json", "--plot", f"{tmp_path}/plot.svg"]
+    assert main(["trace", str(DATA / name), "--json", *options]) == 0
     summary = json.loads(capsys.readouterr().out)
     calls = {line["call"]: line["calls"] for line in summary["lines"]}
     assert calls == {"init": 2, "allreduce": 6, "send": 1, "recv": 1}
     late = summary["ranks"][0]
     assert (late["rank"], late["late_at"]) == (1, "allreduce at solver.py:6")
-    assert late["waited_for"] == pytest.approx(0.0609, abs=1e-4)
+    assert late["waited_for"] == pytest.approx(waited, abs=1e-4)

@@ -140,11 +140,12 @@ struct Invocation {
 class Timing {
   public:
     explicit Timing(const Link& link) : link_(link), entered_(now()), met_(entered_) {}
-    void meet() { met_ = now(); }
+    // `late` is the peer that was waited for, if that is known.
+    void meet(int late = nobody) { met_ = now(), late_ = late; }
     void record(const Entry& entry, std::int64_t number, Index bytes) const {
         if (link_.traced)
-            Ref(PyObject_CallMethod(link_.owner, "record", "OLndd", entry.name, (long long)number,
-                                    bytes, entered_, met_));
+            Ref(PyObject_CallMethod(link_.owner, "record", "OLnddi", entry.name, (long long)number,
+                                    bytes, entered_, met_, late_));
     }
 
   private:
@@ -155,6 +156,7 @@ class Timing {
 
     const Link& link_;
     double entered_, met_;
+    int late_ = nobody;
 };
 
 // A request that a wrapped communicator has made.

@@ -175,7 +175,7 @@ Ref take_message(const Invocation& call, Pending receive, const Buffer& buffer, 
     if (receive.source == nobody) return in_mpi4py();
     await(receive, [&] {
         if (!wanted.has_arrived()) return false;
-        timing.meet();
+        timing.meet(receive.source);
         if (direct) error = wanted.receive(buffer);
         return true;
     });
@@ -186,12 +186,14 @@ Ref take_message(const Invocation& call, Pending receive, const Buffer& buffer, 
 
 // Starts the send by the first helper, does what comes `between`, and waits by the second.
 template <class Between>
-void send_watched(const Invocation& call, Pending send, Between between) {
+void send_watched(const Invocation& call, Pending send, Timing& timing, Between between) {
     PyObject* const* helpers = call.entry.helpers;
     send.request = mpi4py::call(helpers[0], call.self(), call[sent], call[dest], call[send_tag]);
     try {
         between();
-        await(send, [&] { return is_complete(send.request); });
+        int looks = 0;
+        await(send, [&] { return ++looks, is_complete(send.request); });
+        if (looks > 1 && !call.has(source)) timing.meet(send.dest);
     } catch (const Raised&) {
         // MPI may go on reading the buffer, which the request keeps alive.
         if (!is_complete(send.request)) Py_INCREF(send.request);
@@ -222,13 +224,18 @@ std::vector<PendingRef> find_requests(const Invocation& call, bool& all) {
     return found;
 }
 
-void await_requests(const Entry& entry, std::vector<PendingRef> awaited, bool either) {
+// Gives the peer that was waited for last.
+int await_requests(const Entry& entry, std::vector<PendingRef> awaited, bool either) {
     const LinkRef link = awaited[0]->link;
     const auto over = [](const PendingRef& each) { return is_complete(each->request); };
-    std::size_t first = 0;
+    std::size_t first = 0, last = 0;
     const auto ready = [&] {
-        if (either) return std::any_of(awaited.begin(), awaited.end(), over);
+        if (either) {
+            last = std::find_if(awaited.begin(), awaited.end(), over) - awaited.begin();
+            return last < awaited.size();
+        }
         while (first < awaited.size() && over(awaited[first])) ++first;
+        if (first < awaited.size()) last = first;
         return first == awaited.size();
     };
     for (Watch watch(*link, entry); !spin(*link, ready);) {
@@ -239,6 +246,8 @@ void await_requests(const Entry& entry, std::vector<PendingRef> awaited, bool ei
         }
         watch.look(listed, either);
     }
+    return awaited[last]->link == link ? std::max(awaited[last]->dest, awaited[last]->source)
+                                       : nobody;
 }
 
 }  // namespace
@@ -253,7 +262,7 @@ Ref run_message(Invocation& call) {
     if (kind == Kind::exchange) {
         Pending receive = read_receive(call, room);
         note(first);
-        send_watched(call, std::move(first), [&] {
+        send_watched(call, std::move(first), timing, [&] {
             result = take_message(call, std::move(receive), room, timing, [&] {
                 return mpi4py::call(call.entry.helpers[2], call.self(), call[received],
                                     call[source], call[receive_tag], call[status]);
@@ -265,7 +274,7 @@ Ref run_message(Invocation& call) {
             take_message(call, std::move(first), room, timing, [&] { return call.original(); });
     } else if (kind == Kind::send && (call.entry.helpers[2] || bytes < 0 || bytes > eager ||
                                       first.dest == call.link->rank)) {
-        send_watched(call, std::move(first), [] {});
+        send_watched(call, std::move(first), timing, [] {});
         result = borrow(Py_None);
     } else {
         result = call.original();
@@ -290,9 +299,8 @@ Ref run_wait(Invocation& call) {
         verify(*each, kind == Kind::wait_all);
         only_collectives &= each->collective();
     }
-    if (kind == Kind::wait_all ? !only_collectives : kind == Kind::wait_any && all)
-        await_requests(call.entry, known, kind == Kind::wait_any);
-    timing.meet();
+    const bool waits = kind == Kind::wait_all ? !only_collectives : kind == Kind::wait_any && all;
+    timing.meet(waits ? await_requests(call.entry, known, kind == Kind::wait_any) : nobody);
     Ref result = call.original();
     for (const PendingRef& each : known)
         if (is_null(each->request)) forget(each);

@@ -34,6 +34,7 @@ void Request::begin(const Program& its_program, Group& its_group) {
     callback = no_callback, number = -1, flags = 0, fault = {}, match.outcome = Match::none,
     match.bytes = 0;
     provided = Operands::Provided::yes, lent = enlisted = false, moves = 0, unsent = 0, met = {};
+    meets_ = false, late = stalled_on_ = nobody;
     state_.store(State::running, std::memory_order_relaxed);
 }
 
@@ -67,6 +68,19 @@ std::vector<int> Request::awaited() const {
         if (group->endpoint->has_unsent(group->topology->members[rank], *this))
             ranks.push_back(rank);
     return ranks;
+}
+
+[[gnu::noinline]] void Request::time_stall(bool over) {
+    const Clock::time_point now = Clock::now();
+    if (stalled_on_ != nobody && (moved_ || over) && entered + (now - stalled_at_) > met) {
+        met = entered + (now - stalled_at_);
+        late = stalled_on_ == any_source ? match.source : stalled_on_;
+    }
+    if (over) return;
+    if (moved_ || stalled_on_ == nobody) stalled_at_ = now;
+    if (source == any_source && match.outcome == Match::none) return void(stalled_on_ = any_source);
+    const std::vector<int> peers = awaited();  // Those that it receives from come last.
+    stalled_on_ = peers.empty() ? nobody : peers.back();
 }
 
 void Request::abandon() {
@@ -213,7 +227,7 @@ Request::Next Request::run(const Agree& step) {
         sections[i] = {step.sections[i].reducer.get(),
                        operands.cursor(step.sections[i].data).size()};
     agreement.begin(header_, sections, count, *this);
-    agreed_ = agreement.number(), agreeing_ = true;
+    agreed_ = agreement.number(), agreeing_ = meets_ = true;
     return await_agreement();
 }
 
@@ -412,7 +426,6 @@ Request::Next Request::run(const Await&) {
     const bool over = round_.advance(moved);
     moves += moved, moved_ |= moved;
     if (collective() || nested) group->moves += moved;
-    if (timed && match.outcome != Match::none && met == Clock::time_point()) met = Clock::now();
     return over ? Next::go_on : Next::wait;
 }
 

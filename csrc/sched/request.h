@@ -28,7 +28,10 @@ class Request final : public Waiter {
         moved_ = false;
         run_until(end_);
         moved |= moved_;
-        return at_ == end_ && !unsent;
+        const bool over = at_ == end_ && !unsent;
+        if (timed && !meets_) [[unlikely]]
+            time_stall(over);
+        return over;
     }
     // Whether it awaits an agreement within its node, for which no packet is needed.
     bool on_board() const { return agreeing_ && !group->agreement->spans_nodes(); }
@@ -74,9 +77,12 @@ class Request final : public Waiter {
     std::vector<int> dissent;     // The neighbours that `Exchange` has found to differ.
     Operands::Provided provided;  // In `Confirm`, whose `like` is then `shaped`.
     int shaped;
-    bool lent;                    // MPI, or a peer, may use its arrays for ever.
-    std::uint64_t moves;          // Grows whenever data has moved.
-    Clock::time_point met, left;  // If it is timed.
+    bool lent;            // MPI, or a peer, may use its arrays for ever.
+    std::uint64_t moves;  // Grows whenever data has moved.
+    // If it is timed. Without an agreement, its longest stall counts as the time until the ranks
+    // met, and `late` is the peer that ended it.
+    Clock::time_point entered, met, left;
+    int late;
 
   private:
     friend Engine;
@@ -130,6 +136,7 @@ class Request final : public Waiter {
     char* prepare_body(std::size_t data_bytes);
     void dispatch_early(const instruction::Agree& step);
     Next await_agreement();
+    void time_stall(bool over);
     Next agree_again(std::uint32_t own_flags);
     void bind_mpi(const instruction::MpiCollective& step);
     MpiCall::Buffer blocks_of(const Data& data, const instruction::MpiCollective& step,
@@ -146,6 +153,9 @@ class Request final : public Waiter {
     Span notes_;
     std::uint64_t agreed_;  // The number of its first agreement.
     bool agreeing_, moved_;
+    bool meets_;  // It has an agreement.
+    int stalled_on_;
+    Clock::time_point stalled_at_;
     bool committed_ = false, in_mpi_ = false;
     int extra_agreements_, mpi_error_;
     MpiCall mpi_call_;

@@ -26,9 +26,9 @@ class Place(NamedTuple):
         return f"{self.file.rpartition(os.sep)[2]}:{self.line} in {self.function}"
 
 
-def caller() -> Place:
-    """The line that called into mpicoll."""
-    return _place(_outside(sys._getframe(1), OURS))
+def caller(frame: FrameType | None = None) -> Place:
+    """The line that called into mpicoll, in this thread or on the stack of ``frame``."""
+    return _place(_outside(frame or sys._getframe(1), OURS))
 
 
 def of_thread(thread: int) -> str:

@@ -129,10 +129,13 @@ class Wrapped:
     def watch(self, name: str) -> RequestWatcher:
         return RequestWatcher(name, self.state.context.timeout)
 
-    def record(self, name: str, number: int, nbytes: int, entered: float, met: float) -> None:
+    def record(
+        self, name: str, number: int, nbytes: int, entered: float, met: float, peer: int = -1
+    ) -> None:
         if recorder := self.state.recorder:
-            left, (file, line, _) = time.monotonic(), locations.caller()
-            recorder.record(self.state.id, number, name, file, line, nbytes, entered, met, left)
+            times, (file, line, _) = (entered, met, time.monotonic()), locations.caller()
+            group, rank = self.state.id, self.state.rank
+            recorder.record(group, number, name, file, line, nbytes, *times, rank=rank, peer=peer)
 
     def refuse_unbalanced(self, call: tuple[Any, ...], number: int) -> None:
         raise comparison.unbalanced(call, self.state.rank, number)

@@ -92,9 +92,8 @@ class CommState:
         open_states[self] = None
         if self.recorder and not self.bare:  # Its making is its collective number 0.
             file, line, _ = locations.caller()
-            self.recorder.record(
-                self.id, 0, "init", file, line, 0, entered, entered, time.monotonic()
-            )
+            times = entered, entered, time.monotonic()
+            self.recorder.record(self.id, 0, "init", file, line, 0, *times, rank=self.rank)
 
     @property
     def public(self) -> MPI.Intracomm:

@@ -6,11 +6,13 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mpicoll._algorithms.select import ALGORITHMS
-from mpicoll._base import shutdown
+from mpicoll._base import locations, shutdown
 from mpicoll._core import engine
+from mpicoll._diagnosis.channel import waiting_in
 from mpicoll._runtime import trace_format
 from mpicoll.errors import LaunchError
 
@@ -67,22 +69,33 @@ class Recorder:
         shutdown.add(shutdown.Stage.SERVICES, self.flush)
 
     def record(
-        self, group: int, number: int, call: str, file: str, line: int, nbytes: int, *times: float
+        self,
+        group: int,
+        number: int,
+        call: str,
+        file: str,
+        line: int,
+        nbytes: int,
+        *times: float,
+        rank: int,
+        peer: int = -1,
     ) -> None:
         """Notes what is no planned call. ``trace_format.RECORD`` explains the fields."""
-        self.native.add(group, number, nbytes, *times, self._site(call, file, line))
+        self.native.add(group, number, nbytes, *times, self._site(call, file, line), rank, peer)
 
-    def flush(self) -> None:
+    def flush(self, waits: Sequence[tuple[int, float, float]] = ()) -> None:
         """Writes what is held. A full disk costs the rest of the trace, not the job."""
         if os.getpid() != self._pid:
             return
         with self._lock:
             data = self.native.take()
             sites, self._new_sites = self._new_sites, []
-            if self._broken or not (data or sites):
+            if self._broken or not (data or sites or waits):
                 return
             count = len(data) // trace_format.RECORD.itemsize
             opening = {"sites": sites, "count": count, "crc32": trace_format.checksum(data)}
+            if waits:
+                opening["waits"] = waits
             try:
                 self._write(json.dumps(opening).encode() + b"\n" + data)
             except OSError as error:
@@ -104,6 +117,23 @@ class Recorder:
             data = data[os.write(self._fd, data) :]
 
     def _keep_flushing(self) -> None:
+        since: dict[tuple[int, int], float] = {}  # by thread and site
+        due, count = 0.0, 0
         while True:
             time.sleep(_PERIOD)
-            self.flush()
+            now, seen = time.monotonic(), set(self._waits())
+            if self.native.count() != count or seen != since.keys():
+                since, due, count = dict.fromkeys(seen, now), now, self.native.count()
+            if not seen or now < due:
+                self.flush()
+                continue
+            self.flush([(site, began, now) for (_, site), began in since.items()])
+            due = now + (now - min(since.values())) / 8  # A job that hangs writes ever less.
+
+    def _waits(self) -> Iterator[tuple[int, int]]:
+        """The threads that are waiting in a call, with its site."""
+        frames = sys._current_frames()
+        for thread, call in waiting_in.copy().items():
+            if frame := frames.get(thread):
+                file, line, _ = locations.caller(frame)
+                yield thread, self._site(call, file, line)

@@ -138,6 +138,9 @@ struct Call {
 
     // results.cpp. Follows the end of the request, and leaves either `result` or `error`.
     void conclude();
+    void note_awaited() {
+        if (request.timed && awaited == Clock::time_point()) awaited = Clock::now();
+    }
     void hold_arguments();
 
     Context& context() const { return *caller->context; }
@@ -164,7 +167,8 @@ struct Call {
     bool retries;  // Its callback has asked for the agreement to be made again.
 
     Place place;
-    Clock::time_point entered, next_watch;
+    Clock::time_point next_watch;
+    Clock::time_point awaited;  // If it is traced: since when its caller has waited for it.
     PyObject* handle;  // Of a started call. The engine owns a reference until it has finished.
 };
 

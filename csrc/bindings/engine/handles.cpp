@@ -76,6 +76,7 @@ bool poll(Handle& handle, bool patient) {
     Call& call = *handle.call;
     Runtime& runtime = call.context().runtime;
     if (!call.finished()) {
+        if (patient) call.note_awaited();
         const Runtime::Lock held(runtime);
         if (patient) call.spin();
         else runtime.engine.pass(runtime.with_mpi());
@@ -232,7 +233,7 @@ int wait_any(nb::handle items, double limit, bool priority) {
         return found;
 
     std::deque<Use> uses;
-    for (Handle* handle : handles) uses.emplace_back(*handle);
+    for (Handle* handle : handles) uses.emplace_back(*handle), handle->call->note_awaited();
     Context& context = handles[0]->call->context();
     std::uint64_t seen = ~std::uint64_t{0};
     const auto ready = [&] {

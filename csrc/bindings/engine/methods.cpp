@@ -133,7 +133,10 @@ nb::object dispatch(Call& call) {
     const Runtime& runtime = context.runtime;
     const bool in_cell = runtime.cell.running && exclusive && context.thread == runtime.cell_thread;
     request.stamp = in_cell ? runtime.cell : Stamp{};
-    if (request.timed) call.entered = Clock::now();
+    if (request.timed) {
+        request.entered = Clock::now();
+        call.awaited = request.started ? Clock::time_point() : request.entered;
+    }
     if (request.timed || (request.started && !caller.quiet)) call.place = Place::of_caller();
 
     if (nb::object refusal = prepare(call)) {

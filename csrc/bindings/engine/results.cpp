@@ -134,10 +134,12 @@ nb::object build(Call& call, const Result& result) {
     std::size_t bytes = request.match.bytes;
     if (const int input = call.plan->counted; input >= 0)
         for (const Array& array : request.operands[input]) bytes += array.count * array.itemsize;
-    const Clock::time_point met = request.met == Clock::time_point() ? call.entered : request.met;
-    trace.add(request.group->id, request.number, bytes, seconds_of(call.entered), seconds_of(met),
-              seconds_of(request.left),
-              trace.site(call.method->name, call.place, request.algorithm));
+    const bool hidden = call.awaited == Clock::time_point();
+    trace.add(
+        {request.group->id, request.number, static_cast<std::int64_t>(bytes),
+         seconds_of(request.entered), seconds_of(std::max(request.met, request.entered)),
+         seconds_of(request.left), trace.site(call.method->name, call.place, request.algorithm),
+         seconds_of(hidden ? request.left : call.awaited), request.group->rank, request.late});
 }
 
 }  // namespace

@@ -5,14 +5,6 @@ namespace {
 
 constexpr std::size_t most_sites = 1 << 16;
 
-// As mpicoll/_runtime/trace_format.py describes it.
-struct [[gnu::packed]] Record {
-    std::uint64_t group;
-    std::int64_t number, bytes;
-    double entered, met, left;
-    std::uint32_t site;
-};
-
 PyObject* own_prefixes = nullptr;  // Of the files whose frames are passed over.
 PyObject* latest_outside = nullptr;
 
@@ -107,9 +99,8 @@ std::uint32_t Trace::site(nb::handle call, const Place& place, int algorithm) {
     return number;
 }
 
-void Trace::add(std::uint64_t group, std::int64_t number, std::int64_t bytes, double entered,
-                double met, double left, std::uint32_t site) {
-    const Record record{group, number, bytes, entered, met, left, site};
+void Trace::add(const Record& record) {
+    ++count_;
     records_.append(reinterpret_cast<const char*>(&record), sizeof record);
     if (records_.size() >= most_ * sizeof record) full_();
 }
@@ -123,7 +114,12 @@ nb::bytes Trace::take() {
 void bind_traces(nb::module_& module) {
     nb::class_<Trace>(module, "Trace")
         .def(nb::init<nb::object, nb::object, std::size_t>())
-        .def("add", &Trace::add)
+        .def("add",
+             [](Trace& trace, std::uint64_t group, std::int64_t number, std::int64_t bytes,
+                double entered, double met, double left, std::uint32_t site, int rank, int peer) {
+                 trace.add({group, number, bytes, entered, met, left, site, entered, rank, peer});
+             })
+        .def("count", &Trace::count)
         .def("take", &Trace::take);
     module.def("history", history);
     module.attr("note_call") =

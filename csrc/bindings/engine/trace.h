@@ -25,14 +25,24 @@ struct Place {
 
 class Trace {
   public:
+    // As mpicoll/_runtime/trace_format.py describes it.
+    struct [[gnu::packed]] Record {
+        std::uint64_t group;
+        std::int64_t number, bytes;
+        double entered, met, left;
+        std::uint32_t site;
+        double awaited;
+        std::int32_t rank, peer;
+    };
+
     // `site(call, file, line, algorithm)` numbers a site, and `full()` takes the records.
     Trace(nb::object site, nb::object full, std::size_t most)
         : site_(std::move(site)), full_(std::move(full)), most_(most) {}
 
     std::uint32_t site(nb::handle call, const Place& place, int algorithm);
-    void add(std::uint64_t group, std::int64_t number, std::int64_t bytes, double entered,
-             double met, double left, std::uint32_t site);
+    void add(const Record& record);
     nb::bytes take();
+    std::uint64_t count() const { return count_; }  // Of all records so far.
 
   private:
     struct Site {
@@ -45,6 +55,7 @@ class Trace {
     std::size_t most_;
     std::unordered_map<std::uint64_t, Site> sites_;
     std::string records_;
+    std::uint64_t count_ = 0;
 };
 
 inline double seconds_of(Clock::time_point time) {

@@ -6,7 +6,10 @@ Each module here whose name has no leading underscore is one subcommand. Its doc
 
 import argparse
 import importlib
+import os
 import pkgutil
+import signal
+import sys
 from collections.abc import Sequence
 
 
@@ -22,5 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.configure(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
-    status: int = args.run(args)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return status

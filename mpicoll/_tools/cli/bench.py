@@ -6,7 +6,6 @@ slowest rank has its result, and every result is verified. The status is 1 if on
 """
 
 import argparse
-import importlib.util
 import math
 import os
 import sys
@@ -16,6 +15,7 @@ from types import ModuleType
 import mpicoll
 from mpicoll._launch.library import load_mpi
 from mpicoll._tools.bench import Bench, suites, units
+from mpicoll._tools.cli import _pictures
 
 _TURNS, _SECONDS = 5, 0.25
 _QUICK_TURNS, _QUICK_SECONDS = 3, 0.05
@@ -161,7 +161,5 @@ def _check_outputs(args: argparse.Namespace) -> None:
         place = path if path.exists() else path.parent
         if path.is_dir() or not path.parent.is_dir() or not os.access(place, os.W_OK):
             raise ValueError(f"cannot write {path}: name a file in a folder that you may write to")
-    if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot: {args.plot} must end in .png, .svg or .pdf")
-    if args.plot and not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    if args.plot:
+        _pictures.check(args.plot)

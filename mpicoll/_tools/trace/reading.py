@@ -29,6 +29,9 @@ class Site(NamedTuple):
     line: int
     algorithm: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.call} at {self.file}:{self.line}"
+
 
 @dataclasses.dataclass(frozen=True)
 class RankFile:
@@ -40,6 +43,20 @@ class RankFile:
     host: str
     started: float
     clock: float
+    version: int
+    length: int  # When it was opened. A job that is still running adds to it.
+
+
+@dataclasses.dataclass
+class Calls:
+    """One rank's calls. The last ``unfinished`` of the records had not returned."""
+
+    file: RankFile
+    records: NDArray[Any]
+    sites: list[Site] = dataclasses.field(default_factory=list)
+    unfinished: int = 0
+    #: The calls of each MPI function that mpicoll did not check. None if they were not counted.
+    unchecked: dict[str, int] | None = None
 
 
 class Trace:
@@ -72,22 +89,25 @@ class Trace:
             which = spell(absent) if count <= _MOST_SPELLED else f"{count:,} ranks"
             self._note(f"There is no trace of {which}, so waits may be charged to others.")
 
-    def ranks(self) -> Iterator[tuple[RankFile, list[Site], NDArray[Any]]]:
-        """Each rank's sites and records, one rank in memory at a time."""
+        began = min(file.started for file in self.files)
+        #: What each host's monotonic clock read when the job began, by the hosts' wall clocks.
+        self.origins = {file.host: file.clock - (file.started - began) for file in self.files}
+
+    def ranks(self) -> Iterator[Calls]:
+        """Each rank's calls, one rank in memory at a time."""
         for file in self.files:
             with file.path.open("rb") as stream:
                 stream.readline()
-                sites, records = self._read_batches(stream, file)
-            yield file, sites, records
+                calls = self._read_batches(stream, file)
+            yield calls
 
-    def _read_batches(self, stream: BinaryIO, file: RankFile) -> tuple[list[Site], NDArray[Any]]:
-        sites: list[Site] = []
-        batches = [np.empty(0, trace_format.RECORD)]
-        length = os.fstat(stream.fileno()).st_size
-        while opening := stream.readline():
+    def _read_batches(self, stream: BinaryIO, file: RankFile) -> Calls:
+        waiting = np.empty(0, trace_format.RECORD)
+        calls, batches = Calls(file, waiting), [waiting]
+        while opening := stream.readline(max(0, file.length - stream.tell())):
             offset = stream.tell() - len(opening)
             try:
-                batches.append(_read_batch(opening, stream, length, sites))
+                records, waits = _read_batch(opening, stream, calls)
             except EOFError:
                 self._note(f"{file.path.name} is cut short; its last calls are left out.")
                 break
@@ -96,7 +116,16 @@ class Trace:
                     f"{file.path} is damaged after byte {offset}. It is a binary file: copy it "
                     "unchanged, or remove it to see the other ranks."
                 ) from None
-        return sites, np.concatenate(batches)
+            batches.append(records)
+            waiting = waits if len(waits) else waiting
+        records = np.concatenate(batches)
+        waiting = waiting[waiting["left"] > records["left"].max(initial=-np.inf)]
+        calls.records, calls.unfinished = np.concatenate([records, waiting]), len(waiting)
+        for field in "met", "awaited":
+            calls.records[field] = np.clip(
+                calls.records[field], calls.records["entered"], calls.records["left"]
+            )
+        return calls
 
     def _note(self, text: str) -> None:
         if text not in self.notes:
@@ -106,49 +135,69 @@ class Trace:
 def _read_header(path: Path) -> RankFile | None:
     """None for the empty file of a rank that was killed as it began."""
     with path.open("rb") as stream:
-        line = stream.readline(_LONGEST_HEADER)
+        line, length = stream.readline(_LONGEST_HEADER), os.fstat(stream.fileno()).st_size
     if not line:
         return None
     try:
         header = json.loads(line)
         if header["format"] != trace_format.NAME:
             raise ValueError
-        if header["version"] != trace_format.VERSION:
+        if (version := header["version"]) not in trace_format.RECORDS:
             raise TraceError(
-                f"{path} has trace format {header['version']!r}, and this mpicoll reads format "
+                f"{path} has trace format {version!r}, and this mpicoll reads those up to "
                 f"{trace_format.VERSION}. Read it with the mpicoll that wrote it."
             )
         rank, size = int(header["rank"]), int(header["size"])
         started, clock = float(header["started"]), float(header["clock"])
         if not (0 <= rank < size <= 1 << 24 and _are_times([started, clock])):
             raise ValueError
-        return RankFile(path, rank, size, _printable(header["host"]), started, clock)
+        return RankFile(
+            path, rank, size, _printable(header["host"]), started, clock, version, length
+        )
     except _DAMAGE:
         raise TraceError(f"{path} is not an mpicoll trace, or is damaged. Remove it.") from None
 
 
-def _read_batch(opening: bytes, stream: BinaryIO, length: int, sites: list[Site]) -> NDArray[Any]:
+def _read_batch(
+    opening: bytes, stream: BinaryIO, calls: Calls
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Records, in today's format, of its finished calls and of those that were waiting."""
     if not opening.endswith(b"\n"):
         raise EOFError
-    batch = json.loads(opening)
-    nbytes = int(batch["count"]) * trace_format.RECORD.itemsize
+    batch, stored = json.loads(opening), trace_format.RECORDS[calls.file.version]
+    nbytes = int(batch["count"]) * stored.itemsize
     if nbytes < 0:
         raise ValueError
-    if nbytes > length - stream.tell():
+    if nbytes > calls.file.length - stream.tell():
         raise EOFError
     data = stream.read(nbytes)
     if trace_format.checksum(data) != batch["crc32"]:
         raise ValueError
     for call, file, line, *algorithm in batch["sites"]:
-        sites.append(
+        calls.sites.append(
             Site(_printable(call), _printable(file), int(line), *map(_printable, algorithm))
         )
-    records = np.frombuffer(data, trace_format.RECORD)
-    if (records["site"] >= len(sites)).any():
-        raise ValueError
-    if not all(_are_times(records[field]) for field in ("entered", "met", "left")):
-        raise ValueError
-    return records
+    if "unchecked" in batch:
+        counts = dict(batch["unchecked"]).items()
+        calls.unchecked = {_printable(name): int(np.uint64(count)) for name, count in counts}
+
+    records = np.frombuffer(data, stored)
+    if stored != trace_format.RECORD:
+        records, old = np.empty(len(records), trace_format.RECORD), records
+        records[list(stored.names or ())] = old
+        records["awaited"], records["rank"], records["peer"] = old["entered"], -1, -1
+    waits = np.array(
+        [
+            (0, -1, 0, since, until, until, site, since, -1, -1)
+            for site, since, until in batch.get("waits", ())
+        ],
+        trace_format.RECORD,
+    )
+    for each in records, waits:
+        times = [each[field] for field in ("entered", "met", "left", "awaited")]
+        if (each["site"] >= len(calls.sites)).any() or not _are_times(times):
+            raise ValueError
+    return records, waits
 
 
 def _are_times(values: ArrayLike) -> bool:
@@ -158,9 +207,3 @@ def _are_times(values: ArrayLike) -> bool:
 def _printable(name: object) -> str:
     """A file's name that is not UTF-8 has surrogates, which cannot be printed."""
     return str(name).encode(errors="backslashreplace").decode()
-
-
-def waits(records: NDArray[Any]) -> NDArray[np.float64]:
-    """Each call's seconds until all ranks had arrived."""
-    met = np.clip(records["met"], records["entered"], records["left"])
-    return np.asarray(met - records["entered"])

@@ -1,17 +1,16 @@
-"""Who keeps the others waiting, and which lines cost most.
-
-In each collective, the rank that waited least came last, and whatever the others waited beyond
-that is charged to it. Only lengths of time are compared, so the hosts' clocks need not agree.
-"""
+"""How each rank spent its time, who kept the others waiting, and which lines cost most."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll._tools.trace.reading import Site, Trace, waits
+from mpicoll._tools.trace.causes import NOBODY, Causes
+from mpicoll._tools.trace.reading import Calls, Site, Trace
+
+_MOST_CELLS = 128  # Along each side of the matrix of waits.
 
 
 @dataclasses.dataclass
@@ -19,12 +18,15 @@ class RankCost:
     rank: int
     host: str
     calls: int
+    compute: float
     waiting: float
     moving: float
-    #: Seconds, summed over the other ranks, that they waited for this one.
+    #: Seconds, summed over the other ranks, that they waited because of this one.
     waited_for: float = 0.0
-    #: The call at which most of that arose, as ``call at file:line``.
+    #: The call to which it came late for most of that, as ``call at file:line``.
     late_at: str | None = None
+    #: The call in which it was waiting when its trace ended.
+    pending: str | None = None
 
 
 @dataclasses.dataclass
@@ -46,89 +48,85 @@ class Summary:
     size: int
     ranks: list[RankCost]  # the most waited for first
     lines: list[LineCost]  # the costliest first
+    #: Seconds that the ranks of each row waited for those of each column.
+    matrix: list[list[float]]
+    ranks_per_cell: int
+    #: The calls of each MPI function that mpicoll did not check. None if they were not counted.
+    unchecked: dict[str, int] | None
     notes: list[str]
 
 
-_MEETING = np.dtype(
-    [("ranks", "i8"), ("total", "f8"), ("least", "f8"), ("last", "i8"), ("site", "i8")]
-)
-
-
-class _Meetings:
-    """One communicator's collectives: their waits so far, and who came last, at which site."""
-
-    def __init__(self) -> None:
-        self.numbers: NDArray[np.int64] = np.empty(0, np.int64)
-        self.rows: NDArray[Any] = np.empty(0, _MEETING)
-
-    def add(
-        self, rank: int, numbers: NDArray[Any], wait: NDArray[Any], sites: NDArray[Any]
-    ) -> None:
-        if not np.array_equal(numbers, self.numbers):
-            merged = np.union1d(self.numbers, numbers)
-            rows = np.zeros(len(merged), _MEETING)
-            rows["least"] = np.inf
-            rows[np.searchsorted(merged, self.numbers)] = self.rows
-            self.numbers, self.rows = merged, rows
-        at = np.searchsorted(self.numbers, numbers)
-        self.rows["ranks"][at] += 1
-        self.rows["total"][at] += wait
-        later = wait < self.rows["least"][at]
-        self.rows["least"][at[later]] = wait[later]
-        self.rows["last"][at[later]] = rank
-        self.rows["site"][at[later]] = sites[later]
-
-    def charges(self) -> dict[tuple[int, int], float]:
-        """Seconds by (rank, site)."""
-        rows = self.rows
-        keys, which = np.unique(rows["last"] << 32 | rows["site"], return_inverse=True)
-        sums = np.bincount(which, rows["total"] - rows["ranks"] * rows["least"])
-        return {divmod(int(key), 1 << 32): float(s) for key, s in zip(keys, sums, strict=True)}
-
-
 def summarise(trace: Trace) -> Summary:
-    ranks: dict[int, RankCost] = {}
     numbering: dict[Site, int] = {}
-    lines: list[LineCost] = []
-    groups: defaultdict[int, _Meetings] = defaultdict(_Meetings)
-    for file, sites, records in trace.ranks():
-        for site in sites:
-            if numbering.setdefault(site, len(lines)) == len(lines):
-                lines.append(LineCost(*site))
-        site_of = np.array([numbering[site] for site in sites], np.int64)[records["site"]]
-        wait = waits(records)
-        move = records["left"] - records["entered"] - wait
-        ranks[file.rank] = RankCost(
-            file.rank, file.host, len(records), float(wait.sum()), float(move.sum())
-        )
-        _add_to_lines(lines, site_of, records["nbytes"], wait, move)
+    causes, stopped = Causes(len(trace.files)), False
+    for row, calls in enumerate(trace.ranks()):
+        causes.meet(row, *_aligned(calls, trace, numbering))
+        stopped |= calls.unfinished > 0
 
-        collective = np.flatnonzero(records["number"] >= 0)
-        by_group = collective[np.argsort(records["group"][collective], kind="stable")]
-        ids, starts = np.unique(records["group"][by_group], return_index=True)
-        for group, at in zip(ids, np.split(by_group, starts[1:]), strict=False):
-            groups[int(group)].add(file.rank, records["number"][at], wait[at], site_of[at])
+    ranks, lines, counts = [], [LineCost(*site) for site in numbering], []
+    per_cell = -(-trace.size // _MOST_CELLS)
+    cells = np.array([file.rank // per_cell for file in trace.files])
+    matrix = np.zeros([-(-trace.size // per_cell)] * 2)
+    for row, calls in enumerate(trace.ranks()):
+        records, sites = _aligned(calls, trace, numbering)
+        matrix[cells[row]] += np.bincount(cells, causes.charge(row, records, sites), len(matrix))
+        _add_to_lines(lines, records, sites)
+        # A rank that others were left waiting for has computed until then.
+        ranks.append(_cost(calls, records, causes.end if stopped else None))
+        if calls.unchecked is not None:
+            counts.append(Counter(calls.unchecked))
 
-    charges: defaultdict[tuple[int, int], float] = defaultdict(float)
-    for meetings in groups.values():
-        for key, seconds in meetings.charges().items():
-            charges[key] += seconds
-    for (rank, index), seconds in sorted(charges.items(), key=lambda charge: charge[1]):
-        if seconds > 0:
-            line = lines[index]
-            ranks[rank].waited_for += seconds
-            ranks[rank].late_at = f"{line.call} at {line.file}:{line.line}"
+    names = list(map(str, numbering))
+    for (row, site), seconds in sorted(causes.charges().items(), key=lambda charge: charge[1]):
+        ranks[row].waited_for += seconds
+        if site != NOBODY:
+            ranks[row].late_at = names[site]
     return Summary(
         trace.size,
-        sorted(ranks.values(), key=lambda cost: -cost.waited_for),
+        sorted(ranks, key=lambda cost: -cost.waited_for),
         sorted((line for line in lines if line.calls), key=lambda c: -(c.waiting + c.moving)),
+        matrix.tolist(),
+        per_cell,
+        dict(sum(counts, Counter()).most_common()) if counts else None,
         trace.notes,
     )
 
 
-def _add_to_lines(lines: list[LineCost], site_of: NDArray[Any], *columns: NDArray[Any]) -> None:
-    calls = np.bincount(site_of)
-    nbytes, wait, move = (np.bincount(site_of, column) for column in columns)
+def _aligned(
+    calls: Calls, trace: Trace, numbering: dict[Site, int]
+) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """The records, timed from the job's start, and their sites' numbers among all ranks'."""
+    records = calls.records
+    for field in "entered", "met", "left", "awaited":
+        records[field] -= trace.origins[calls.file.host]
+    numbers = [numbering.setdefault(site, len(numbering)) for site in calls.sites]
+    return records, np.array(numbers, np.int64)[records["site"]]
+
+
+def _cost(calls: Calls, records: NDArray[Any], end: float | None) -> RankCost:
+    cost = RankCost(calls.file.rank, calls.file.host, len(records), 0.0, 0.0, 0.0)
+    if len(records):
+        blocked = _covered(records["awaited"], records["left"])
+        span = (records["left"].max() if end is None else end) - records["entered"].min()
+        cost.waiting = _covered(records["awaited"], records["met"])
+        cost.compute, cost.moving = max(float(span) - blocked, 0), max(blocked - cost.waiting, 0)
+    if calls.unfinished:
+        cost.pending = str(calls.sites[records["site"][-1]])
+    return cost
+
+
+def _covered(starts: NDArray[Any], ends: NDArray[Any]) -> float:
+    """The time that lies in any of these intervals, which may overlap."""
+    order = np.argsort(starts, kind="stable")
+    starts, ends = starts[order], np.maximum(ends, starts)[order]
+    reached = np.append(-np.inf, np.maximum.accumulate(ends)[:-1])
+    return float(np.maximum(ends - np.maximum(starts, reached), 0).sum())
+
+
+def _add_to_lines(lines: list[LineCost], records: NDArray[Any], sites: NDArray[Any]) -> None:
+    met = np.maximum(records["met"], records["awaited"])
+    columns = records["nbytes"], met - records["awaited"], records["left"] - met
+    calls, (nbytes, wait, move) = np.bincount(sites), (np.bincount(sites, c) for c in columns)
     for index in np.flatnonzero(calls):
         line = lines[index]
         line.calls += int(calls[index])
