@@ -41,7 +41,10 @@ mpicoll_extension(checksum bindings/checksum.cpp kernels/checksum/crc32c.cpp)
 mpicoll_extension(entries
   mpi4py/buffers.cpp mpi4py/collectives.cpp mpi4py/entry.cpp mpi4py/messages.cpp)
 mpicoll_extension(exact bindings/exact.cpp
-  kernels/exact/accumulator.cpp kernels/exact/blocks.cpp kernels/exact/kernels.cpp)
+  kernels/exact/accumulator.cpp kernels/exact/blocks.cpp kernels/exact/bounds.cpp
+  kernels/exact/kernels.cpp)
+# No trap is enabled there, and this lets loops with comparisons be vectorised.
+target_compile_options(exact PRIVATE -fno-trapping-math)
 mpicoll_extension(rows bindings/rows.cpp kernels/rows/directory.cpp kernels/rows/rows.cpp)
 mpicoll_extension(text bindings/text.cpp
   kernels/text/number.cpp kernels/text/parser.cpp kernels/text/stream.cpp kernels/text/table.cpp)

@@ -13,7 +13,7 @@ import rational
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpicoll._base import limbs as _exact
+from mpicoll._calls.exact_sums import _bounds
 from mpicoll._core import exact
 
 KERNELS = exact.kernel_names()
@@ -24,17 +24,31 @@ LIMBS, LIMB_BITS, ORIGIN = 136, 32, 2148
 def total(x, y=None, conjugate=False):
     """The result, which every instruction set must reach by the very same limbs."""
     x, y = np.asarray(x), y if y is None else np.asarray(y)
-    limbs = _exact.accumulate("exact_sum", x, y, conjugate=conjugate)
+    limbs = exact.accumulate(x, y, conjugate)
     for index, name in enumerate(KERNELS):
         assert np.array_equal(exact.accumulate(x, y, conjugate, index), limbs), name
-    return _exact.rounded(limbs)
+    result = exact.rounded(limbs)
+    check_bounds(x, y, conjugate, result)
+    return result
+
+
+def check_bounds(x, y, conjugate, result):
+    """Bounds give the same result or none, however the terms are shared between two ranks."""
+    wanted = [result.real, result.imag][: 1 + isinstance(result, complex)]
+    cut = x.size // 3
+    for index in range(len(KERNELS) if x.size < 10_000 else 0):
+        halves = np.full((2, 2, 1, len(wanted)), -0.0, complex)
+        for out, at in zip(halves, (slice(cut), slice(cut, None)), strict=True):
+            exact.bound(x.flat[at], y if y is None else y.flat[at], conjugate, 0, out, index)
+        [found] = exact.round_between(*exact.add_below(*halves)).tolist()
+        assert all(repr(a) in ("nan", repr(b)) for a, b in zip(found, wanted, strict=True))
 
 
 def check(x, y=None, conjugate=False):
     """Compares the limbs too: rounding would hide an error in the low bits."""
     x, y = np.asarray(x), y if y is None else np.asarray(y)
     wanted = rational.parts(x, y, conjugate)
-    limbs = _exact.accumulate("exact_sum", x, y, conjugate=conjugate).tolist()
+    limbs = exact.accumulate(x, y, conjugate).tolist()
     for start, part in zip((0, len(limbs) // 2), wanted, strict=True):
         held = sum(limb << LIMB_BITS * i for i, limb in enumerate(limbs[start : start + LIMBS]))
         assert Fraction(held, 2**ORIGIN) == part
@@ -215,11 +229,11 @@ def test_conversion_needs_no_copy_of_the_array():
 def test_limbs_add_like_the_sums_they_stand_for():
     x = rational.spread(np.random.default_rng(5), 3000, -200, 200)
     pieces = [*np.split(x, [0, 1, 1500]), np.array([2j])]
-    limbs = sum(_exact.accumulate("exact_sum", piece) for piece in pieces)
-    assert _exact.rounded(limbs) == complex(math.fsum(x), 2)
+    limbs = sum(exact.accumulate(piece) for piece in pieces)
+    assert exact.rounded(limbs) == complex(math.fsum(x), 2)
     for value in (-0.1, BIG / 2**31, -TINY):
-        limbs = _exact.accumulate("exact_sum", np.array(value))
-        assert _exact.rounded(limbs * 2**31) == value * 2**31
+        limbs = exact.accumulate(np.array(value))
+        assert exact.rounded(limbs * 2**31) == value * 2**31
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="sets x86's control register")
@@ -243,18 +257,18 @@ def test_the_callers_floating_point_modes_neither_matter_nor_change():
     assert after[7] & modes == modes
 
 
-@pytest.mark.parametrize(
-    ("x", "y", "error", "message"),
-    [
-        (np.ones(3), np.ones(1), ValueError, r"exact_dot pairs .* not \(3,\) and \(1,\)"),
-        (np.ones(1), np.ones(1, np.longdouble), TypeError, "exact_dot takes .* y is float128"),
-        (np.array(["1"]), None, TypeError, "x is <U1"),
-        (np.ones(1, object), None, TypeError, "x is object"),
-        (np.ones(1, "m8[s]"), None, TypeError, "x is timedelta64"),
-        (np.ma.array([1.0]), None, TypeError, r"x.filled\(0\)"),
-        (np.ones(1), "1", TypeError, "an array as y, not str"),
-    ],
-)
-def test_bad_arguments(x, y, error, message):
-    with pytest.raises(error, match=message):
-        _exact.accumulate("exact_dot", x, y)
+@pytest.mark.parametrize("shape", [(2, 700), (700, 3), (5, 40, 7), (3, 1, 1100), (2, 2500)])
+def test_bounds_settle_ordinary_sums_and_ties(shape):
+    x, y = np.random.default_rng(7).normal(size=(2, *shape))
+    for axis in range(len(shape)):
+        for a, b in (x, None), (np.asfortranarray(x), y), (x + 1j * y, y.astype("f4")):
+            parts = a.itemsize // 8
+            found = exact.round_between(*_bounds(a, b, True, axis, parts)).view(a.dtype).ravel()
+            rows = [
+                np.moveaxis(each, axis, -1).reshape(-1, shape[axis])
+                for each in (a, b)
+                if each is not None
+            ]
+            others = [None] * len(found) if b is None else rows[1]
+            wanted = map(exact.rounded, map(exact.accumulate, rows[0], others, [True] * len(found)))
+            assert found.tolist() == list(wanted)

@@ -3,10 +3,12 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
+#include <numpy/ufuncobject.h>
 
 #include <cfenv>
+#include <new>
 
-#include "kernels/exact/blocks.h"
+#include "kernels/exact/bounds.h"
 
 namespace mpicoll::exact {
 namespace {
@@ -48,8 +50,8 @@ Reading reading_of(PyArrayObject* array) {
     return {Element::kSigned, NPY_INT64};
 }
 
-// Gives contiguous runs in the order of memory: in place if it can, and if not through a buffer.
-NpyIter* iterate(int count, PyArrayObject** arrays) {
+// Gives contiguous runs: in place if it can, and if not through a buffer.
+NpyIter* iterate(int count, PyArrayObject** arrays, NPY_ORDER order) {
     PyArray_Descr* types[2] = {};
     npy_uint32 flags[2];
     for (int i = 0; i < count; ++i) {
@@ -57,65 +59,82 @@ NpyIter* iterate(int count, PyArrayObject** arrays) {
         flags[i] = NPY_ITER_READONLY | NPY_ITER_ALIGNED | NPY_ITER_CONTIG | NPY_ITER_NO_BROADCAST;
     }
     NpyIter* iterator = NpyIter_AdvancedNew(
-        count, arrays, NPY_ITER_EXTERNAL_LOOP | NPY_ITER_BUFFERED | NPY_ITER_GROWINNER,
-        NPY_KEEPORDER, NPY_SAFE_CASTING, flags, types, -1, nullptr, nullptr, kBuffer);
+        count, arrays, NPY_ITER_EXTERNAL_LOOP | NPY_ITER_BUFFERED | NPY_ITER_GROWINNER, order,
+        NPY_SAFE_CASTING, flags, types, -1, nullptr, nullptr, kBuffer);
     for (PyArray_Descr* type : types) Py_XDECREF(type);
     return iterator;
 }
 
-// `arrays[1]` is null for a plain sum. Gives false with an exception set.
-bool add_arrays(Sum& sum, const Kernels& kernels, PyArrayObject** arrays, bool conjugate) {
-    if (PyArray_SIZE(arrays[0]) == 0) return true;
-    const DefaultEnvironment environment;
-    NpyIter* iterator = iterate(arrays[1] ? 2 : 1, arrays);
-    if (!iterator) return false;
-    if (NpyIter_IterNextFunc* next = NpyIter_GetIterNext(iterator, nullptr)) {
-        char** data = NpyIter_GetDataPtrArray(iterator);
-        const npy_intp* count = NpyIter_GetInnerLoopSizePtr(iterator);
-        const auto run = [&](int i) { return Run{reading_of(arrays[i]).element, data[i]}; };
-        const bool keep_gil =
-            NpyIter_GetIterSize(iterator) < kLeastWithoutGil || NpyIter_IterationNeedsAPI(iterator);
-        PyThreadState* thread = keep_gil ? nullptr : PyEval_SaveThread();
-        do {
-            if (arrays[1]) {
-                add_products(sum, kernels, run(0), run(1), *count, conjugate);
-            } else {
-                add_terms(sum, kernels, run(0), *count);
-            }
-        } while (next(iterator));
-        if (thread) PyEval_RestoreThread(thread);
+// The operands of a sum, or of a sum of products.
+struct Terms {
+    // These two give false with an exception set.
+    bool read(PyObject* y, unsigned int choice) {
+        if (y != Py_None && !PyArray_Check(y))
+            return PyErr_Format(PyExc_TypeError, "y must be an array or None");
+        if (choice >= supported_kernels().size())
+            return PyErr_Format(PyExc_IndexError, "this processor has no kernels number %u",
+                                choice);
+        arrays[1] = y == Py_None ? nullptr : reinterpret_cast<PyArrayObject*>(y);
+        kernels = &supported_kernels()[choice];
+        return true;
     }
-    return NpyIter_Deallocate(iterator) == NPY_SUCCEED && !PyErr_Occurred();
-}
+
+    // Calls `add(x, y, count)` for each run, where `y` is null for a plain sum.
+    template <class Add>
+    bool for_each_run(NPY_ORDER order, Add add) {
+        if (PyArray_SIZE(arrays[0]) == 0) return true;
+        const DefaultEnvironment environment;
+        NpyIter* iterator = iterate(arrays[1] ? 2 : 1, arrays, order);
+        if (!iterator) return false;
+        if (NpyIter_IterNextFunc* next = NpyIter_GetIterNext(iterator, nullptr)) {
+            char** data = NpyIter_GetDataPtrArray(iterator);
+            const npy_intp* count = NpyIter_GetInnerLoopSizePtr(iterator);
+            const auto run = [&](int i) { return Run{reading_of(arrays[i]).element, data[i]}; };
+            const bool keep_gil = NpyIter_GetIterSize(iterator) < kLeastWithoutGil ||
+                                  NpyIter_IterationNeedsAPI(iterator);
+            PyThreadState* thread = keep_gil ? nullptr : PyEval_SaveThread();
+            do {
+                const Run y = run(arrays[1] ? 1 : 0);
+                add(run(0), arrays[1] ? &y : nullptr, *count);
+            } while (next(iterator));
+            if (thread) PyEval_RestoreThread(thread);
+        }
+        return NpyIter_Deallocate(iterator) == NPY_SUCCEED && !PyErr_Occurred();
+    }
+
+    bool is_complex() const {
+        return PyArray_ISCOMPLEX(arrays[0]) || (arrays[1] && PyArray_ISCOMPLEX(arrays[1]));
+    }
+
+    PyArrayObject* arrays[2];
+    int conjugate = 0;
+    const Kernels* kernels;
+};
 
 PyObject* accumulate(PyObject*, PyObject* args) {
-    PyArrayObject* arrays[2] = {};
+    Terms terms;
     PyObject* y = Py_None;
-    int conjugate = 0;
     unsigned int choice = 0;
-    if (!PyArg_ParseTuple(args, "O!|OpI", &PyArray_Type, &arrays[0], &y, &conjugate, &choice)) {
+    Sum sum;
+    const auto add = [&](Run x, const Run* y, npy_intp count) {
+        y ? add_products(sum, *terms.kernels, x, *y, count, terms.conjugate)
+          : add_terms(sum, *terms.kernels, x, count);
+    };
+    if (!PyArg_ParseTuple(args, "O!|OpI", &PyArray_Type, terms.arrays, &y, &terms.conjugate,
+                          &choice) ||
+        !terms.read(y, choice) || !terms.for_each_run(NPY_KEEPORDER, add)) {
         return nullptr;
     }
-    if (y != Py_None) {
-        if (!PyArray_Check(y)) return PyErr_Format(PyExc_TypeError, "y must be an array or None");
-        arrays[1] = reinterpret_cast<PyArrayObject*>(y);
-    }
-    if (choice >= supported_kernels().size()) {
-        return PyErr_Format(PyExc_IndexError, "this processor has no kernels number %u", choice);
-    }
-    Sum sum;
-    if (!add_arrays(sum, supported_kernels()[choice], arrays, conjugate)) return nullptr;
-
     PyObject* result = PyArray_ZEROS(1, &kWords, NPY_INT64, 0);
     if (!result) return nullptr;
     auto& out = *static_cast<Exchanged*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(result)));
-    out.complex = PyArray_ISCOMPLEX(arrays[0]) || (arrays[1] && PyArray_ISCOMPLEX(arrays[1]));
+    out.complex = terms.is_complex();
     sum.real.write(out.real);
     if (out.complex) {
         sum.imaginary.write(out.imaginary);
     } else {
         // Should another rank's terms be complex, these have an imaginary part of +0.
-        out.imaginary.not_minus_zero = PyArray_SIZE(arrays[0]) != 0;
+        out.imaginary.not_minus_zero = PyArray_SIZE(terms.arrays[0]) != 0;
     }
     return result;
 }
@@ -131,6 +150,61 @@ PyObject* rounded(PyObject*, PyObject* limbs) {
                        : PyFloat_FromDouble(sum.real.rounded());
 }
 
+PyObject* bound(PyObject*, PyObject* args) try {
+    Terms terms;
+    PyObject* y;
+    PyArrayObject* out;
+    int axis;
+    unsigned int choice = 0;
+    if (!PyArg_ParseTuple(args, "O!OpiO!|I", &PyArray_Type, terms.arrays, &y, &terms.conjugate,
+                          &axis, &PyArray_Type, &out, &choice) ||
+        !terms.read(y, choice)) {
+        return nullptr;
+    }
+    const int ndim = PyArray_NDIM(terms.arrays[0]);
+    const npy_intp *shape = PyArray_DIMS(terms.arrays[0]), size = PyArray_SIZE(terms.arrays[0]);
+    if (!size) Py_RETURN_NONE;
+    if (axis < 0 || axis >= ndim || !PyArray_ISCARRAY(out) || PyArray_TYPE(out) != NPY_CDOUBLE ||
+        PyArray_NDIM(out) != 3 || PyArray_DIM(out, 0) != 2 ||
+        PyArray_DIM(out, 1) != size / shape[axis] || PyArray_DIM(out, 2) <= terms.is_complex()) {
+        return PyErr_Format(PyExc_ValueError, "out has no room for the sums along this axis");
+    }
+    auto* lower = static_cast<Expansion*>(PyArray_DATA(out));
+    ColumnSums sums(*terms.kernels, shape[axis],
+                    PyArray_MultiplyList(shape + axis + 1, ndim - axis - 1), PyArray_DIM(out, 2),
+                    lower, lower + PyArray_SIZE(out) / 2);
+    const auto add = [&](Run x, const Run* y, npy_intp count) {
+        sums.add(x, y, count, terms.conjugate);
+    };
+    return terms.for_each_run(NPY_CORDER, add) ? Py_NewRef(Py_None) : nullptr;
+} catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+}
+
+template <auto function>
+void loop(char** data, const npy_intp* count, const npy_intp* steps, void*) {
+    using Result = decltype(function({}, {}));
+    const DefaultEnvironment environment;
+    for (npy_intp i = 0; i < *count; ++i) {
+        const auto at = [&](int operand) { return data[operand] + i * steps[operand]; };
+        *reinterpret_cast<Result*>(at(2)) =
+            function(*reinterpret_cast<Expansion*>(at(0)), *reinterpret_cast<Expansion*>(at(1)));
+    }
+}
+
+// A ufunc of two expansions, which NumPy holds as complex numbers.
+template <auto function, char result>
+int add_ufunc(PyObject* module, const char* name) {
+    static PyUFuncGenericFunction loops[] = {loop<function>};
+    static void* no_data[] = {nullptr};
+    static char types[] = {NPY_CDOUBLE, NPY_CDOUBLE, result};
+    PyObject* ufunc = PyUFunc_FromFuncAndData(loops, no_data, types, 1, 2, 1,
+                                              PyUFunc_ReorderableNone, name, nullptr, 0);
+    const int outcome = PyModule_AddObjectRef(module, name, ufunc);
+    Py_XDECREF(ufunc);
+    return outcome;
+}
+
 PyObject* kernel_names(PyObject*, PyObject*) {
     const std::vector<Kernels>& kernels = supported_kernels();
     PyObject* names = PyTuple_New(kernels.size());
@@ -141,15 +215,21 @@ PyObject* kernel_names(PyObject*, PyObject*) {
     return names;
 }
 
-int import_numpy(PyObject*) { return PyArray_ImportNumPyAPI(); }
+int fill_module(PyObject* module) {
+    const bool failed = PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0 ||
+                        add_ufunc<add_below, NPY_CDOUBLE>(module, "add_below") < 0 ||
+                        add_ufunc<round_between, NPY_DOUBLE>(module, "round_between") < 0;
+    return -failed;
+}
 
 PyMethodDef functions[] = {
     {"accumulate", accumulate, METH_VARARGS, nullptr},
+    {"bound", bound, METH_VARARGS, nullptr},
     {"rounded", rounded, METH_O, nullptr},
     {"kernel_names", kernel_names, METH_NOARGS, nullptr},
     {},
 };
-PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(import_numpy)}, {}};
+PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(fill_module)}, {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,
                           "mpicoll._core.exact",
                           "Sums without rounding.",

@@ -10,6 +10,8 @@ from mpicoll._calls import (
     agreements,
     axes,
     blocks,
+    exact_sums,
+    extremes,
     gathers,
     messages,
     objects,
@@ -19,7 +21,6 @@ from mpicoll._calls import (
     routing,
     sharing,
     sorting,
-    totals,
 )
 from mpicoll._core import engine
 from mpicoll._launch.settings import UNSET
@@ -157,29 +158,29 @@ class ArrayMethods(engine.Caller):
     def alltoall_object(self, objs: Iterable[Any]) -> Any:
         """Sends ``objs[j]`` to rank ``j``, by pickle, and lists the arrivals in rank order."""
 
-    @planned(totals.argmax, x=ARRAY)
+    @planned(extremes.argmax, x=ARRAY)
     def argmax(self, x: Any) -> Any:
         """``(value, rank, local flat index)`` of the largest element on any rank.
 
         NaN wins, and then the lowest rank. Ranks with empty arrays are skipped.
         """
 
-    @planned(totals.argmin, x=ARRAY)
+    @planned(extremes.argmin, x=ARRAY)
     def argmin(self, x: Any) -> Any:
         """Like ``argmax``, for the smallest element."""
 
-    @planned(totals.exact_sum, x=ARRAY)
+    @planned(exact_sums.exact_sum, x=ARRAY)
     def exact_sum(self, x: Any, axis: int | None = None) -> Any:
         """The sum of all elements on all ranks, rounded once: the same on any number of ranks.
 
         With ``axis``, the one that is split among the ranks, it gives an array of sums along it.
         """
 
-    @planned(totals.exact_dot, x=ARRAY, y=ARRAY)
+    @planned(exact_sums.exact_dot, x=ARRAY, y=ARRAY)
     def exact_dot(self, x: Any, y: Any, axis: int | None = None) -> Any:
         """The sum of ``x * y`` over all ranks, with exact products, rounded once."""
 
-    @planned(totals.exact_vdot, x=ARRAY, y=ARRAY)
+    @planned(exact_sums.exact_vdot, x=ARRAY, y=ARRAY)
     def exact_vdot(self, x: Any, y: Any, axis: int | None = None) -> Any:
         """Like ``exact_dot``, with ``x`` conjugated."""
 

@@ -78,3 +78,45 @@ def test_different_calls_do_not_mix(comm):
     x = np.ones(3)
     with pytest.raises(mpicoll.MismatchError, match="exact_vdot"):
         (comm.exact_dot if comm.rank else comm.exact_vdot)(x, x)
+
+
+def test_sums_along_an_axis_that_bounds_cannot_settle(comm):
+    big, nan, inf = 1e308, math.nan, math.inf
+    columns = [
+        [0.1, 0.2, 0.3, 0.4],
+        [1.0, 2.0**-53, 0.0, 0.0],
+        [1.0, 2.0**-53, 1e-200, 1e-100],
+        [1e200, 1e100, 1.0, -1e200],
+        [1e200, 1e100, -1e100, -1e200],
+        [big, big, -big, 1.0],
+        [big, big, 0.0, 0.0],
+        [-0.0] * 4,
+        [-0.0, -0.0, -0.0, 0.0],
+        [1.0, 2.0, nan, 3.0],
+        [inf, 1.0, 2.0, -inf],
+        [1.0, -inf, big, big],
+    ]
+    whole = np.array(columns).T
+    x = np.array_split(whole, comm.size)[comm.rank]
+    for own in x, np.asfortranarray(x):
+        wanted = [comm.exact_sum(column) for column in own.T]
+        assert repr(comm.exact_sum(own, 0).tolist()) == repr(wanted)
+        wanted = [comm.exact_dot(column, column * 1e-170) for column in own.T]
+        assert repr(comm.exact_dot(own.T, own.T * 1e-170, -1).tolist()) == repr(wanted)
+    assert repr(comm.exact_sum(x[:0], 0).tolist()) == repr([0.0] * len(columns))
+    assert repr(comm.exact_sum(x[:, 5], 0)) == repr(np.array(1e308))
+
+
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [
+        (np.ones(1), ValueError, r"exact_dot pairs .* not \(1,\) and \(3,\)"),
+        (np.ones(3, np.longdouble), TypeError, "exact_dot takes .* x is float128"),
+        (np.ones(3, "m8[s]"), TypeError, "x is timedelta64"),
+        (np.ma.ones(3), TypeError, "filled"),
+    ],
+)
+def test_bad_arguments(comm, x, error, message):
+    for axis in None, 0:
+        with pytest.raises(error, match=message):
+            comm.exact_dot(x, np.ones(3), axis)

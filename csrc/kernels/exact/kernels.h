@@ -33,12 +33,33 @@ struct Exponents {
 using Split = void (*)(const double* x, const double* y, std::size_t count, int levels,
                        const double* constants, std::uint64_t* totals);
 
+// The number high + low.
+struct Expansion {
+    double high, low;
+};
+
+// The rounded sum and its error, which is NaN after an overflow (Knuth).
+inline __attribute__((always_inline)) Expansion two_sum(double a, double b) {
+    const double sum = a + b, of_b = sum - a;
+    return {sum, (a - (sum - of_b)) + (b - of_b)};
+}
+
+// Sums side by side, as bounds.h tells. Each is within about `lost` of high + low.
+struct Lanes {
+    double *high, *low, *lost;
+};
+
+// Adds x[i], or sign * x[i] * y[i], to lane i.
+using AddRow = void (*)(Lanes sums, const double* x, const double* y, double sign,
+                        std::size_t count);
+
 struct Kernels {
     const char* name;
     Exponents (*scan)(const double* x, std::size_t count);
     Split split_terms;
     Split split_products;  // null without a fused multiply-add
     int most_levels;       // past this, adding terms one by one is faster
+    AddRow add_row, add_row_of_products;
 };
 
 // Those that this processor can run, fastest first.

@@ -74,6 +74,27 @@ TARGET void split(const double* x, const double* y, std::size_t count, int level
   }
 }
 
+template <bool Products>
+TARGET void add_row(Lanes sums, const double* __restrict x, const double* __restrict y, double sign,
+                    std::size_t count) {
+  double *__restrict high = sums.high, *__restrict low = sums.low, *__restrict lost = sums.lost;
+#pragma GCC ivdep
+  for (std::size_t i = 0; i < count; ++i) {
+    const double term = Products ? sign * x[i] * y[i] : x[i];
+    const Expansion sum = two_sum(high[i], term);
+    Expansion errors = two_sum(low[i], sum.low);
+    double dropped = std::fabs(errors.low);
+    if constexpr (Products) {
+      errors = two_sum(errors.high, std::fma(sign * x[i], y[i], -term));
+      // The error of a product this small may itself be rounded.
+      const bool tiny = (std::fabs(term) < 0x1p-960) & (x[i] != 0) & (y[i] != 0);
+      dropped += std::fabs(errors.low) + (tiny ? 0x1p-1022 : 0.0);
+    }
+    high[i] = sum.high, low[i] = errors.high, lost[i] += dropped;
+  }
+}
+
 constexpr Kernels kernels(const char* name, int most_levels) {
-  return {name, scan, split<false>, kFused ? Split{split<true>} : nullptr, most_levels};
+  const Split products = kFused ? Split{split<true>} : nullptr;
+  return {name, scan, split<false>, products, most_levels, add_row<false>, add_row<true>};
 }
