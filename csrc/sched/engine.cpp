@@ -131,6 +131,7 @@ inline bool Engine::hurry(Request& request, int patience) {
     ++group.endpoint->pending;
     group.requests.push_back(request.in_group_);
     if (request.collective()) {
+        if (request.started) ++started_collectives;
         // A callback's collectives go before the call that it belongs to.
         if (request.nested) group.collectives.push_front(request.in_order_);
         else group.collectives.push_back(request.in_order_);
@@ -184,6 +185,7 @@ void Engine::finish(Request& request) {
     request.runnable_.unlink(), request.in_group_.unlink();
     if (request.in_order_.linked()) {
         request.in_order_.unlink();
+        if (request.started) --started_collectives;
         if (Request* next = group.collectives.front()) next->wake();
     }
     if (request.started) {

@@ -60,6 +60,7 @@ class Engine : public PolledLock {
 
     const bool threaded;
     std::uint64_t completions = 0;
+    std::atomic<int> started_collectives{0};  // That have not finished.
     // Started requests that have finished after `submit`, for their owner to collect. The flag
     // needs no lock.
     std::vector<Request*> finished;

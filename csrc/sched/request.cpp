@@ -250,7 +250,8 @@ Request::Next Request::run(const Confirm& step) {
 
     Agreement& agreement = *group->agreement;
     const std::uint32_t claim = agreement.outcome().opinions[Header::claim];
-    const bool may_lack = flags & Header::allocates && flags & (Header::large | Header::device);
+    const bool may_lack =
+        flags & Header::allocates && flags & Header::large && !(flags & Header::device);
     const bool all_fit = !claim || (step.alike && operands.alike &&
                                     !(flags & Header::claims_differ) && claim == claim_for(like));
     if (all_fit && !may_lack) {

@@ -39,6 +39,7 @@ class Request final : public Waiter {
     bool agreeing() const { return agreeing_; }
     // Adds to what the ranks must agree on.
     void sign(std::uint64_t digest) { header_.signature = mix(header_.signature, digest); }
+    void clear(Header::Flag flag) { header_.flags &= ~flag; }
     // Whether only a packet can move it on.
     bool blocked() const;
     // Whether it is a receive and nothing more, which no message has matched.

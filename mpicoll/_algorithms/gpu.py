@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from mpicoll._core.engine import Condition
+from mpicoll._core.engine import Condition, Flag
 from mpicoll._schedule.plan import Plan
 
 
@@ -16,8 +16,13 @@ class Movement(NamedTuple):
 def takes(plan: Plan, name: str, *arguments: Any) -> bool:
     """Whether the arrays are sure to be on a GPU. Where a peer's may be, that gets a branch."""
     if plan.device:
-        plan.call(Movement(name, arguments))
+        move(plan, name, *arguments)
     elif plan.blind:
         with plan.when(Condition.DEVICE):
-            plan.call(Movement(name, arguments))
+            move(plan, name, *arguments)
     return plan.device
+
+
+def move(plan: Plan, name: str, *arguments: Any) -> None:
+    plan.flag(Flag.UNPREPARED)  # Unless the executor says otherwise, call by call.
+    plan.call(Movement(name, arguments))

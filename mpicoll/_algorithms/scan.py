@@ -14,6 +14,19 @@ def scan(plan: Plan, x: Data, out: Data, how: Reduction, exclusive: bool) -> Non
         (by_chain if algorithm == "chain" else _by_doubling)(plan, x, out, how, exclusive)
 
 
+def neighbors(rank: int, size: int, distance: int) -> tuple[list[int], list[int]]:
+    """The rank that is so far ahead and the one so far behind, where there are such."""
+    return [rank + distance] * (rank + distance < size), [rank - distance] * (rank >= distance)
+
+
+def scan_steps(rank: int, size: int, in_order: bool = False) -> list[tuple[list[int], list[int]]]:
+    """For each round, who gets this rank's prefix, and whose prefix it then puts before its own."""
+    if in_order:
+        ahead, behind = neighbors(rank, size, 1)
+        return [([], behind), (ahead, [])]
+    return [neighbors(rank, size, 1 << bit) for bit in range((size - 1).bit_length())]
+
+
 def by_chain(plan: Plan, x: Data, out: Data, how: Reduction, exclusive: bool) -> None:
     """The prefix flows up the ranks, which all work at once on different steps of it."""
     rank, last = plan.rank, plan.rank == plan.size - 1
@@ -46,12 +59,11 @@ def _by_doubling(plan: Plan, x: Data, out: Data, how: Reduction, exclusive: bool
         prefix = plan.scratch()
         with plan.round():
             plan.copy(prefix, x)
-        for distance in (1 << bit for bit in range((size - 1).bit_length())):
+        for ahead, behind in scan_steps(rank, size):
             with plan.round():
-                ahead = [rank + distance] if rank + distance < size else []
                 sent = plan.send(prefix, *ahead, reduced=True)
-                if rank >= distance:
-                    plan.reduce(prefix, [rank - distance, prefix], how.reducer, after=sent)
+                if behind:
+                    plan.reduce(prefix, [*behind, prefix], how.reducer, after=sent)
         with plan.round():
             if not exclusive:
                 plan.reduce(out, [prefix], how.reducer, rank + 1 if how.mean else 1)

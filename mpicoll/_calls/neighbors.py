@@ -53,7 +53,7 @@ def forward(plan: Plan, pattern: Pattern, x: Any, out: Any = None) -> None:
     plan.detach(x, out)
     if plan.device:
         plan.agree()
-        return plan.call(gpu.Movement("forward_rows", (pattern, x, out, [])))
+        return gpu.move(plan, "forward_rows", pattern, x, out, [])
     _exchange(plan, pattern, *_sides(pattern, values, x, out))
 
 
@@ -69,7 +69,7 @@ def _forward_boxes(plan: Plan, pattern: HaloPattern, x: Any) -> None:
     leaving, arriving = _sides(pattern, values, x, x)
     if plan.device:
         plan.agree()
-        return plan.call(gpu.Movement("forward_boxes", (leaving, arriving, fills)))
+        return gpu.move(plan, "forward_boxes", leaving, arriving, fills)
     _exchange(plan, pattern, leaving, arriving)
     for box, item in fills:
         plan.fill(box, item_bytes(item))
@@ -97,8 +97,8 @@ def reverse(plan: Plan, pattern: Pattern, x: Any, op: Any, values: Any = None) -
         plan.result = given
         plan.agree()
         if isinstance(pattern, GhostPattern):
-            return plan.call(gpu.Movement("reverse_rows", (pattern, terms, x, names, [])))
-        return plan.call(gpu.Movement("reverse_boxes", (leaving, arriving, names)))
+            return gpu.move(plan, "reverse_rows", pattern, terms, x, names, [])
+        return gpu.move(plan, "reverse_boxes", leaving, arriving, names)
     if natively:
         reducers = [how and how.reducer for how in hows]
         _exchange(plan, pattern, leaving, arriving, reducers)

@@ -224,10 +224,12 @@ class CommState:
             self.abandon(error)
 
     def callback(self, call: engine.Call, _: None) -> Any:
-        devices.this_thread.is_ours |= call.started
-        outer = self.turn
-        self.turn = turn = Turn(self, call, outer)
+        outer, gpu, offered = self.turn, self.gpu, call.offered
         try:
+            if offered and gpu and gpu.replay(call, offered):
+                return offered[-1]
+            devices.this_thread.is_ours |= call.started
+            self.turn = turn = Turn(self, call, outer)
             return turn.run()
         except Settled as settled:
             error = settled.error
@@ -303,7 +305,7 @@ class CommState:
 
     def _close_gpu(self, failed: bool) -> None:
         with self._shutting:
-            gpu, self.gpu = self.gpu, None
+            gpu, self.gpu, self.context.offer = self.gpu, None, None
         if gpu is not None:
             gpu.close(failed)
 

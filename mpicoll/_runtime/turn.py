@@ -137,7 +137,9 @@ class Turn:
         from mpicoll._backends.gpu.executor import Executor
 
         state = self._state
-        state.gpu = state.gpu or Executor(self, state.id, state.settings, state.doom)
+        if state.gpu is None:
+            state.gpu = Executor(self, state.id, state.settings, state.doom)
+            state.context.offer = state.gpu.offer
         return state.gpu.run(self, self._plan, movement)
 
     def _lack(self) -> Exception | None:

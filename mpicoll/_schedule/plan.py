@@ -53,6 +53,7 @@ class Plan:
         self.instructions: list[Instruction] = []
         self.given: dict[int, tuple[str, list[int]]] = {}  # By operand, its argument and order.
         self.forms: dict[int, Form] = {}  # Of the operands whose forms are known here.
+        self.provided: set[int] = set()  # The operands whose shapes this rank alone decides.
         self.device = False  # Some array is on a GPU.
         self.blind = False  # The result's form comes from a peer, and so may be.
         self.detached: tuple[Data, Data, tuple[Data, Data] | None] | None = None
@@ -297,6 +298,8 @@ class Plan:
             self.fit_as(out, None)  # The planner has checked it.
             self.result = results.argument(self.argument("out"))
         self.add(ins.Provide(out.operand, like.operand))
+        if self._local is None:
+            self.provided.add(out.operand)
         return out
 
     def claim(self, outs: Values | None) -> Data | None:

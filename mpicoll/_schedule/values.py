@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -249,12 +248,10 @@ def explain_lack(call: str, out: Any, form: Form, shapes: Sequence[Sequence[int]
 def adapt(given: Any) -> Any:
     """An argument of a type that the native entry does not know, as one that it does.
 
-    A GPU's array gives a stand-in of its shape and dtype. That, a quantity and a labelled array
-    come with what else the key has to hold. What cannot be read gives None, and is left to the
-    planner to refuse.
+    Another library's array on a GPU gives a stand-in of its shape and dtype. That, a quantity and a
+    labelled array come with what else the key has to hold. What cannot be read gives None, and is
+    left to the planner to refuse.
     """
-    if type(given) is getattr(sys.modules.get("cupy"), "ndarray", None):
-        return _stand_in(given, None, None)
     if type(given) is not memoryview and isinstance(given, Mapping):
         return dict(given)
     if type(given) in (list, tuple, range):  # To word their refusal would convert them.

@@ -16,6 +16,7 @@ enum Mark : std::uint64_t {
     none = 1,
     array,
     foreign,
+    device_array,
     numpy_scalar,
     boolean,
     integer,
@@ -56,6 +57,18 @@ bool is_function(PyObject* object) {
     return PyCallable_Check(object) && type != "numpy.ufunc" && type != "mpi4py.MPI.Op";
 }
 
+nb::object attribute(nb::handle object, PyObject* name) {
+    return checked(PyObject_GetAttr(object.ptr(), name));
+}
+
+bool is_cupy_array(PyObject* object) {
+    static PyObject *cupy = PyUnicode_InternFromString("cupy"), *type = nullptr;
+    if (!type)
+        if (const nb::object module = nb::steal(PyImport_GetModule(cupy)))
+            type = nb::getattr(module, "ndarray", nb::handle()).release().ptr();
+    return reinterpret_cast<PyObject*>(Py_TYPE(object)) == type;
+}
+
 class KeyWriter {
   public:
     explicit KeyWriter(Call& call) : call_(call) {}
@@ -92,7 +105,7 @@ class KeyWriter {
         } else if (PyDict_CheckExact(object) && !depth) {
             add(dict), add_option(checked(PyDict_Items(object)).ptr(), 1);
         } else if (PyArray_CheckExact(object) && !depth) {
-            add_dtype(as_array(object), array);
+            add_dtype(PyArray_DESCR(as_array(object)), array);
             add_option(checked(PyArray_ToList(as_array(object))).ptr(), 1);
         } else if (Index value; read_index(object, value)) {
             add_type(object), add(value);
@@ -148,8 +161,7 @@ class KeyWriter {
   private:
     PyObject* hold(nb::object object) { return call_.held.emplace_back(std::move(object)).ptr(); }
 
-    void add_dtype(PyArrayObject* found, std::uint64_t word) {
-        PyArray_Descr* dtype = PyArray_DESCR(found);
+    void add_dtype(PyArray_Descr* dtype, std::uint64_t word) {
         const int type = dtype->type_num;
         add(word | std::uint64_t(!PyArray_ISNBO(dtype->byteorder)) << 18 |
             std::uint64_t(type & 0xfff) << 20 | std::uint64_t(PyDataType_ELSIZE(dtype)) << 32);
@@ -171,9 +183,41 @@ class KeyWriter {
                 repeats |= !(shape[ndim + axis] = PyArray_STRIDE(found, axis)) && shape[axis] > 1;
             if (call_.method->exact_shapes) add(shape[axis]);
         }
-        add_dtype(found, mark | ndim << 8 | PyArray_ISWRITEABLE(found) << 16 | repeats << 17);
+        add_dtype(PyArray_DESCR(found),
+                  mark | ndim << 8 | PyArray_ISWRITEABLE(found) << 16 | repeats << 17);
         call_.leaves.push_back({PyArray_BYTES(found), shape, strided ? shape + ndim : nullptr, ndim,
                                 count, std::size_t(PyArray_ITEMSIZE(found)), nullptr});
+    }
+
+    // Its leaf has its shape, and no memory: only a callback can touch that.
+    void add_device_array(PyObject* object) {
+        static PyObject *data = PyUnicode_InternFromString("data"),
+                        *address = PyUnicode_InternFromString("ptr"),
+                        *device = PyUnicode_InternFromString("device_id"),
+                        *shape_name = PyUnicode_InternFromString("shape"),
+                        *strides_name = PyUnicode_InternFromString("strides"),
+                        *dtype_name = PyUnicode_InternFromString("dtype");
+        const nb::object memory = attribute(object, data), dtype = attribute(object, dtype_name);
+        const auto lengths = nb::cast<nb::tuple>(attribute(object, shape_name)),
+                   strides = nb::cast<nb::tuple>(attribute(object, strides_name));
+        const int ndim = static_cast<int>(lengths.size());
+        Index* shape = call_.request.operands.bump.take<Index>(2 * ndim + 1);
+        std::size_t count = shape[0] = 1;
+        bool repeats = false;
+        Key& placement = call_.placement;
+        placement = mix(placement, nb::cast<std::uintptr_t>(attribute(memory, address)));
+        for (int axis = 0; axis < ndim; ++axis) {
+            count *= shape[axis] = nb::cast<Index>(lengths[axis]);
+            const Index stride = nb::cast<Index>(strides[axis]);
+            shape[ndim + axis] = 0, repeats |= !stride && shape[axis] > 1;
+            placement = mix(mix(placement, shape[axis]), stride);
+            if (call_.method->exact_shapes) add(shape[axis]);
+        }
+        add_dtype(as_dtype(dtype), device_array | ndim << 8 | repeats << 17);
+        add(nb::cast<int>(attribute(memory, device)));
+        call_.leaves.push_back({nullptr, shape, ndim ? shape + ndim : nullptr, ndim, count,
+                                std::size_t(PyDataType_ELSIZE(as_dtype(dtype))), nullptr});
+        call_.device_arrays.push_back(nb::borrow(object));
     }
 
     template <class Number>
@@ -200,6 +244,8 @@ class KeyWriter {
             return add_number(PyFloat_AS_DOUBLE(object), floating);
         } else if (PyComplex_Check(object)) {
             return add_number(PyComplex_AsCComplex(object), complex);
+        } else if (is_cupy_array(object)) {
+            return add_device_array(object);
         } else if (add_type(object); !PyArray_Check(object) || has_unit(object)) {
             // An array or a stand-in for a GPU's, perhaps in a pair with what else there is to know
             // of it, a dict, or None.
@@ -274,6 +320,21 @@ void read_lengths(PyObject* sizes, Index* into, int count) {
     call.held.push_back(std::move(made));
 }
 
+// A call that its rank has made before, at the same addresses, can be ready before the ranks meet.
+[[gnu::noinline]] void ask_for_offer(Call& call) {
+    const Context& context = call.context();
+    if (call.device_arrays.size() != call.leaves.size() || call.request.started ||
+        call.request.nested)
+        return void(call.placement = 0);
+    const auto plan = reinterpret_cast<std::uintptr_t>(call.plan->source.ptr());
+    call.placement = mix(call.placement, plan) >> 4 | 1;  // Python hashes a short int quickly.
+    if (context.offer.is_none()) return;
+    nb::object offer = context.offer(call.placement, !context.runtime.engine.started_collectives);
+    if (offer.is_none()) return;
+    if (nb::cast<bool>(offer[0])) call.request.clear(Header::unprepared);
+    call.offered = std::move(offer);
+}
+
 }  // namespace
 
 Key Call::read() {
@@ -281,7 +342,7 @@ Key Call::read() {
     const Method& own = *method;
     const int size = context().group.size;
     request.dest = request.source = Request::nobody;
-    request.tag = caller->tag, timeout = context().timeout;
+    request.tag = caller->tag, timeout = context().timeout, placement = 0;
     unsigned given = 0;
     for (int i = 0; i < own.count; ++i) {
         PyObject* argument = arguments[i];
@@ -365,7 +426,14 @@ void Call::bind() {
     if (plan->sizes >= 0)
         operands.sizes = read_sizes(arguments[plan->sizes], plan->size_keys, context().group.size,
                                     operands.bump);
+    if (!device_arrays.empty()) ask_for_offer(*this);
+    if (!plan->hooks.empty()) run_hooks(true, !offered);
+    request.prepare();
+}
+
+void Call::run_hooks(bool making, bool keeping) {
     for (const Plan::Hook& each : plan->hooks) {
+        if (!(each.operand < 0 ? keeping : making)) continue;
         if (each.only_if_started && !request.started) continue;
         PyObject* given[most_parameters];
         for (std::size_t i = 0; i < each.arguments.size(); ++i)
@@ -375,7 +443,6 @@ void Call::bind() {
         if (each.operand < 0) kept = std::move(made);
         else bind_made(*this, each.operand, std::move(made));
     }
-    request.prepare();
 }
 
 }  // namespace mpicoll

@@ -71,6 +71,8 @@ struct Context {
     bool busy = false;         // A thread is in a call.
     unsigned long thread = 0;  // The one that made the latest call.
     nb::object while_open{};   // Itself, because the engine knows it.
+    // Once there have been device arrays: `Executor.offer` of mpicoll/_backends/gpu/executor.py.
+    nb::object offer = nb::none();
 };
 
 // The base of the classes that have planned methods. `state` has Python's part in their calls.
@@ -111,6 +113,9 @@ struct Call {
     // `Misfit`.
     Key read();
     void bind();
+    // Runs the plan's hooks that make operands, and those that give `kept`, which a call that has
+    // an offer seldom needs.
+    void run_hooks(bool making, bool keeping);
 
     // snapshots.cpp. A started call works on copies of its dicts and lists, and its result has the
     // caller's own again.
@@ -155,11 +160,16 @@ struct Call {
     std::vector<Array> leaves;  // The arrays of the arguments, Python's numbers included.
     int first_leaf[most_parameters + 1];
     std::vector<nb::object> held;
+    // The arrays that are CuPy's own, and a digest of their plan, addresses, shapes and strides. It
+    // is 0 unless there are no others.
+    std::vector<nb::object> device_arrays;
+    Key placement;
     std::vector<std::pair<int, nb::object>> originals;  // Of the arguments that were copied.
 
     nb::object plan_object;
     const Plan* plan;
     nb::object kept;      // What a hook gave.
+    nb::object offered;   // What `Context::offer` gave.
     nb::object supplied;  // A callback's arrays for the result.
     nb::object refusal;   // What is wrong with this rank's own arguments.
     nb::object watcher;

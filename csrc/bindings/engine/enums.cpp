@@ -12,6 +12,7 @@ void bind_enums(nb::module_& module) {
         .value("IRREGULAR", Header::Flag::irregular)
         .value("NOT_INLINE", Header::Flag::not_inline)
         .value("DEVICE", Header::Flag::device)
+        .value("UNPREPARED", Header::Flag::unprepared)
         .value("NOT_FOR_MPI", Header::Flag::not_for_mpi);
     nb::enum_<JumpUnless::Condition>(module, "Condition", nb::is_arithmetic())
         .value("NEVER", JumpUnless::Condition::never)

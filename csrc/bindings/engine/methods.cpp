@@ -146,6 +146,7 @@ nb::object dispatch(Call& call) {
         }
         call.refusal = std::move(refusal);
         request.operands.clear();
+        call.device_arrays.clear(), call.offered.reset();
         use_plan(call, nb::handle(caller.state).attr("refusal"));
         call.bind();
     }
@@ -302,8 +303,8 @@ void Call::release() {
     Py_DECREF(caller);
     if (request.lent) return hold_arguments();  // All that MPI may still touch stays alive.
     request.operands.clear();
-    leaves.clear(), held.clear(), originals.clear();
-    plan_object.reset(), kept.reset(), supplied.reset(), place.code.reset();
+    leaves.clear(), held.clear(), originals.clear(), device_arrays.clear();
+    plan_object.reset(), kept.reset(), offered.reset(), supplied.reset(), place.code.reset();
     if (spare_calls.size() < most_spare_calls && leaves.capacity() <= most_spare_leaves)
         spare_calls.push_back(this);
     else delete this;

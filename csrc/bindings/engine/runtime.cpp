@@ -195,6 +195,7 @@ void bind_context(nb::module_& module) {
         .def_rw("same_line", &Context::same_line)
         .def_rw("busy", &Context::busy)
         .def_rw("thread", &Context::thread)
+        .def_rw("offer", &Context::offer, nb::for_setter(nb::arg().none()))
         .def("open",
              [](Context& self, BoardPair board) {
                  const Lock held(self.runtime);
@@ -217,6 +218,10 @@ void bind_context(nb::module_& module) {
         .def("counts",
              [](Context& self) {
                  return locked(self, [](Group& g) { return std::pair(g.issued, g.settled); });
+             })
+        .def("agreements",
+             [](Context& self) {
+                 return locked(self, [](Group& g) { return g.agreement.value().number(); });
              })
         .def("unmatched",
              [](Context& self) {
@@ -297,6 +302,10 @@ std::tuple<bool, int, int, Tag> needs(const CallView& view) {
 }
 
 // Ends a call that is no collective with an error, and leaves its communicator open.
+nb::object place_of(const Call& call) {
+    return (call.place.code ? call.place : Place::of_caller()).describe();
+}
+
 void give_up(const CallView& view, nb::object error) {
     Call& call = view.get();
     const Lock held(call.context().runtime);
@@ -319,17 +328,28 @@ void bind_view(nb::module_& module) {
                          return named;
                      })
         .def_prop_ro("source", [](CallView& view) { return view.get().plan->source; })
-        .def_prop_ro("kept", [](CallView& view) { return or_none(view.get().kept); })
+        .def_prop_ro("kept",
+                     [](CallView& view) {
+                         Call& call = view.get();
+                         if (call.offered && !call.kept) call.run_hooks(false, true);
+                         return or_none(call.kept);
+                     })
+        .def_prop_ro("placement", [](CallView& view) { return view.get().placement; })
+        .def_prop_ro("offered", [](CallView& view) { return or_none(view.get().offered); })
+        .def_prop_ro("device_arrays", [](CallView& view) { return view.get().device_arrays; })
+        .def_prop_ro("summary",
+                     [](CallView& view) {
+                         const Call& call = view.get();
+                         const Request& found = call.request;
+                         return nb::make_tuple(found.callback, found.flags, found.number,
+                                               place_of(call), call.timeout);
+                     })
         .def_prop_ro("refusal", [](CallView& view) { return or_none(view.get().refusal); })
         .def_prop_ro("timeout", [](CallView& view) { return view.get().timeout; })
         .def_prop_rw(
             "watcher", [](CallView& view) { return or_none(view.get().watcher); },
             [](CallView& view, nb::object watcher) { view.get().watcher = std::move(watcher); })
-        .def_prop_ro("place",
-                     [](CallView& view) {
-                         const Place& place = view.get().place;
-                         return (place.code ? place : Place::of_caller()).describe();
-                     })
+        .def_prop_ro("place", [](CallView& view) { return place_of(view.get()); })
         .def_prop_ro("started", [=](CallView& view) { return request(view).started; })
         .def_prop_ro("nested", [=](CallView& view) { return request(view).nested; })
         .def_prop_ro("cell", [=](CallView& view) { return request(view).stamp.running; })

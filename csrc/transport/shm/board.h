@@ -36,6 +36,7 @@ struct Header {
         aliased = 1 << 11,      // A rank's `out` overlaps its input.
         started = 1 << 12,      // A rank must not block in MPI.
         late = 1 << 13,         // A rank's previous agreement was not a moment ago.
+        unprepared = 1 << 14,   // A rank could not launch the call on its GPU at once.
     };
     // Ranks need not have an opinion, which is 0, but those that have one must agree. The last is a
     // digest of `out`.

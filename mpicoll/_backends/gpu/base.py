@@ -7,7 +7,7 @@ from mpicoll._backends.gpu import parcels, streams
 from mpicoll._backends.gpu.parcels import Stage
 from mpicoll._backends.gpu.program import Pairs, Program
 from mpicoll._backends.gpu.transport import Flat, Host, Parts, Transport
-from mpicoll._base.arrays import cupy
+from mpicoll._base.arrays import Array, cupy
 
 
 class DeviceTransport(Transport):
@@ -20,12 +20,12 @@ class DeviceTransport(Transport):
         super().__init__(host.rank, host.size)
         self.host = host
         self.device: int = cupy().cuda.runtime.getDevice()
-        self._event = cupy().cuda.Event(disable_timing=True)
+        self.event = cupy().cuda.Event(disable_timing=True)
 
     def settle(self, peers: Sequence[int]) -> None:
         """Waits for the work queued so far on the current stream, which depends on these ranks."""
-        self._event.record()
-        streams.until(self.host, self._event, peers, self.check)
+        self.event.record()
+        streams.until(self.host, self.event, peers, self.check)
 
     def check(self) -> None:
         """Raises if work that has been queued has failed."""
@@ -62,6 +62,9 @@ class Alone(DeviceTransport):
 
     def exchange(self, program: Program, sends: Parts, recvs: Parts) -> None:
         program.copy(own_copies(sends, recvs, 0))
+
+    def broadcast(self, program: Program, parts: Sequence[Array], root: int) -> None:
+        pass
 
     def reduce(self, program: Program, flats: Sequence[Flat], root: int | None) -> None:
         program.copy([(out, x) for _, x, out in flats])

@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable
 
 from mpicoll._backends.gpu.base import DeviceTransport
 from mpicoll._backends.gpu.streams import Pending
@@ -13,14 +12,6 @@ from mpicoll.errors import CommTimeout, Error
 
 _EVENTS = 256  # For calls in flight. More are made if the host runs further ahead.
 _GRACE = 5.0  # Seconds for a thread to come out of NCCL, which cannot be aborted before.
-
-
-class Queued(NamedTuple):
-    name: str
-    number: int
-    place: tuple[str, int, str]
-    timeout: float
-    peers: Collection[int]
 
 
 class InFlight(Pending):
@@ -60,14 +51,14 @@ class InFlight(Pending):
         if (oldest := self.release()) is None:
             return False
         self._transport.check()
-        call, age = oldest
-        if age > call.timeout:
-            peers = sorted(call.peers) or [self._transport.rank]
+        ((name, number, place, timeout), program), age = oldest
+        if age > timeout:
+            peers = sorted(program.peers) or [self._transport.rank]
             raise CommTimeout(
-                f"{call.name} (collective {call.number}) timed out after {call.timeout:g} s: all "
+                f"{name} (collective {number}) timed out after {timeout:g} s: all "
                 f"ranks arrived, but on the GPU the exchange with {rank_sets.spell(peers)} "
                 f"stalled\n  rank {self._transport.rank} queued it at "
-                f"{locations.Place(*call.place)}\nIts result, and those of later calls, are not "
+                f"{locations.Place(*place)}\nIts result, and those of later calls, are not "
                 "valid. The communicator is now closed. If the GPUs are only slow, raise "
                 "comm.timeout.",
                 peers,

@@ -3,43 +3,62 @@
 A blocking call runs on the caller's stream. A started one runs on the communicator's own, behind
 what the caller had queued at the start: there, it neither waits for the caller's later work nor
 holds that up.
+
+Writing a call's program can fail on one rank, so the ranks meet again before they launch it. A call
+that every rank has made before needs no such meeting: each says in the agreement that it is ready.
 """
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from threading import get_ident
 from typing import Any, NamedTuple
 
 from mpicoll._algorithms.gpu import Movement
 from mpicoll._backends.gpu import order, streams
 from mpicoll._backends.gpu.base import DeviceTransport
 from mpicoll._backends.gpu.connect import connect
-from mpicoll._backends.gpu.deadline import InFlight, Queued
+from mpicoll._backends.gpu.deadline import InFlight
 from mpicoll._backends.gpu.movements import Movements
-from mpicoll._backends.gpu.operands import Operands, Views
+from mpicoll._backends.gpu.operands import Operands, Views, new_array
 from mpicoll._backends.gpu.program import Program
 from mpicoll._backends.gpu.transport import Host
 from mpicoll._base import devices
 from mpicoll._base.arrays import cupy
+from mpicoll._core import engine
 from mpicoll._launch.settings import Settings
 from mpicoll._schedule.plan import Plan
 from mpicoll._schedule.turn import Turn
 from mpicoll.errors import CommTimeout, Error
 
 _MOST_PROGRAMS = 256
+_UNPREPARED = int(engine.Flag.UNPREPARED)
 
 
 class _Cached(NamedTuple):
     program: Program
     cuts: dict[int, Any]
+    plan: Plan
+    callback: int
+
+    def suits(self, call: engine.Call) -> bool:
+        """Whether the pieces, whose lengths may come from peers, are those that it moves."""
+        return list(map(call.lengths, self.cuts)) == list(self.cuts.values())
+
+
+class _Repeat(NamedTuple):
+    """A blocking call that has been made on arrays at certain addresses."""
+
+    results: Sequence[tuple[Any, ...]]  # What ``new_array`` takes for each array that it makes.
+    programs: dict[tuple[int, ...], _Cached]  # By their addresses.
 
 
 class _Ready(NamedTuple):
     """A call that can no longer fail on this rank alone, short of a broken GPU."""
 
     place: devices.Captured
-    operands: Operands
+    values: Callable[[], list[Any] | None]  # Gives the result. It keeps the arrays alive.
     program: Program
     captured: bool  # It goes into a graph.
 
@@ -49,6 +68,7 @@ class Executor:
 
     _transport: DeviceTransport
     _in_flight: InFlight
+    _order: order.LaunchOrder
 
     def __init__(
         self, turn: Turn, id: int, settings: Settings, report: Callable[[Error], None]
@@ -57,11 +77,41 @@ class Executor:
         self._host, self._settings, self._report = Host(turn.rank, turn.size), settings, report
         self._id = id
         self._gpu: int | None = None
-        self._order: order.LaunchOrder | None = None  # With NCCL.
+        self._takes_turns = False  # With the other communicators on its GPU.
         self._programs: collections.OrderedDict[Hashable, _Cached] = collections.OrderedDict()
+        self._repeats: dict[int, _Repeat] = {}  # By ``call.placement``.
         self._scratch: Any = None
         self._graph_memory: list[object] = []
-        self._last_stream: Any = None  # Of the latest call that has left work behind.
+
+    def offer(self, placement: int, idle: bool) -> tuple[bool, _Cached, Any, Any] | None:
+        """Before the agreement: whether this rank is ready, the program, its stream and its result.
+
+        A process is ``idle`` if it has no started collective under way.
+        """
+        if (repeat := self._repeats.get(placement)) is None or self._current_device() != self._gpu:
+            return None
+        stream, result, addresses = self._current_stream(self._gpu), None, ()
+        if stream.ptr > devices.LEGACY and stream.is_capturing():
+            return None
+        if repeat.results:
+            result = [new_array(*each) for each in repeat.results]
+            addresses = tuple([array.data.ptr for array in result])
+        if (cached := repeat.programs.get(addresses)) is None:
+            return None
+        ready = not self._takes_turns or (idle and self._order.has_one_caller())
+        return ready, cached, stream, result
+
+    def replay(self, call: engine.Call, offered: tuple[bool, _Cached, Any, Any]) -> bool:
+        """Queues what was offered, if the ranks are all ready and none need wait for its GPU."""
+        _, cached, stream, result = offered
+        callback, flags, *about = call.summary
+        if flags & _UNPREPARED or not self._queues or callback != cached.callback:
+            return False
+        if cached.cuts and not cached.suits(call):
+            return False
+        held = (call.device_arrays, result) if stream.ptr > devices.LEGACY else None
+        self._queue(cached.program, stream, held, (cached.plan.name, *about))
+        return True
 
     def run(self, turn: Turn, plan: Plan, movement: Movement) -> list[Any] | None:
         """Gives the arrays of the result, unless the caller has passed ``out``."""
@@ -69,7 +119,7 @@ class Executor:
         try:
             return self._run(turn, plan, movement)
         finally:
-            if self._order:
+            if self._takes_turns:
                 self._order.release(self._id)
             del self._host.turn  # It would keep the call's arguments alive.
 
@@ -77,7 +127,8 @@ class Executor:
         if self._gpu is None:
             self._connect(turn, turn.confirm(partial(self._place, turn, plan)))
         try:
-            ready = self._agree(turn, plan, movement)
+            meet = self._agree if turn.call.flags & _UNPREPARED else self._prepare
+            ready = meet(turn, plan, movement)
         except BaseException:
             self._forget()  # What has been prepared on this stream is ordered with no other.
             raise
@@ -91,7 +142,7 @@ class Executor:
         else:
             with devices.using(device, stream):
                 self._launch(turn, ready, stream, waits)
-        return ready.operands.values()
+        return ready.values()
 
     def _agree(self, turn: Turn, plan: Plan, movement: Movement) -> _Ready:
         """Returns once every rank has prepared the call, and may launch it."""
@@ -100,7 +151,7 @@ class Executor:
             ready = self._prepare(turn, plan, movement)
         except Exception as raised:
             error = raised
-        if self._order is None or not self._order.acquire(turn, self._id, error is not None):
+        if not (self._takes_turns and self._order.acquire(turn, self._id, error is not None)):
             turn.confirm(partial(_raise, error))
         return ready
 
@@ -115,13 +166,12 @@ class Executor:
 
     def _forget(self) -> None:
         self._programs.clear()
+        self._repeats.clear()
         self._scratch = None
 
     def _only_queues(self, turn: Turn) -> bool:
         """Whether a call returns without waiting for the GPU."""
-        if not self._transport.others:
-            return True
-        return self._transport.stream_ordered and not (self._settings.gpu_sync or turn.call.started)
+        return self._queues and not (turn.call.started and self._transport.others)
 
     def _place(self, turn: Turn, plan: Plan) -> devices.Captured:
         place: devices.Captured = turn.call.kept or devices.on(cupy().cuda.runtime.getDevice())
@@ -145,33 +195,56 @@ class Executor:
                 raise
             except Error as error:
                 raise turn.fail_together(error) from None
-            if self._transport.name == "nccl":
-                self._order = order.of_current_gpu()
+            transport, cuda = self._transport, cupy().cuda
+            queues = transport.stream_ordered and not self._settings.gpu_sync
+            self._queues = queues or not transport.others  # In a blocking call.
+            self._order = (
+                order.of_current_gpu() if transport.name == "nccl" else order.LaunchOrder()
+            )
+            self._takes_turns = transport.name == "nccl"
             self._in_flight = InFlight(self._transport, self._report)
-            self._own_stream = cupy().cuda.Stream(non_blocking=True)
-            self._gpu, self._current_device = place.device, cupy().cuda.runtime.getDevice
+            self._own_stream = cuda.Stream(non_blocking=True)
+            self._current_device = cuda.runtime.getDevice
+            self._gpu, self._current_stream = place.device, cuda.get_current_stream
 
     def _prepare(self, turn: Turn, plan: Plan, movement: Movement) -> _Ready:
-        place, call = self._place(turn, plan), turn.call
+        call = turn.call
+        if call.offered:
+            _, cached, stream, result = call.offered
+            if cached.callback == call.callback and cached.suits(call):
+                place = devices.Captured(self._transport.device, stream, [call.device_arrays], ())
+                return _Ready(place, lambda: result, cached.program, False)
+        place = self._place(turn, plan)
         with devices.using(place.device, place.stream):
             if place.started is None and devices.capturing(place.stream):
                 return self._prepare_for_graph(turn, plan, movement, place)
             operands = Operands(plan, call)
             if call.started and self._transport.others:
                 self._change_stream(place, operands)
-            key = plan, call.callback, operands.key()
-            cached = self._programs.get(key)
-            if cached and list(map(call.lengths, cached.cuts)) == list(cached.cuts.values()):
-                self._programs.move_to_end(key)
-                return _Ready(place, operands, cached.program, False)
+            cached = self._program(plan, movement, operands, call)
+            return _Ready(place, operands.values, cached.program, False)
+
+    def _program(
+        self, plan: Plan, movement: Movement, operands: Operands, call: engine.Call
+    ) -> _Cached:
+        key = plan, call.callback, operands.key()
+        cached = self._programs.get(key)
+        if cached is None or not cached.suits(call):
             while not (made := self._write(plan, movement, operands, self._scratch)).program.fits:
                 self._forget()
                 self._scratch = cupy().cuda.alloc(_rounded(made.program.scratch_bytes))
-            if key[-1] is not None and made.program.reusable:
-                self._programs[key] = made
-                if len(self._programs) > _MOST_PROGRAMS:
-                    self._programs.popitem(last=False)
-            return _Ready(place, operands, made.program, False)
+            cached = made
+            if key[-1] is None or not cached.program.reusable:
+                return cached
+            self._programs[key] = cached
+            if len(self._programs) > _MOST_PROGRAMS:
+                self._programs.popitem(last=False)
+                self._repeats.clear()
+        self._programs.move_to_end(key)
+        if call.placement and (results := operands.repeatable()) is not None:
+            repeat = self._repeats.setdefault(call.placement, _Repeat(results, {}))
+            repeat.programs[tuple([array.data.ptr for array in operands.result or ()])] = cached
+        return cached
 
     def _change_stream(self, place: devices.Captured, operands: Operands) -> None:
         """The rest of a started call goes on the communicator's stream, its allocations too."""
@@ -198,14 +271,14 @@ class Executor:
             while not (program := self._write(plan, movement, operands, scratch).program).fits:
                 scratch = cupy().cuda.alloc(program.scratch_bytes)
         self._graph_memory.append(program)
-        return _Ready(place, operands, program, True)
+        return _Ready(place, operands.values, program, True)
 
     def _write(self, plan: Plan, movement: Movement, operands: Operands, scratch: Any) -> _Cached:
-        program = Program(self._transport.device, scratch)
-        views = Views(plan, self._host.turn.call, operands, program)
+        program, call = Program(self._transport.device, scratch), self._host.turn.call
+        views = Views(plan, call, operands, program)
         writer = Movements(program, self._transport, views, self._settings.gpu_half == "native")
         getattr(writer, movement.name)(*movement.arguments)
-        return _Cached(program, views.cuts)
+        return _Cached(program, views.cuts, plan, call.callback)
 
     def _launch(self, turn: Turn, ready: _Ready, stream: Any, waits: bool) -> None:
         place, _, program, captured = ready
@@ -215,27 +288,40 @@ class Executor:
                 for step in program.steps:
                     step()
             return devices.hand_back(stream, place.producers)
-        last, in_flight, call = self._last_stream, self._in_flight, turn.call
-        if last is not None and (last is not stream or stream.ptr in (0, devices.PER_THREAD)):
-            stream.wait_event(in_flight.latest)  # The programs share their scratch memory.
-        try:
-            if self._order:
-                self._order.launch(self._id, stream, program.steps)
-            else:
-                for step in program.steps:
-                    step()
-            if waits:
-                return self._transport.settle(sorted(program.peers) or [turn.rank])
-        except BaseException as error:
-            with contextlib.suppress(RuntimeError):
-                streams.hold(ready)
-            raise in_flight.failure or error from None
-        about = Queued(turn.name, call.number, call.place, call.timeout, program.peers)
+        about = None if waits else (turn.name, *turn.call.summary[2:])
         # The legacy stream is ordered with the streams that CuPy makes by default.
-        in_flight.add(stream, ready if stream.ptr > devices.LEGACY else program, about)
-        self._last_stream = stream
-        if place.producers:
+        event = self._queue(program, stream, ready if stream.ptr > devices.LEGACY else None, about)
+        if self._takes_turns:
+            self._order.release(self._id)
+        if waits:
+            try:
+                peers = sorted(program.peers) or [turn.rank]
+                streams.until(self._host, event, peers, self._transport.check)
+            except BaseException as error:
+                raise self._broken(error, ready) from None
+        elif place.producers:
             devices.hand_back(stream, place.producers)
+
+    def _queue(self, program: Program, stream: Any, held: object, about: Any) -> Any:
+        """Gives an event behind the program. The watchdog gets a call that it is told ``about``."""
+        order = self._order
+        try:
+            order.follow(stream)
+            for step in program.steps:
+                step()
+            if about:
+                event = self._in_flight.add(stream, held, (about, program))
+            else:
+                (event := self._transport.event).record(stream)
+        except BaseException as error:
+            raise self._broken(error, (program, held)) from None
+        order.latest = stream, get_ident(), event
+        return event
+
+    def _broken(self, error: BaseException, buffers: object) -> BaseException:
+        with contextlib.suppress(RuntimeError):
+            streams.hold(buffers)
+        return self._in_flight.failure or error
 
 
 def _raise(error: Exception | None) -> None:

@@ -12,7 +12,7 @@ from mpicoll._base.arrays import Array, cupy, unshared
 from mpicoll._core import engine
 from mpicoll._schedule.data import Data, Part
 from mpicoll._schedule.plan import Plan
-from mpicoll._schedule.values import as_kind, decode_form
+from mpicoll._schedule.values import ARRAY, as_kind, decode_form
 from mpicoll.strided._gpu import empty
 
 
@@ -31,8 +31,9 @@ class Operands:
             each = zip(
                 shapes, form.dtypes, form.devices, rooms or [None] * len(shapes), strict=True
             )
-            self.arrays[made] = list(itertools.starmap(_new, each))
+            self.arrays[made] = list(itertools.starmap(new_array, each))
             self.result, self._kinds = self.arrays[made], form.kinds
+            self._shaped_by_peers = made not in plan.provided
 
     def key(self) -> Hashable | None:
         """What a program depends on, beside its plan and its cuts. None if any is on the host."""
@@ -43,12 +44,20 @@ class Operands:
             key.append((array.data.ptr, array.shape, array.strides, unshared(array.dtype)))
         return tuple(key)
 
+    def repeatable(self) -> list[tuple[Any, ...]] | None:
+        """How to make the result of the same call again, if this rank alone can tell."""
+        if self.result is None:
+            return []
+        if self._shaped_by_peers or any(kind != ARRAY for kind in self._kinds):
+            return None
+        return [(array.shape, unshared(array.dtype), True, None) for array in self.result]
+
     def values(self) -> list[Any] | None:
         """The result, once it is complete."""
         return self.result and list(map(as_kind, self.result, self._kinds))
 
 
-def _new(shape: tuple[int, ...], dtype: np.dtype[Any], device: bool, room: Any) -> Array:
+def new_array(shape: tuple[int, ...], dtype: np.dtype[Any], device: bool, room: Any) -> Array:
     if room is None:
         return (empty if device else np.empty)(shape, unshared(dtype))
     return cupy().ndarray(shape, unshared(dtype), room)

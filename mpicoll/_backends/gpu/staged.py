@@ -1,14 +1,15 @@
 """Device arrays by way of pinned host memory and the host's transport. It works everywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll._backends.gpu import streams
 from mpicoll._backends.gpu.base import HostDriven
-from mpicoll._backends.gpu.parcels import Parcel, Stage
-from mpicoll._backends.gpu.transport import Host
+from mpicoll._backends.gpu.parcels import Parcel, Stage, cut
+from mpicoll._backends.gpu.program import Program
+from mpicoll._backends.gpu.transport import Host, Parts
 from mpicoll._base.arrays import Array, cupy
 from mpicoll.strided._gpu import copy_bytes, copy_disjoint
 
@@ -36,6 +37,17 @@ class Staged(HostDriven):
         self.parcel_bytes = min(max(_STAGE_BYTES // host.size, _SMALLEST_PARCEL), _LARGEST_PARCEL)
 
     def move(self, stages: Sequence[Stage]) -> None:
+        self._pipeline(stages, self.host.trade)
+
+    def broadcast(self, program: Program, parts: Sequence[Array], root: int) -> None:
+        def spread(leaving: Parts, arrived: Parts) -> None:
+            self.host.spread((leaving or arrived)[root][0], root)
+
+        sides = [{root: parcel} for parcel in cut(parts, _LARGEST_PARCEL)]
+        stages = [Stage(each, {}) if self.rank == root else Stage({}, each) for each in sides]
+        program.add(self._pipeline, stages, spread)
+
+    def _pipeline(self, stages: Sequence[Stage], carry: Callable[[Parts, Parts], None]) -> None:
         fetches = map(_fetch, stages)
         coming, current = next(fetches, None), None
         try:
@@ -44,8 +56,7 @@ class Staged(HostDriven):
                 stage, event, buffers = current
                 streams.until(self.host, event, [self.rank])
                 arrived = {peer: [_pinned(parcel.nbytes)] for peer, parcel in stage.recvs.items()}
-                leaving = {peer: [buffers[parcel]] for peer, parcel in stage.sends.items()}
-                self.host.trade(leaving, arrived)
+                carry({peer: [buffers[parcel]] for peer, parcel in stage.sends.items()}, arrived)
                 _deliver(stage, arrived)
         except BaseException:
             streams.hold((current, coming))

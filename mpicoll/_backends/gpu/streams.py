@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpicoll._backends.gpu.transport import Host
 from mpicoll._base import clock, devices, shutdown
@@ -25,13 +25,6 @@ def until(host: Host, event: Any, peers: Sequence[int], check: Callable[[], obje
     host.turn.until(ready, peers)
 
 
-class Entry(NamedTuple):
-    event: Any
-    buffers: object
-    queued: float
-    about: Any
-
-
 class Pending:
     """Work that finishes in the order in which it was queued, and the buffers that it uses.
 
@@ -40,8 +33,9 @@ class Pending:
     """
 
     def __init__(self, device: int, events: int = 0) -> None:
-        self.device, self.latest = device, None
-        self._entries: collections.deque[Entry] = collections.deque()
+        self.device = device
+        # Each has its event, when it was queued, what it is about, and its buffers.
+        self._entries: collections.deque[tuple[Any, float, Any, object]] = collections.deque()
         self._spare = [cupy().cuda.Event(disable_timing=True) for _ in range(events)]
         self._moved, self._lock = 0.0, threading.RLock()
 
@@ -49,26 +43,27 @@ class Pending:
     def busy(self) -> bool:
         return bool(self._entries)
 
-    def add(self, stream: Any, buffers: object, about: Any = None) -> None:
-        """Follows the work queued so far on the stream. Its GPU must be the current one."""
+    def add(self, stream: Any, buffers: object, about: Any = None) -> Any:
+        """Gives an event behind the stream's work so far. Its GPU must be the current one."""
         if not self._spare:
             self.release()
         event = self._spare.pop() if self._spare else cupy().cuda.Event(disable_timing=True)
         event.record(stream)
-        self.latest = event
-        self._entries.append(Entry(event, buffers, clock.now(), about))
-        _watchdog.watch(self)
+        self._entries.append((event, clock.now(), about, buffers))
+        if self not in _watchdog.watched:
+            _watchdog.watch(self)
+        return event
 
     def release(self) -> tuple[Any, float] | None:
         """Lets go of what has finished. Gives what the oldest of the rest is about, and its age."""
         with self._lock:
-            while self._entries and devices.reached(self._entries[0].event):
-                self._spare.append(self._entries.popleft().event)
+            while self._entries and devices.reached(self._entries[0][0]):
+                self._spare.append(self._entries.popleft()[0])
                 self._moved = clock.now()
             if not self._entries:
                 return None
-            oldest = self._entries[0]
-            return oldest.about, clock.now() - max(oldest.queued, self._moved)
+            _, queued, about, _ = self._entries[0]
+            return about, clock.now() - max(queued, self._moved)
 
     def look(self) -> bool:
         """The watchdog's visit. Gives whether there is reason for another."""
@@ -105,16 +100,14 @@ class _Watchdog:
     """One thread, which sleeps while nothing is pending."""
 
     def __init__(self) -> None:
-        self._watched: set[Pending] = set()
+        self.watched: set[Pending] = set()
         self._thread = threading.Thread(target=self._work, name="mpicoll-gpu", daemon=True)
         self._changed, self._stopping = threading.Condition(), False
         shutdown.add(shutdown.Stage.SERVICES, self._stop)
 
     def watch(self, pending: Pending) -> None:
-        if pending in self._watched:
-            return
         with self._changed:
-            self._watched.add(pending)
+            self.watched.add(pending)
             self._changed.notify()
             if not (self._thread.ident or self._stopping):
                 with contextlib.suppress(RuntimeError):  # Python is exiting.
@@ -125,9 +118,9 @@ class _Watchdog:
         while not self._stopping:
             time.sleep(_PERIOD)
             with self._changed:
-                self._changed.wait_for(lambda: self._watched or self._stopping)
+                self._changed.wait_for(lambda: self.watched or self._stopping)
                 # What is added from now on is watched anew, however the look at it ends.
-                visits, self._watched = self._watched, set()
+                visits, self.watched = self.watched, set()
             self._visit(visits)
 
     def _visit(self, visits: set[Pending]) -> None:

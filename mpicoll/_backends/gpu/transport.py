@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from mpicoll._algorithms.scan import neighbors, scan_steps
 from mpicoll._backends.gpu.program import Program
 from mpicoll._base import subnormals
 from mpicoll._base.arrays import Array, same_elements, segments
@@ -47,13 +48,9 @@ class Transport(ABC):
         need not call.
         """
 
+    @abstractmethod
     def broadcast(self, program: Program, parts: Sequence[Array], root: int) -> None:
-        """Copies the root's parts into everyone else's, down a binary tree."""
-        place = (self.rank - root) % self.size
-        if place:
-            self.exchange(program, {}, {((place - 1) // 2 + root) % self.size: parts})
-        below = range(2 * place + 1, min(2 * place + 3, self.size))
-        self.exchange(program, {(child + root) % self.size: parts for child in below}, {})
+        """Copies the root's parts into everyone else's."""
 
     def allgather(
         self, program: Program, mine: Sequence[Array] | None, into: Sequence[Sequence[Array]]
@@ -99,15 +96,18 @@ class Transport(ABC):
 
     def scan(self, program: Program, flat: Flat, exclusive: bool) -> None:
         """Reduces over the ranks up to this one. Exclusive: rank 0 writes nothing."""
-        (how, x, out), rank = flat, self.rank
-        before, prefix = program.empty_like(x), program.empty_like(x) if exclusive else out
-        if rank:
-            self.exchange(program, {}, {rank - 1: [before]})
-        combine(program, how, prefix, [before, x] if rank else [x])
-        if rank + 1 < self.size:
-            self.exchange(program, {rank + 1: [prefix]}, {})
-        if exclusive and rank:
-            program.copy([(out, before)])
+        how, x, out = flat
+        prefix, before = program.empty_like(x) if exclusive else out, program.empty_like(x)
+        program.copy([(prefix, x)])
+        for ahead, behind in scan_steps(self.rank, self.size, how.in_order):
+            self.exchange(
+                program, dict.fromkeys(ahead, (prefix,)), dict.fromkeys(behind, (before,))
+            )
+            if behind:
+                combine(program, how, prefix, [before, prefix])
+        if exclusive:
+            ahead, behind = neighbors(self.rank, self.size, 1)
+            self.exchange(program, dict.fromkeys(ahead, (prefix,)), dict.fromkeys(behind, (out,)))
 
 
 class Host(Transport):
@@ -118,6 +118,14 @@ class Host(Transport):
 
     def exchange(self, program: Program, sends: Parts, recvs: Parts) -> None:
         program.add(self.trade, sends, recvs)
+
+    def broadcast(self, program: Program, parts: Sequence[Array], root: int) -> None:
+        for part in parts:
+            program.add(self.spread, part, root)
+
+    def spread(self, array: Array, root: int) -> None:
+        mine = self.rank == root
+        self.turn.comm.broadcast(array if mine else None, root=root, out=array)
 
     def trade(self, sends: Parts, recvs: Parts) -> None:
         start = self.turn.start

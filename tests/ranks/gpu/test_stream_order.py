@@ -313,8 +313,70 @@ def test_a_periodic_halo_takes_two_kernels_and_one_group(queuing):
         with gpus.counting() as used, no_allocations(), python_calls() as names:
             queuing.exchange_halo(u, layout, periodic=True)
     assert (used["cuLaunchKernel"], used["nccl-launch"], used["cudaMemcpyAsync"]) == (2, 1, 0)
-    assert len(names) < 48, " ".join(names)
+    assert len(names) < 20, " ".join(names)
     assert_same(u.get(), filled)
+
+
+@several
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_repeated_call_has_one_agreement_and_little_python(queuing, in_place):
+    x = cupy.ones(9)
+    out, agreements = x if in_place else None, queuing._state.context.agreements
+    with without_replanning(queuing):
+        for _ in range(2):
+            queuing.allreduce(x, "max", out=out)
+        before = agreements()
+        with python_calls() as names:
+            result = queuing.allreduce(x, "max", out=out)
+    assert agreements() == before + 1, threading.enumerate()
+    assert len(names) < 20, " ".join(names)
+    assert result.get().tolist() == [1] * 9
+
+
+@several
+def test_a_call_is_a_repeat_on_some_ranks_only(comm):
+    xs, room = [cupy.zeros(6) for _ in range(4)], cupy.zeros(6)
+    for turn in range(8):
+        x = xs[turn % 4 if comm.rank else 0]
+        x[...] = turn + comm.rank
+        expected = comm.size * turn + sum(range(comm.size))
+        assert comm.allreduce(x, out=room).get().tolist() == [expected] * 6
+
+
+@pytest.mark.mpi(min_size=3)
+def test_a_repeat_whose_peers_have_other_lengths(comm):
+    """Rank 0's arguments stay the same, and the others have made each of their calls before."""
+    x, room = cupy.full(3, comm.rank), cupy.zeros(2 * comm.size, int)
+    for shift in 1, -1, 1, -1:
+        lengths = [2, 2 + shift, 2 - shift, *[2] * (comm.size - 3)]
+        comm.allgather(x[: lengths[comm.rank]], out=room)
+        assert_same(room.get(), np.repeat(range(comm.size), lengths))
+
+
+@several
+def test_a_repeat_is_still_compared(queuing):
+    x, y = cupy.ones(4), cupy.ones(5)
+    for each in x, y, x, y:
+        queuing.allreduce(each, out=each)
+    with refused(queuing, mpicoll.MismatchError, "shape"):
+        queuing.allreduce(each := y if queuing.rank else x, out=each)
+
+
+@several
+def test_a_repeat_beside_another_thread_asks_for_the_turn(queuing):
+    x, agreements = cupy.ones(3), queuing._state.context.agreements
+    queuing.allreduce(x, "max", out=x)
+    thread = threading.Thread(target=(stop := threading.Event()).wait)
+    if queuing.rank == 0:
+        thread.start()
+    try:
+        before = agreements()
+        queuing.allreduce(x, "max", out=x)
+        assert agreements() == before + 2
+    finally:
+        stop.set()
+    if queuing.rank == 0:
+        thread.join()
 
 
 @gpus.needs_standin
