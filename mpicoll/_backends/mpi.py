@@ -104,7 +104,7 @@ def _library() -> tuple[list[int], list[int], list[int], list[int], int]:
 @functools.cache
 def _start_watchdog() -> None:
     with contextlib.suppress(RuntimeError):  # The process may start no more threads.
-        helper_threads.Thread(target=_keep_watch, name="mpicoll-control", daemon=True).start()
+        helper_threads.start_unlisted(_keep_watch)
 
 
 def _keep_watch() -> None:

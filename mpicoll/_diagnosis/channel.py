@@ -8,6 +8,7 @@ waited for that peer for a while.
 import contextlib
 import itertools
 import math
+import pickle
 import sys
 import threading
 import time
@@ -196,16 +197,19 @@ class Channel:
         self._questions = itertools.count()
 
     def send(self, processes: Iterable[int], *message: Any) -> None:
+        data = pickle.dumps((self.rank, *message))  # A program may have replaced `MPI.pickle`.
         with self.lock:
             if not self.mute:
-                self._sending += [self.comm.issend((self.rank, *message), p) for p in processes]
+                self._sending += [self.comm.Issend([data, MPI.BYTE], p) for p in processes]
 
     def serve(self, in_background: bool = False) -> bool:
         """Handles what has arrived, which also lets MPI progress. True if nothing is being sent."""
         with self.lock:
-            while (message := self.comm.improbe()) is not None:
+            status = MPI.Status()
+            while (message := self.comm.Improbe(status=status)) is not None:
                 with pacing.priority() if in_background else contextlib.nullcontext():
-                    sender, kind, *arguments = message.recv()
+                    message.Recv([data := bytearray(status.count), MPI.BYTE])
+                    sender, kind, *arguments = pickle.loads(data)
                     self.silent.discard(sender)
                     handle = _handlers.get(kind) or getattr(Channel, f"_on_{kind}")
                     handle(self, sender, *arguments)
@@ -303,7 +307,7 @@ class Channel:
 channels: list[Channel] = []
 _handlers: dict[str, Callable[..., None]] = {}
 _stopping = threading.Event()
-_service: threading.Thread | None = None
+_join_service: Callable[[], None] | None = None
 
 
 def handler(function: _Handler) -> _Handler:
@@ -364,7 +368,7 @@ def threaded() -> bool:
 
 def channel_for(comm: MPI.Intracomm) -> Channel:
     """The channel of these processes. Collective, because the first call makes it."""
-    global _service
+    global _join_service
     for channel in channels:
         if MPI.Comm.Compare(channel.comm, comm) == MPI.CONGRUENT:
             return channel
@@ -374,16 +378,15 @@ def channel_for(comm: MPI.Intracomm) -> Channel:
         with pacing.priority():  # Which starts a thread.
             threads.note_library_threads()
     channels.append(channel)
-    if _service is None and threaded() and comm.Get_size() > 1:
-        _service = helper_threads.Thread(target=_serve_all, name="mpicoll-control", daemon=True)
-        _service.start()
+    if _join_service is None and threaded() and comm.Get_size() > 1:
+        _join_service = helper_threads.start_unlisted(_serve_all)
     return channel
 
 
 def stop_service() -> None:
     _stopping.set()
-    if _service is not None:
-        _service.join()
+    if _join_service is not None:
+        _join_service()
 
 
 def _serve_all() -> None:

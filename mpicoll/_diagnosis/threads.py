@@ -9,10 +9,12 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 
+from mpicoll._base import helper_threads
+
 _TASKS = Path("/proc/self/task")
 _FUTEX = {"x86_64": "202", "aarch64": "98", "riscv64": "98", "ppc64le": "221"}
 _PRIVATE, _COMMAND, _WAITS = 128, 127, (0, 9)
-_HELPERS = ("mpicoll", "mpicoll-control", "mpicoll-trace")  # They never send of their own accord.
+_HELPERS = ("mpicoll",)  # They never send of their own accord.
 _ALARM_SOON = 30.0  # Seconds. A later one is taken for a watchdog.
 
 _of_libraries: set[int] = set()
@@ -32,9 +34,9 @@ def at_rest(waiting: Collection[int]) -> tuple[tuple[int, str], ...] | None:
     known = threading.enumerate()
     if 0 < signal.getitimer(signal.ITIMER_REAL)[0] < _ALARM_SOON:
         return None
-    if not sys._current_frames().keys() <= {each.ident for each in known}:
+    if not sys._current_frames().keys() <= {*helper_threads.unlisted, *(t.ident for t in known)}:
         return None
-    helpers = {each.native_id for each in known if each.name in _HELPERS}
+    helpers = set(helper_threads.unlisted.values())
     switches = []
     try:
         for task in sorted(_tasks() - _of_libraries - helpers - set(waiting)):

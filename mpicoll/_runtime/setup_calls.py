@@ -1,5 +1,6 @@
 """The calls that set-up makes on an MPI communicator, before mpicoll has one of its own."""
 
+import pickle
 import secrets
 from typing import Any, NamedTuple
 
@@ -14,7 +15,10 @@ _OPS = {"min": MPI.MIN, "max": MPI.MAX}
 
 
 class SetupCalls:
-    """They have the names and meanings of a communicator's."""
+    """They have the names and meanings of a communicator's.
+
+    mpi4py's own calls for objects will not do, since a program may have replaced ``MPI.pickle``.
+    """
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
@@ -25,16 +29,27 @@ class SetupCalls:
         return total[()]
 
     def gather_object(self, obj: Any) -> Any:
-        return self._comm.gather(obj)
+        data, lengths = pickle.dumps(obj), np.zeros(self.size, int)
+        self._comm.Gather(np.array(len(data)), lengths)
+        joined = np.empty(lengths.sum(), np.uint8)
+        self._comm.Gatherv([data, MPI.BYTE], [joined, lengths, MPI.BYTE])
+        if self.rank:
+            return None
+        return [pickle.loads(piece.data) for piece in np.split(joined, lengths.cumsum()[:-1])]
 
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
-        return self._comm.bcast(obj, root)
+        data = pickle.dumps(obj) if self.rank == root else b""
+        self._comm.Bcast(length := np.array(len(data)), root)
+        self._comm.Bcast([room := bytearray(data or int(length)), MPI.BYTE], root)
+        return pickle.loads(room)
 
     def send_object(self, obj: Any, dest: int) -> None:
-        self._comm.send(obj, dest)
+        self._comm.Send([pickle.dumps(obj), MPI.BYTE], dest)
 
     def recv_object(self, source: int) -> Any:
-        return self._comm.recv(source=source)
+        message = self._comm.Mprobe(source, status=(status := MPI.Status()))
+        message.Recv([data := bytearray(status.count), MPI.BYTE])
+        return pickle.loads(data)
 
 
 class Founding(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mpicoll._algorithms.select import ALGORITHMS
-from mpicoll._base import locations, shutdown
+from mpicoll._base import helper_threads, locations, shutdown
 from mpicoll._core import engine
 from mpicoll._diagnosis.channel import waiting_in
 from mpicoll._runtime import trace_format
@@ -65,7 +65,7 @@ class Recorder:
             "clock": time.monotonic(),
         }
         self._write(json.dumps(header).encode() + b"\n")
-        threading.Thread(target=self._keep_flushing, name="mpicoll-trace", daemon=True).start()
+        helper_threads.start_unlisted(self._keep_flushing)
         shutdown.add(shutdown.Stage.SERVICES, self.flush)
 
     def record(
