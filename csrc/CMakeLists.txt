@@ -31,7 +31,8 @@ set_target_properties(engine PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${MPICOLL_L
 target_link_libraries(engine PRIVATE copy_kernels Python::NumPy Threads::Threads)
 install(TARGETS engine DESTINATION mpicoll/_core)
 
-mpicoll_extension(_copy bindings/copy.cpp kernels/copy/join.cpp kernels/copy/threads.cpp)
+mpicoll_extension(_copy bindings/copy.cpp
+  kernels/copy/join.cpp kernels/copy/threads.cpp kernels/copy/tiling.cpp)
 target_link_libraries(_copy PRIVATE copy_kernels)
 
 mpicoll_extension(_process

@@ -155,6 +155,23 @@ def test_assemble_any_tiling(tiling, layout):
     assert_same(actual, expected)
 
 
+def test_assemble_takes_exactly_the_tilings():
+    """Boxes that hold the right number of cells, so that only their places can tell."""
+    rng, accepted = np.random.default_rng(0), 0
+    shapes = (2, 2), (2, 1), (1, 1), (1, 2)
+    for _ in range(3000):
+        pieces = [(tuple(rng.integers(4 - np.array(s))), np.full(s, 1.0 + sum(s))) for s in shapes]
+        covered, expected = np.zeros((3, 3), int), np.zeros((3, 3))
+        for (row, column), x in pieces:
+            at = np.s_[row : row + x.shape[0], column : column + x.shape[1]]
+            covered[at] += 1
+            expected[at] = x
+        whole = _copy.assemble(pieces, (3, 3), None, _cpu.threads_for)
+        assert np.array_equal(whole, expected) == (whole is not None) == (covered == 1).all()
+        accepted += whole is not None
+    assert accepted > 10
+
+
 ROW, HALF = np.ones((1, 4)), np.ones((2, 2))
 
 

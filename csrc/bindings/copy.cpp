@@ -1,16 +1,19 @@
-// mpicoll._core._copy: the planner and the CPU executor for Python. Callers give the helpful
-// errors and see to overlap; the checks here only keep writes within bounds.
+// mpicoll._core._copy: the planner and the CPU executor for Python. Python's checks take
+// longer than a short copy, so `copy_if_short`, `concatenate` and `assemble` make the calls whose
+// arguments are plainly right. They decline all others, for Python to convert or to explain.
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
 
 #include <algorithm>
+#include <memory>
 #include <new>
 #include <utility>
 
 #include "kernels/copy/join.h"
 #include "kernels/copy/kernels.h"
+#include "kernels/copy/tiling.h"
 
 namespace mpicoll::copy {
 namespace {
@@ -62,34 +65,35 @@ PyObject* plan(PyObject*, PyObject* args) {
 // Copies this small are over before another thread could make use of the GIL.
 constexpr Index kReleaseGilFrom = 128 << 10;
 
+PyArrayObject* as_array(PyObject* object) { return reinterpret_cast<PyArrayObject*>(object); }
+
 // An array's geometry, kept apart from it because another thread may reshape it during the copy.
-const Index* keep_strides(PyArrayObject* array, std::vector<Index>& kept) {
-    const Index* strides = PyArray_STRIDES(array);
-    return &*kept.insert(kept.end(), strides, strides + PyArray_NDIM(array));
+const Index* keep(const Index* values, int ndim, std::vector<Index>& kept) {
+    return &*kept.insert(kept.end(), values, values + ndim);
 }
 
-bool is_plain_array(PyObject* object) {
-    return PyArray_Check(object) &&
-           !PyDataType_REFCHK(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(object)));
+bool holds_no_objects(PyObject* object) {
+    return PyArray_Check(object) && !PyDataType_REFCHK(PyArray_DESCR(as_array(object)));
 }
 
 // False unless the parts fill a writable destination exactly.
 bool describe(PyObject* target, PyObject* parts, int axis, Join& join, std::vector<Index>& kept) {
-    auto* dst = reinterpret_cast<PyArrayObject*>(target);
-    if (!is_plain_array(target) || !PyArray_ISWRITEABLE(dst)) return false;
+    PyArrayObject* dst = as_array(target);
+    if (!holds_no_objects(target) || !PyArray_ISWRITEABLE(dst)) return false;
     const int ndim = PyArray_NDIM(dst);
     if (axis < 0 || axis >= ndim) return false;
     kept.reserve((PyTuple_GET_SIZE(parts) + 1) * ndim);
     join = {PyArray_BYTES(dst),
-            keep_strides(dst, kept),
+            keep(PyArray_STRIDES(dst), ndim, kept),
             {PyArray_DIMS(dst), PyArray_DIMS(dst) + ndim},
             axis,
             PyArray_ITEMSIZE(dst),
             {}};
+    join.parts.reserve(PyTuple_GET_SIZE(parts));
     Index left = join.shape[axis];
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(parts); ++i) {
-        if (!is_plain_array(PyTuple_GET_ITEM(parts, i))) return false;
-        auto* part = reinterpret_cast<PyArrayObject*>(PyTuple_GET_ITEM(parts, i));
+        if (!holds_no_objects(PyTuple_GET_ITEM(parts, i))) return false;
+        PyArrayObject* part = as_array(PyTuple_GET_ITEM(parts, i));
         if (PyArray_NDIM(part) != ndim || PyArray_ITEMSIZE(part) != join.itemsize) return false;
         const Index* shape = PyArray_DIMS(part);
         for (int other = 0; other < ndim; ++other) {
@@ -97,7 +101,8 @@ bool describe(PyObject* target, PyObject* parts, int axis, Join& join, std::vect
         }
         if (shape[axis] > left) return false;
         left -= shape[axis];
-        join.parts.push_back({PyArray_BYTES(part), keep_strides(part, kept), shape[axis]});
+        join.parts.push_back(
+            {PyArray_BYTES(part), keep(PyArray_STRIDES(part), ndim, kept), shape[axis]});
     }
     return !left && !join.parts.empty();
 }
@@ -147,25 +152,156 @@ std::pair<const char*, const char*> bounds(PyArrayObject* array) {
     return {low, high};
 }
 
-// Python's checks would take longer than a short copy. So this makes the copies that plainly pass
-// them, and gives False for all others.
-PyObject* copy_if_short(PyObject*, PyObject* const* args, Py_ssize_t count) {
-    if (count != 2 || !PyArray_CheckExact(args[0]) || !PyArray_CheckExact(args[1])) Py_RETURN_FALSE;
-    auto* dst = reinterpret_cast<PyArrayObject*>(args[0]);
-    auto* src = reinterpret_cast<PyArrayObject*>(args[1]);
+// A bare array of the model's dtype and number of axes. Records may have holes, and so are not.
+bool is_plain(PyObject* object, PyObject* model) {
+    if (!PyArray_CheckExact(object)) return false;
+    PyArray_Descr *own = PyArray_DESCR(as_array(object)), *like = PyArray_DESCR(as_array(model));
+    return holds_no_objects(object) && !PyDataType_HASFIELDS(own) && PyDataType_ELSIZE(own) &&
+           PyArray_NDIM(as_array(object)) == PyArray_NDIM(as_array(model)) &&
+           (own == like || PyArray_EquivTypes(own, like));
+}
+
+// Whether the plain sources can be written to `out`, which is to have this shape, in any order.
+bool can_write(PyObject* out, const Index* shape, PyObject* const* sources, std::size_t count) {
+    PyArrayObject* dst = as_array(out);
+    if (!is_plain(out, *sources) || !PyArray_ISWRITEABLE(dst) || !PyArray_SIZE(dst)) return false;
     const int ndim = PyArray_NDIM(dst);
-    const Index *strides = PyArray_STRIDES(dst), bytes = PyArray_NBYTES(dst);
-    if (PyArray_DESCR(dst) != PyArray_DESCR(src) || !PyArray_ISNUMBER(dst) ||
-        !PyArray_ISWRITEABLE(dst) || !PyArray_SAMESHAPE(dst, src) || !bytes ||
-        bytes > kReleaseGilFrom || std::count(strides, strides + ndim, 0)) {
+    const auto written = bounds(dst);
+    const auto overlaps = [&](PyObject* source) {
+        const auto read = bounds(as_array(source));
+        return written.first <= read.second && read.first <= written.second;
+    };
+    return std::equal(shape, shape + ndim, PyArray_DIMS(dst)) &&
+           !std::count(PyArray_STRIDES(dst), PyArray_STRIDES(dst) + ndim, 0) &&
+           std::none_of(sources, sources + count, overlaps);
+}
+
+PyObject* copy_if_short(PyObject*, PyObject* const* args, Py_ssize_t count) {
+    if (count != 2 || !is_plain(args[1], args[1])) Py_RETURN_FALSE;
+    PyArrayObject *dst = as_array(args[0]), *src = as_array(args[1]);
+    if (PyArray_NBYTES(src) > kReleaseGilFrom ||
+        !can_write(args[0], PyArray_DIMS(src), args + 1, 1))
         Py_RETURN_FALSE;
-    }
-    const auto written = bounds(dst), read = bounds(src);
-    if (written.first <= read.second && read.first <= written.second) Py_RETURN_FALSE;
-    copy_box({PyArray_BYTES(dst), PyArray_BYTES(src), strides, PyArray_STRIDES(src),
-              PyArray_DIMS(dst), ndim, static_cast<std::size_t>(PyArray_ITEMSIZE(dst))},
-             Stores::cached);
+    copy_box(
+        {PyArray_BYTES(dst), PyArray_BYTES(src), PyArray_STRIDES(dst), PyArray_STRIDES(src),
+         PyArray_DIMS(dst), PyArray_NDIM(dst), static_cast<std::size_t>(PyArray_ITEMSIZE(dst))},
+        Stores::cached);
     Py_RETURN_TRUE;
+}
+
+using Owned = std::unique_ptr<PyObject, decltype(&Py_DecRef)>;
+Owned owned(PyObject* object) { return {object, Py_DecRef}; }
+
+// A tuple of a list's or a tuple's items, which no other thread can change. Otherwise an empty one.
+Owned items_of(PyObject* given) {
+    const bool listed = PyList_CheckExact(given) || PyTuple_CheckExact(given);
+    return owned(listed ? PySequence_Tuple(given) : PyTuple_New(0));
+}
+
+// `out` if it can be written, or else a new array, in Fortran order if the sources are.
+Owned room_for(PyObject* out, const Index* shape, PyObject* const* sources, std::size_t count) {
+    if (out != Py_None)
+        return owned(can_write(out, shape, sources, count) ? Py_NewRef(out) : nullptr);
+    const auto by_column = [](PyObject* x) { return PyArray_IS_F_CONTIGUOUS(as_array(x)); };
+    const auto by_row = [](PyObject* x) { return PyArray_IS_C_CONTIGUOUS(as_array(x)); };
+    const bool fortran = std::all_of(sources, sources + count, by_column) &&
+                         !std::all_of(sources, sources + count, by_row);
+    PyArray_Descr* dtype = PyArray_DESCR(as_array(*sources));
+    Py_INCREF(dtype);
+    Owned made = owned(PyArray_Empty(PyArray_NDIM(as_array(*sources)), shape, dtype, fortran));
+    PyErr_Clear();
+    return made;
+}
+
+// Runs `copy(stores, threads)` for `whole`, and gives that. `threads_for` is asked if it is large.
+template <class Copy>
+PyObject* fill(Owned whole, PyObject* threads_for, Copy copy) {
+    const Index bytes = PyArray_NBYTES(as_array(whole.get()));
+    long threads = 1;
+    if (bytes >= 2 * kBytesPerThread) {
+        const Owned answer = owned(PyObject_CallFunction(threads_for, "n", bytes));
+        if (!answer) return nullptr;
+        threads = PyLong_AsLong(answer.get());
+    }
+    const WithoutGil scope(bytes >= kReleaseGilFrom);
+    copy(bytes >= kStreamFrom ? Stores::streaming : Stores::cached, static_cast<int>(threads));
+    return whole.release();
+}
+
+// False unless it is an int or one of NumPy's, from `least` to 2^62.
+bool read_integer(PyObject* object, Index least, Index& value) {
+    if (!PyLong_CheckExact(object) && !PyArray_IsScalar(object, Integer)) return false;
+    value = PyNumber_AsSsize_t(object, nullptr);
+    if (value == -1 && PyErr_Occurred()) return PyErr_Clear(), false;
+    return least <= value && value <= Index{1} << 62;
+}
+
+bool read_lengths(PyObject* given, int ndim, Index* into) {
+    if ((!PyTuple_CheckExact(given) && !PyList_CheckExact(given)) || Py_SIZE(given) != ndim)
+        return false;
+    for (int i = 0; i < ndim; ++i)
+        if (!read_integer(PySequence_Fast_GET_ITEM(given, i), 0, into[i])) return false;
+    return true;
+}
+
+PyObject* concatenate(PyObject*, PyObject* const* args, Py_ssize_t count) try {
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "concatenate takes 4 arguments");
+    const Owned parts = items_of(args[0]);
+    if (!parts) return nullptr;
+    PyObject *const *first = PySequence_Fast_ITEMS(parts.get()), *const *last =
+                                                                     first + Py_SIZE(parts.get());
+    if (first == last ||
+        !std::all_of(first, last, [&](PyObject* x) { return is_plain(x, *first); }))
+        Py_RETURN_NONE;
+    const int ndim = PyArray_NDIM(as_array(*first));
+    Index axis, shape[NPY_MAXDIMS];
+    if (!read_integer(args[1], -ndim, axis) || axis >= ndim) Py_RETURN_NONE;
+    axis += axis < 0 ? ndim : 0;
+    std::copy_n(PyArray_DIMS(as_array(*first)), ndim, shape);
+    for (PyObject* const* part = first + 1; part < last; ++part)
+        if (__builtin_add_overflow(shape[axis], PyArray_DIM(as_array(*part), axis), shape + axis))
+            Py_RETURN_NONE;
+    Owned whole = room_for(args[2], shape, first, last - first);
+    Join join;
+    std::vector<Index> kept;
+    if (!whole || !describe(whole.get(), parts.get(), axis, join, kept)) Py_RETURN_NONE;
+    return fill(std::move(whole), args[3],
+                [&](Stores stores, int threads) { copy_join(join, stores, threads); });
+} catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+}
+
+PyObject* assemble(PyObject*, PyObject* const* args, Py_ssize_t count) try {
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "assemble takes 4 arguments");
+    const Owned pieces = items_of(args[0]);
+    if (!pieces) return nullptr;
+    std::vector<PyObject*> arrays;
+    std::vector<Tile> tiles;
+    std::vector<Index> kept;
+    Index shape[NPY_MAXDIMS], offset[NPY_MAXDIMS];
+    int ndim = 0;
+    for (Py_ssize_t i = 0; i < Py_SIZE(pieces.get()); ++i) {
+        PyObject* piece = PyTuple_GET_ITEM(pieces.get(), i);
+        if (!PyTuple_CheckExact(piece) || Py_SIZE(piece) != 2) Py_RETURN_NONE;
+        PyArrayObject* x = as_array(arrays.emplace_back(PyTuple_GET_ITEM(piece, 1)));
+        if (!is_plain(arrays.back(), arrays[0])) Py_RETURN_NONE;
+        if (!i) kept.reserve((3 * Py_SIZE(pieces.get()) + 1) * (ndim = PyArray_NDIM(x)));
+        if (!read_lengths(PyTuple_GET_ITEM(piece, 0), ndim, offset) || !ndim) Py_RETURN_NONE;
+        tiles.push_back({PyArray_BYTES(x), keep(offset, ndim, kept),
+                         keep(PyArray_DIMS(x), ndim, kept), keep(PyArray_STRIDES(x), ndim, kept)});
+    }
+    if (!ndim || !read_lengths(args[1], ndim, shape) || !is_tiling(tiles, shape, ndim))
+        Py_RETURN_NONE;
+    Owned whole = room_for(args[2], shape, arrays.data(), arrays.size());
+    if (!whole) Py_RETURN_NONE;
+    PyArrayObject* dst = as_array(whole.get());
+    const Join target{PyArray_BYTES(dst),    keep(PyArray_STRIDES(dst), ndim, kept),
+                      {shape, shape + ndim}, 0,
+                      PyArray_ITEMSIZE(dst), {}};
+    return fill(std::move(whole), args[3],
+                [&](Stores stores, int threads) { place_tiles(target, tiles, stores, threads); });
+} catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
 }
 
 PyObject* simd_levels(PyObject*, PyObject*) {
@@ -192,10 +328,17 @@ PyObject* use_simd(PyObject*, PyObject* name) {
     return PyErr_Format(PyExc_ValueError, "%R is not one of simd_levels()", name);
 }
 
+template <auto function>
+PyMethodDef fast(const char* name) {
+    return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL,
+            nullptr};
+}
+
 PyMethodDef functions[] = {
     {"join", join, METH_VARARGS, "join(dst, parts, axis, streaming, threads)"},
-    {"copy_if_short", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(copy_if_short)),
-     METH_FASTCALL, "copy_if_short(dst, src)"},
+    fast<copy_if_short>("copy_if_short"),
+    fast<concatenate>("concatenate"),
+    fast<assemble>("assemble"),
     {"simd_levels", simd_levels, METH_NOARGS, "The kernels that run here, the best last."},
     {"use_simd", use_simd, METH_O, "Changes kernels, for tests. No copy may be running."},
     {"plan", plan, METH_VARARGS, "plan(shape, itemsize, dst_strides, src_strides)"},

@@ -1,7 +1,7 @@
 """The public calls. Each checks everything, and only then hands the copy to an executor."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -35,6 +35,8 @@ def copy(dst: Array, src: Array) -> None:
 
 def concatenate(parts: Iterable[Array], axis: int = 0, *, out: Array | None = None) -> Array:
     """``np.concatenate(parts, axis)`` for parts of one dtype, which may overlap ``out``."""
+    if (joined := _copy.concatenate(parts, axis, out, _cpu.threads_for)) is not None:
+        return joined
     call = "strided.concatenate"
     parts = _listed(parts, call, "parts", "arrays")
     if not parts:
@@ -94,6 +96,8 @@ def assemble(
     out: Array | None = None,
 ) -> Array:
     """The array of ``shape`` that the ``(offset, array)`` pieces tile, with no gap or overlap."""
+    if (whole := _copy.assemble(pieces, shape, out, _cpu.threads_for)) is not None:
+        return whole
     call = "strided.assemble"
     shape = checked_shape(shape, f"{call}: shape")
     pieces = _listed(pieces, call, "pieces", "(offset, array) pairs")
@@ -107,16 +111,18 @@ def assemble(
         raise ValueError(f"{call}: pieces is empty, so the dtype is unknown; pass out")
     whole = _output(call, out, shape, arrays, "piece 0")
 
-    if on_device(whole):
+    if out is not None and not on_device(whole):
+        arrays = [_cpu.apart_from(whole, array) for array in arrays]
+    plain = list(zip(table[..., 0].tolist(), arrays, strict=True))
+    if _copy.assemble(plain, shape, whole, _cpu.threads_for) is None:
         places = slices_within(table, [0] * len(shape))
-        _gpu.copy_pieces([(whole[*at, ...], x) for at, x in zip(places, arrays, strict=True)])
-        hand_back_arrays(whole, [*(piece[1] for piece in pieces), out])
-    elif whole.size:
-        if out is not None:
-            arrays = [_cpu.apart_from(whole, array) for array in arrays]
-        axis = _closest_cut(whole, boxes)
-        for at, row in _rows(boxes, arrays, axis):
-            _cpu.join(whole[*at, ...], row, axis, whole.nbytes)
+        pairs = [(whole[*at, ...], x) for at, x in zip(places, arrays, strict=True)]
+        if on_device(whole):
+            _gpu.copy_pieces(pairs)
+            hand_back_arrays(whole, [*(piece[1] for piece in pieces), out])
+        else:
+            for place, array in pairs:
+                _cpu.join(place, (array,), 0)
     return whole if out is None else out
 
 
@@ -173,27 +179,3 @@ def _placed(piece: Any, shape: tuple[int, ...], call: str, name: str) -> tuple[B
             f"each axis of shape {shape}"
         )
     return tuple((at, at + n) for at, n in zip(offset, array.shape, strict=True)), array
-
-
-def _closest_cut(whole: Array, boxes: list[Box]) -> int:
-    """Of the axes that the boxes cut, the one along which neighbours lie closest in memory."""
-    axes = [a for a, n in enumerate(whole.shape) if any(0 < box[a][0] < n for box in boxes)]
-    return min(axes, key=lambda axis: abs(whole.strides[axis]), default=0)
-
-
-def _rows(
-    boxes: list[Box], arrays: list[Array], axis: int
-) -> Iterator[tuple[list[slice], list[Array]]]:
-    """Pieces that follow one another along ``axis``, to be concatenated, and their joint index."""
-    rows: dict[Box, tuple[list[slice], list[Array]]] = {}
-    for i in sorted(range(len(boxes)), key=lambda i: boxes[i][axis : axis + 1]):
-        box = boxes[i]
-        if not box:
-            yield [], [arrays[i]]
-        elif arrays[i].size:
-            # A row is filed under its far face, which is the near face of a piece that extends it.
-            near, far = ((*box[:axis], (end, end), *box[axis + 1 :]) for end in box[axis])
-            at, row = rows[far] = rows.pop(near, ([slice(*ends) for ends in box], []))
-            at[axis] = slice(at[axis].start, box[axis][1])
-            row.append(arrays[i])
-    yield from rows.values()

@@ -35,18 +35,16 @@ def apart_from(dst: NDArray[Any], src: NDArray[Any]) -> NDArray[Any]:
     return spare
 
 
-def join(
-    dst: NDArray[Any], parts: Sequence[NDArray[Any]], axis: int, total: int | None = None
-) -> None:
-    """Fills ``dst`` with parts that do not overlap it. ``total`` is the bytes of a larger whole."""
+def join(dst: NDArray[Any], parts: Sequence[NDArray[Any]], axis: int, field: bool = False) -> None:
+    """Fills ``dst`` with parts that do not overlap it. A ``field`` shares its lines with others."""
     if has_holes(dst.dtype):
         # Bytes between fields may be someone else's, as in the view records[["x", "z"]].
         for name in dst.dtype.names or ():
-            join(dst[name], [part[name] for part in parts], axis, 0)
+            join(dst[name], [part[name] for part in parts], axis, field=True)
         return
     if not dst.ndim:
         dst, parts = dst[None], [parts[0][None]]
-    streaming = (dst.nbytes if total is None else total) >= _copy.STREAM_FROM
+    streaming = not field and dst.nbytes >= _copy.STREAM_FROM
     _copy.join(dst, tuple(parts), axis, streaming, threads_for(dst.nbytes))
 
 
