@@ -41,6 +41,9 @@ USES = """
         assert_type(comm.sort(n, x), tuple[NDArray[np.int64], Floats])
         assert_type(comm.ghosts(3, n).start.forward(x).wait(), Floats)
         assert_type(comm.exact_dot(x, x), float)
+        assert_type(comm.start.gather(x).wait(), Floats | None)
+        assert_type(comm.start.allreduce(1, "mean"), mpicoll.Handle[float])
+        comm.start.allreduce(x, "summ")  # type: ignore
         assert_type(comm.partition(x), NDArray[np.intp])
         comm.gather(x).sum()  # type: ignore
         comm.allreduce(x, "summ")  # type: ignore
@@ -60,15 +63,6 @@ def test_the_stub_has_each_method_with_its_parameters():
                 (a.arg, a in node.args.kwonlyargs) for a in node.args.args + node.args.kwonlyargs
             ]
             assert stated == [(each.name, each.kind == each.KEYWORD_ONLY) for each in real]
-
-
-def test_started_calls_give_handles_of_the_same():
-    for blocking, started in zip(CLASSES["ArrayMethods"], CLASSES["Starter"], strict=True):
-        assert (started.name, ast.unparse(started.args)) == (
-            blocking.name,
-            ast.unparse(blocking.args),
-        )
-        assert ast.unparse(started.returns) == f"Handle[{ast.unparse(blocking.returns)}]"
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""The calls. Each is a signature, its documentation, and the planner that gives it its meaning."""
+"""The calls. Each is a signature, its documentation, and the planner that gives it its meaning.
+
+``methods.pyi`` has their types.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -28,18 +31,19 @@ from mpicoll._layout import Layout
 
 
 class ArrayMethods(engine.Caller):
-    """The calls that can be started. ``xs`` stands for the ranks' inputs in rank order.
+    """Each of these also exists under ``comm.start``. All but the messages are collective.
 
-    Wherever ``x`` is an array, it may be a dict of arrays. ``methods.pyi`` has the types.
+    ``xs`` stands for the list of all ranks' ``x``, in rank order. ``x`` may be a dict of arrays,
+    and ``op`` and ``sizes`` may then be dicts too. ``out`` is an array to hold the result.
+    ``return_sizes=True`` gives ``(result, the length that came from each rank)``.
     """
 
     @planned(reductions.allreduce, x=ARRAY, op=OP, out=ARRAY)
     def allreduce(self, x: Any, op: Any = "sum", *, out: Any = None) -> Any:
-        """``xs`` reduced element by element. ``x`` may be a dict of arrays.
+        """``xs`` reduced element by element.
 
         ``op`` is "sum", "prod", "min", "max", "mean", "and", "or", "xor", a binary NumPy ufunc,
-        one of mpi4py's predefined ops, or an associative function of two whole arrays. For a dict,
-        it may be a dict of those.
+        one of mpi4py's predefined ops, or an associative function of two whole arrays.
         """
 
     @planned(reductions.reduce, x=ARRAY, op=OP, out=ARRAY)
@@ -48,7 +52,10 @@ class ArrayMethods(engine.Caller):
 
     @planned(reductions.scan, x=ARRAY, op=OP, out=ARRAY)
     def scan(self, x: Any, op: Any = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
-        """``xs[:rank + 1]`` reduced, or ``xs[:rank]`` if exclusive, which needs an identity."""
+        """``xs[:rank + 1]`` reduced, or ``xs[:rank]`` if exclusive.
+
+        An exclusive scan gives rank 0 the op's identity, so it refuses min, max and mean.
+        """
 
     @planned(reductions.reduce_scatter, x=ARRAY, op=OP, sizes=SIZES, out=ARRAY)
     def reduce_scatter(
@@ -64,22 +71,19 @@ class ArrayMethods(engine.Caller):
 
     @planned(rooted.broadcast, x=ARRAY, out=ARRAY)
     def broadcast(self, x: Any = None, *, root: int = 0, out: Any = None) -> Any:
-        """The root's array, or dict of arrays. The other ranks need pass nothing."""
+        """The root's array. The other ranks need pass nothing."""
 
     @planned(gathers.allgather, x=ARRAY, out=ARRAY)
     def allgather(
         self, x: Any, *, axis: int = 0, out: Any = None, return_sizes: bool = False
     ) -> Any:
-        """``np.concatenate(xs, axis)``. Lengths on ``axis`` may differ, and ``x`` may be a dict.
-
-        Scalars give shape ``(size,)``. ``return_sizes`` gives ``(result, lengths by source)``.
-        """
+        """``np.concatenate(xs, axis)``. Lengths on ``axis`` may differ. Scalars give a vector."""
 
     @planned(gathers.gather, x=ARRAY, out=ARRAY)
     def gather(
         self, x: Any, *, axis: int = 0, root: int = 0, out: Any = None, return_sizes: bool = False
     ) -> Any:
-        """What ``allgather`` gives, on ``root``. Elsewhere None takes the place of the result."""
+        """What ``allgather`` gives, on ``root``, and None elsewhere."""
 
     @planned(rooted.scatter, x=ARRAY, sizes=SIZES, out=ARRAY)
     def scatter(
@@ -106,17 +110,15 @@ class ArrayMethods(engine.Caller):
     ) -> Any:
         """Sends piece ``j`` of ``x`` to rank ``j``, and concatenates the arrivals in rank order.
 
-        ``sizes[j]`` is the length sent to rank ``j``. If ``x`` is a dict, ``sizes`` may be one too.
-        ``return_sizes`` gives ``(result, lengths by source)``.
+        ``sizes[j]`` is the length sent to rank ``j``. By default ``np.array_split`` cuts ``x``.
         """
 
     @planned(routing.route, x=ARRAY, dest=ARRAY, rows=ARRAY)
     def route(self, x: Any, dest: Any, *, rows: Any = None, return_sizes: bool = False) -> Any:
         """Sends row ``i`` of ``x`` to rank ``dest[i]``, or drops it if that is -1.
 
-        With ``rows``, ``x[rows[i]]`` goes there instead, so a row can go to several ranks. Arrivals
-        are in the order of their sources, and then as those listed them. ``return_sizes`` gives
-        ``(result, rows by source)``.
+        With ``rows``, ``x[rows[i]]`` goes there instead, so a row can go to several ranks. Rows
+        arrive in the order of their senders' ranks, and then in the order that each sender gave.
         """
 
     @planned(sorting.sort, keys=ARRAY, values=ARRAY)
@@ -130,7 +132,8 @@ class ArrayMethods(engine.Caller):
     def ghosts(self, owned: Any, wanted: Any) -> Any:
         """A plan for fetching the rows with the ids ``wanted``, and for reducing into them.
 
-        ``owned`` is the ids of this rank's rows, or their count if ids run through the ranks.
+        ``owned`` holds the global id of each of this rank's rows. If the ids run from 0 through the
+        ranks in order, all ranks may pass their number of rows instead.
         """
 
     @planned(patterns.halo)
@@ -173,7 +176,7 @@ class ArrayMethods(engine.Caller):
     def exact_sum(self, x: Any, axis: int | None = None) -> Any:
         """The sum of all elements on all ranks, rounded once: the same on any number of ranks.
 
-        With ``axis``, the one that is split among the ranks, it gives an array of sums along it.
+        With ``axis``, which must be the axis that is split among the ranks, it sums only along it.
         """
 
     @planned(exact_sums.exact_dot, x=ARRAY, y=ARRAY)
@@ -252,7 +255,8 @@ class ArrayMethods(engine.Caller):
     ) -> Any:
         """Fills the halo of ``x``, this rank's block padded by ``width``, and gives ``x``.
 
-        Corners are filled too. Cells outside a boundary that is not periodic are left alone.
+        ``width`` and ``periodic`` are one value, or one for each axis. Corners are filled too.
+        Cells outside a boundary that is not periodic are left alone.
         """
 
 
@@ -261,7 +265,7 @@ class Starter(ArrayMethods):
 
 
 class Methods(ArrayMethods):
-    """Those, and the calls that only block."""
+    """The calls that end in ``_object`` move anything that can be pickled, of any size."""
 
     @planned(objects.broadcast_object, obj=OPAQUE)
     def broadcast_object(self, obj: Any = None, *, root: int = 0) -> Any:
@@ -299,7 +303,7 @@ class Methods(ArrayMethods):
 
 
 class OwnCalls(Methods):
-    """Those, and the calls from which mpicoll makes its others."""
+    """All public calls, and those from which mpicoll makes its others."""
 
     @planned(messages.probe, source=SOURCE, tag=TAG)
     def probe(self, source: int | Wildcard | None, tag: int | Wildcard) -> messages.Message | None:

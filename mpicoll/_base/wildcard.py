@@ -5,6 +5,8 @@ from typing import Final
 
 
 class Wildcard(enum.Enum):
+    """Stands for any ``source``, or any ``tag``."""
+
     ANY = "ANY"
 
     def __repr__(self) -> str:

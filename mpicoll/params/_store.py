@@ -35,7 +35,9 @@ class Store:
     """
 
     program: Program
+    """As given to ``open``."""
     mode: Literal["async", "sync"]
+    """As given to ``open``."""
     is_server: bool
     """Whether this rank only serves. With ``servers=0`` no rank does."""
     workers: Communicator | None
