@@ -174,6 +174,32 @@ PyObject* homes(PyObject*, PyObject* args) {
     return found;
 }
 
+PyObject* owners(PyObject*, PyObject* args) {
+    PyArrayObject* cells;
+    PyObject* axis_array;
+    Ids axes;
+    if (!PyArg_ParseTuple(args, "O!O", &PyArray_Type, &cells, &axis_array) ||
+        !read_ids(axis_array, axes)) {
+        return nullptr;
+    }
+    const int outer = PyArray_NDIM(cells) - 1;
+    if (outer < 0 || 3 * PyArray_DIM(cells, outer) != axes.count || !PyArray_ISCARRAY_RO(cells) ||
+        !PyArray_EquivTypenums(PyArray_TYPE(cells), NPY_INT64)) {
+        Py_RETURN_NONE;
+    }
+    PyObject* found = PyArray_SimpleNew(outer, PyArray_DIMS(cells), NPY_INT64);
+    if (!found) return nullptr;
+    const npy_intp count = PyArray_MultiplyList(PyArray_DIMS(cells), outer);
+    if (WithoutGil released(PyArray_NBYTES(cells));
+        mpicoll::find_owners(static_cast<std::int64_t*>(PyArray_DATA(cells)), count,
+                             reinterpret_cast<const mpicoll::GridAxis*>(axes.data), axes.count / 3,
+                             data_of<std::int64_t>(found))) {
+        return found;
+    }
+    Py_DECREF(found);
+    Py_RETURN_NONE;
+}
+
 PyObject* look_up(PyObject*, PyObject* args) {
     PyObject *known_array, *asked_array;
     Ids known, asked;
@@ -203,7 +229,8 @@ PyObject* look_up(PyObject*, PyObject* args) {
 PyMethodDef methods[] = {
     {"homes", homes, METH_VARARGS, nullptr}, {"look_up", look_up, METH_VARARGS, nullptr},
     {"copy", copy, METH_VARARGS, nullptr},   {"try_add", try_add, METH_VARARGS, nullptr},
-    {"route", route, METH_VARARGS, nullptr}, {nullptr, nullptr, 0, nullptr},
+    {"route", route, METH_VARARGS, nullptr}, {"owners", owners, METH_VARARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
 };
 
 PyModuleDef module = {

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from mpicoll._algorithms import allgather, exchange
+from mpicoll._base.arrays import as_array
 from mpicoll._base.labels import Axis
 from mpicoll._calls import composed
 from mpicoll._layout import Layout, halo, redistribution
 from mpicoll._layout.plans import Transfers
-from mpicoll._layout.selection import Selection, restricted, select
+from mpicoll._layout.selection import Selection, select
 from mpicoll._schedule import results
 from mpicoll._schedule.data import Data
 from mpicoll._schedule.plan import CONSTANT, Plan
 from mpicoll._schedule.turn import Turn
-from mpicoll._schedule.values import Value, Values, check_outputs
+from mpicoll._schedule.values import Form, Value, Values, check_outputs
 
 
 def assemble(plan: Plan, x: Any, layout: Any, root: Any, index: Any, out: Any) -> None:
@@ -31,11 +32,21 @@ def assemble(plan: Plan, x: Any, layout: Any, root: Any, index: Any, out: Any) -
     if index is not None:
         return _assemble_part(plan, values, leading, layout, root, index, out)
     plan.same("index", None)
-    x = plan.input(values)
+    outs = values.outputs(plan.name, out, cut) if root in (None, plan.rank) else None
+    form = values.form().of_arrays()
+    if outs is not None:
+        check_outputs(plan.name, outs, form, [own + layout.shape for own in leading])
+    _assemble(plan, plan.input(values), layout, root, outs, form)
+
+
+def _assemble(
+    plan: Plan, x: Data, layout: Layout, root: int | None, outs: Values | None, form: Form
+) -> Data:
     wanted, sends = root in (None, plan.rank), {} if root is None else {root: x}
+    out = ending_in(plan, x, layout.shape)
     if wanted:
-        out = _room(plan, values, values.outputs(plan.name, out, cut), x, leading, layout.shape)
-    pieces = (out if wanted else ending_in(plan, x, layout.shape)).blocks(layout._table)
+        out = plan.provide(outs, out, form)
+    pieces = out.blocks(layout._table)
     plan.agree(early=exchange.early(plan, sends))
     if wanted:
         plan.detach(x, out, (x, pieces[plan.rank]))
@@ -43,6 +54,7 @@ def assemble(plan: Plan, x: Any, layout: Any, root: Any, index: Any, out: Any) -
         exchange.gather(plan, sends, pieces, flat=False)
     else:
         allgather.allgather(plan, x, pieces)
+    return out
 
 
 def redistribute(plan: Plan, x: Any, src: Any, dst: Any, out: Any) -> None:
@@ -54,7 +66,10 @@ def redistribute(plan: Plan, x: Any, src: Any, dst: Any, out: Any) -> None:
     leading = check_block(plan, values, cut_axes(src), src.local_shape(plan.rank))
     x = plan.input(values)
     outs = values.outputs(plan.name, out, cut_axes(src) + cut_axes(dst))
-    out = _room(plan, values, outs, x, leading, dst.local_shape(plan.rank))
+    form, block = values.form().of_arrays(), dst.local_shape(plan.rank)
+    if outs is not None:
+        check_outputs(plan.name, outs, form, [own + block for own in leading])
+    out = plan.provide(outs, ending_in(plan, x, block), form)
     sends = _boxes(x, transfers.sends)
     plan.agree(early=sends)
     plan.detach(x, out)
@@ -148,7 +163,24 @@ def _assemble_part(
         outs = parts.outputs(plan.name, out)
         assert outs is not None
         check_outputs(plan.name, outs, values.form(), [each.shape for each in selections])
-    composed.in_python(plan, partial(_assemble_selected, layout, root, selections), values)
+    blocks = [each.restricted(layout, plan.rank) for each in selections]
+    shape = partial(_as_selected, selections)
+    if values.keys is not None or values[0].device:
+        return composed.in_python(plan, partial(_assemble_each, blocks, shape), values)
+    [(smaller, within)], form = blocks, values.form().of_arrays()
+    x = plan.made(lambda x: as_array(x, "")[within], ["x"], form)
+    whole = _assemble(plan, x, smaller, root, None, form)
+    if root in (None, plan.rank):
+        plan.result = results.arrays(whole, form, then=partial(shape, 0))
+        if out is not None:
+            plan.result = results.applied(
+                _into, plan.result, results.argument(plan.argument("out"))
+            )
+
+
+def _into(whole: Any, out: Any) -> Any:
+    as_array(out, "")[...] = whole
+    return out
 
 
 def _without_labels(value: Value, selection: Selection) -> Value:
@@ -157,40 +189,27 @@ def _without_labels(value: Value, selection: Selection) -> Value:
     return value._replace(axes=tuple(names))
 
 
-def _assemble_selected(
-    layout: Layout, root: int | None, selections: list[Selection], turn: Turn
+def _as_selected(selections: list[Selection], index: int, whole: Any) -> Any:
+    """Without the axes of the index's integers."""
+    whole = whole.reshape(selections[index].shape)
+    return whole[()] if selections[index].scalar else whole
+
+
+def _assemble_each(
+    blocks: list[tuple[Layout, Any]], shape: Callable[[int, Any], Any], turn: Turn
 ) -> Any:
     values = Values.read(turn.name, "x", turn.arguments["x"], dicts=True)
-    wanted = root in (None, turn.rank)
-    found: list[Any] = []
-    for value, selection in zip(values, selections, strict=True):
-        extra = len(selection.ranges) - len(layout.shape)
-        smaller, within = restricted(layout, turn.rank, selection.ranges[extra:])
-        before = [slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in selection.ranges]
-        part = turn.comm.assemble(value.array[(*before[:extra], *within, ...)], smaller, root=root)
-        found.append(part.reshape(selection.shape) if wanted else None)
-    if not wanted:
+    found = [
+        turn.again(x=value.array[within], layout=smaller, index=None, out=None)
+        for value, (smaller, within) in zip(values, blocks, strict=True)
+    ]
+    if turn.arguments["root"] not in (None, turn.rank):
         return None
     if (out := turn.arguments["out"]) is None:
-        return values.replaced(lambda i, _: found[i][()] if selections[i].scalar else found[i])
-    outs = Values.read(turn.name, "out", out, dicts=values.keys is not None)
-    for target, part in zip(outs, found, strict=True):
-        target.array[...] = part
+        return values.replaced(lambda index, _: shape(index, found[index]))
+    for index, target in enumerate(Values.read(turn.name, "out", out, values.keys is not None)):
+        target.array[...] = shape(index, found[index])
     return out
-
-
-def _room(
-    plan: Plan,
-    values: Values,
-    outs: Values | None,
-    x: Data,
-    leading: list[tuple[int, ...]],
-    shape: tuple[int, ...],
-) -> Data:
-    form = values.form().of_arrays()
-    if outs is not None:
-        check_outputs(plan.name, outs, form, [own + shape for own in leading])
-    return plan.provide(outs, ending_in(plan, x, shape), form)
 
 
 def _boxes(data: Data, transfers: Transfers) -> dict[int, Data]:

@@ -20,5 +20,11 @@ def route(ids: _Ids, edges: _Ids, /) -> tuple[_Ids, _Ids, _Ids, _Ids, _Ids] | in
 def homes(ids: _Ids, ranks: int, /) -> npt.NDArray[np.uint32]:
     """A rank for each id, which spreads any set of them evenly."""
 
+def owners(cells: npt.NDArray[Any], axes: _Ids, /) -> _Ids | None:
+    """The rank of each cell in a grid, where ``axes`` has the fields of each axis's ``GridAxis``.
+
+    None unless the cells are a contiguous array of int64, of shape ``(..., ndim)``, in the grid.
+    """
+
 def look_up(known: _Ids, asked: _Ids, /) -> _Ids | int:
     """Where each asked id is in ``known``, or -1. If ``known`` repeats an id, where it does."""

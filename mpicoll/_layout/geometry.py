@@ -49,21 +49,7 @@ def checked_cells(indices: Any, shape: tuple[int, ...]) -> npt.NDArray[np.int64]
         if not 0 <= int(column.min()) <= int(column.max()) < length:
             cell = cells[(column < 0) | (column >= length)][0]
             raise ValueError(f"Layout.owner: index {tuple(cell.tolist())} is outside shape {shape}")
-    return cells.astype(np.int64, copy=False)
-
-
-def owners_in_grid(shape: tuple[int, ...], grid: tuple[int, ...], cells: _Cells) -> _Ranks:
-    """What lies past the end of an axis belongs to the last rank along it."""
-    owners = np.zeros(len(cells), np.intp)
-    for column, length, count in zip(cells.T, shape, grid, strict=True):
-        if count > 1:
-            # The first blocks are one longer. Each quotient is right on its side, and less beyond.
-            least, longer = divmod(length, count)
-            places = np.maximum(column // (least + 1), (column - longer) // max(least, 1))
-            places[column >= length] = count - 1
-            owners *= count
-            owners += places
-    return owners
+    return np.require(cells, np.int64, ["C", "A"])
 
 
 def owners_among_boxes(table: Table, cells: _Cells) -> _Ranks:

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mpicoll._base.pieces import checked_axes
+from mpicoll._core import rows
 from mpicoll._layout import geometry
 from mpicoll._layout.boxes import Box, Table, check_tiling, checked_shape, spell_box, table_of
 
@@ -25,7 +26,7 @@ class Layout:
     they give every rank the same box of the same shape, however they were made.
     """
 
-    __slots__ = ("_digest", "_faces", "_grid", "_hash", "_table", "shape", "size")
+    __slots__ = ("_axes", "_digest", "_faces", "_grid", "_hash", "_table", "shape", "size")
 
     shape: tuple[int, ...]
     """The shape of the whole array."""
@@ -34,6 +35,7 @@ class Layout:
     _table: Table
     _grid: tuple[int, ...] | None
     _faces: tuple[int, ...]  # How much longer `staggered` has made each axis of a grid.
+    _axes: npt.NDArray[np.int64]  # Of a grid, as `rows.owners` takes them.
     _digest: bytes
     _hash: int
 
@@ -118,24 +120,31 @@ class Layout:
 
     def coords(self, rank: int) -> tuple[int, ...]:
         """This rank's place in the grid."""
-        self._box(rank)
-        return tuple(map(int, np.unravel_index(rank, self._need_grid("coords"))))
+        rank, places = self._checked(rank), []
+        for count in reversed(self._need_grid("coords")):
+            rank, place = divmod(rank, count)
+            places.append(place)
+        return tuple(places[::-1])
 
     def neighbor(
         self, rank: int, offset: int | Sequence[int], periodic: bool | Sequence[bool] = False
     ) -> int | None:
         """The rank at ``coords(rank) + offset``, or None past an edge that is not periodic."""
         grid = self._need_grid("neighbor")
-        steps, wraps = np.atleast_1d(offset), np.asarray(periodic, bool)
-        if steps.size and steps.dtype.kind not in "iu":
-            raise TypeError(f"Layout.neighbor: offset must be integers, not {offset!r}")
-        if steps.shape != (len(grid),) or wraps.shape not in ((), steps.shape):
+        given = offset if isinstance(offset, tuple) or np.iterable(offset) else [offset]
+        try:
+            steps = list(map(operator.index, given))
+        except TypeError:
+            raise TypeError(f"Layout.neighbor: offset must be integers, not {offset!r}") from None
+        for_all = isinstance(periodic, bool) or not np.iterable(periodic)
+        wraps: Any = [periodic] * len(grid) if for_all else periodic
+        if not len(steps) == len(wraps) == len(grid):
             raise ValueError(
                 f"Layout.neighbor: offset {offset!r} needs an entry for each axis of grid {grid}, "
                 f"and periodic {periodic!r} that or a single one"
             )
-        found, axes = 0, (self.coords(rank), steps.tolist(), np.broadcast_to(wraps, len(grid)))
-        for count, at, step, wrap in zip(grid, *axes, strict=True):
+        found = 0
+        for count, at, step, wrap in zip(grid, self.coords(rank), steps, wraps, strict=True):
             if not wrap and not 0 <= at + step < count:
                 return None
             found = found * count + (at + step) % count
@@ -143,13 +152,14 @@ class Layout:
 
     def owner(self, indices: npt.ArrayLike) -> npt.NDArray[np.intp]:
         """The rank that holds each cell, for integer indices of shape ``(..., ndim)``."""
-        cells = geometry.checked_cells(indices, self.shape)
-        flat = cells.reshape(math.prod(cells.shape[:-1]), len(self.shape))
+        cells = np.asarray(indices)
         if self._grid is None:
-            owners = geometry.owners_among_boxes(self._table, flat)
-        else:
-            owners = geometry.owners_in_grid(self._cells, self._grid, flat)
-        found: npt.NDArray[np.intp] = owners.reshape(cells.shape[:-1])[()]
+            cells = geometry.checked_cells(cells, self.shape)
+            flat = cells.reshape(math.prod(cells.shape[:-1]), len(self.shape))
+            owners: Any = geometry.owners_among_boxes(self._table, flat).reshape(cells.shape[:-1])
+        elif (owners := rows.owners(cells, self._axes)) is None:
+            owners = rows.owners(geometry.checked_cells(cells, self.shape), self._axes)
+        found: npt.NDArray[np.intp] = owners[()]
         return found
 
     def slices(self, rank: int) -> tuple[slice, ...]:
@@ -160,24 +170,23 @@ class Layout:
         """The shape of this rank's block."""
         return tuple([stop - start for start, stop in self._box(rank)])
 
-    @property
-    def _cells(self) -> tuple[int, ...]:
-        """The shape that a grid cuts evenly."""
-        return tuple(map(operator.sub, self.shape, self._faces))
-
     def _need_grid(self, call: str) -> tuple[int, ...]:
         if self._grid is None:
             raise ValueError(f"Layout.{call}: {self!r} has no grid; owner() works on any layout")
         return self._grid
 
-    def _box(self, rank: int) -> Box:
+    def _box(self, rank: int) -> Any:
+        """A start and a stop for each axis."""
+        return self._table[self._checked(rank)].tolist()
+
+    def _checked(self, rank: int) -> int:
         try:
             rank = operator.index(rank)
         except TypeError:
             raise TypeError(f"rank must be an integer, not {rank!r}") from None
         if not 0 <= rank < self.size:
             raise ValueError(f"rank is {rank}, but {self!r} has ranks 0 to {self.size - 1}")
-        return tuple(map(tuple, self._table[rank].tolist()))
+        return rank
 
     def _fill(
         self,
@@ -190,12 +199,15 @@ class Layout:
         hasher = hashlib.blake2b(repr((shape, len(table))).encode(), digest_size=16)
         hasher.update(table.astype("<i8", copy=False).tobytes())
         digest = hasher.digest()
+        faces = faces or (0,) * len(shape)
+        axes = zip(shape, map(operator.sub, shape, faces), grid or (), strict=False)
         fields = {
             "shape": shape,
             "size": len(table),
             "_table": table,
             "_grid": grid,
-            "_faces": faces or (0,) * len(shape),
+            "_faces": faces,
+            "_axes": np.array(list(axes), np.int64).ravel(),
             "_digest": digest,
             "_hash": int.from_bytes(digest[:7]),
         }
@@ -223,7 +235,7 @@ class Layout:
 
     def __repr__(self) -> str:
         if self._grid is not None:
-            text = f"Layout({self._cells}, {self._grid})"
+            text = f"Layout({tuple(self._axes[1::3].tolist())}, {self._grid})"
             for times in range(max(self._faces, default=0)):
                 axes = [str(axis) for axis, faces in enumerate(self._faces) if faces > times]
                 text += f".staggered({', '.join(axes)})"

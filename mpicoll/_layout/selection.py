@@ -19,6 +19,22 @@ class Selection(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple([len(self.ranges[axis]) for axis in self.kept])
 
+    def restricted(self, layout: Layout, rank: int) -> tuple[Layout, tuple[Any, ...]]:
+        """The layout of what is selected, and the index of a rank's part of it in its block."""
+        extra = len(self.ranges) - len(layout.shape)
+        within = [
+            slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in self.ranges[:extra]
+        ]
+        table, ranges = np.empty_like(layout._table), self.ranges[extra:]
+        for axis, taken in enumerate(ranges):
+            edges = layout._table[:, axis]
+            distances = edges - taken.start if taken.step > 0 else taken.start + 1 - edges[:, ::-1]
+            table[:, axis] = (-(-distances // abs(taken.step))).clip(0, len(taken))
+            own, origin = taken[slice(*table[rank, axis].tolist())], int(edges[rank, 0])
+            stop = own.stop - origin if own.stop >= origin else None
+            within.append(slice(own.start - origin, stop, own.step) if own else slice(0, 0))
+        return _restore(tuple(map(len, ranges)), table), (*within, ...)
+
 
 def select(call: str, index: Any, shape: tuple[int, ...]) -> Selection:
     entries = list(index) if isinstance(index, tuple) else [index]
@@ -38,21 +54,6 @@ def select(call: str, index: Any, shape: tuple[int, ...]) -> Selection:
         ) from None
     kept = tuple([axis for axis, entry in enumerate(entries) if isinstance(entry, slice)])
     return Selection(ranges, kept, not kept and not dots)
-
-
-def restricted(
-    layout: Layout, rank: int, ranges: tuple[range, ...]
-) -> tuple[Layout, tuple[slice, ...]]:
-    """The layout of these ranges of the whole, and the index of a rank's part in its block."""
-    table, within = np.empty_like(layout._table), []
-    for axis, taken in enumerate(ranges):
-        edges = layout._table[:, axis]
-        distances = edges - taken.start if taken.step > 0 else taken.start + 1 - edges[:, ::-1]
-        table[:, axis] = (-(-distances // abs(taken.step))).clip(0, len(taken))
-        own, origin = taken[slice(*table[rank, axis].tolist())], int(edges[rank, 0])
-        stop = own.stop - origin if own.stop >= origin else None
-        within.append(slice(own.start - origin, stop, own.step) if own else slice(0, 0))
-    return _restore(tuple(map(len, ranges)), table), tuple(within)
 
 
 def _taken(entry: Any, length: int) -> range:

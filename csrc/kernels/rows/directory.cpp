@@ -1,5 +1,6 @@
 #include "kernels/rows/directory.h"
 
+#include <algorithm>
 #include <vector>
 
 namespace mpicoll {
@@ -19,6 +20,30 @@ std::uint64_t scrambled(std::uint64_t id) {
 void find_homes(const std::uint64_t* ids, std::size_t count, std::uint32_t ranks,
                 std::uint32_t* homes) {
     for (std::size_t i = 0; i < count; ++i) homes[i] = (scrambled(ids[i]) >> 32) * ranks >> 32;
+}
+
+bool find_owners(const std::int64_t* cells, std::size_t count, const GridAxis* axes, int ndim,
+                 std::int64_t* owners) {
+    constexpr std::size_t block = 1024;  // It stays in the cache from axis to axis.
+    bool inside = true;
+    for (std::size_t start = 0; start < count; start += block) {
+        const std::size_t stop = std::min(start + block, count);
+        std::fill(owners + start, owners + stop, 0);
+        for (int axis = 0; axis < ndim; ++axis) {
+            const auto [length, cut, ranks] = axes[axis];
+            const std::uint64_t least = cut / ranks, longer = cut % ranks;
+            for (std::size_t i = start; i < stop; ++i) {
+                const std::uint64_t at = cells[i * ndim + axis], last = ranks - 1;
+                inside &= at < std::uint64_t(length);
+                if (!last) continue;
+                const std::uint64_t in_longer = at < longer * (least + 1);
+                const std::uint64_t place =
+                    (at - (in_longer ? 0 : longer)) / std::max<std::uint64_t>(least + in_longer, 1);
+                owners[i] = owners[i] * ranks + (at < std::uint64_t(cut) ? place : last);
+            }
+        }
+    }
+    return inside;
 }
 
 std::ptrdiff_t look_up(const std::uint64_t* known, std::size_t known_count,
