@@ -47,6 +47,10 @@ def each_of(pages):
 @pytest.mark.slow
 @each_of([page for page in PAGES if blocks(page, "python")])
 def test_samples_run(page, tmp_path):
+    run_samples(page, tmp_path)
+
+
+def run_samples(page, tmp_path):
     program = ""
     for block in blocks(page, "python"):  # at their own lines, so that tracebacks fit the page
         program += "\n" * (block.map[0] + 1 - program.count("\n")) + block.content
