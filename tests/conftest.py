@@ -22,7 +22,8 @@ pytest.register_assert_rewrite("calls", "samples")
 def pytest_addoption(parser):
     group = parser.getgroup("mpicoll")
     group.addoption("--all", action="store_true", help="the slow tests and all job sizes too")
-    group.addoption("--ranks", help="run tests/ranks on jobs of these sizes, by default 2,3")
+    group.addoption("--ranks", help="run all of tests/ranks on jobs of these sizes, as in 2,3")
+    group.addoption("--turns", type=int, help="with --ranks, this one of each test's transports")
     group.addoption("--transports", help="in tests/ranks, use only these: mpi,shm,block,...")
     group.addoption("--serve", help=argparse.SUPPRESS)
     group.addoption("--list-for", help=argparse.SUPPRESS)
@@ -62,6 +63,11 @@ def pytest_runtest_teardown(item, nextitem):
     if getattr(nextitem, "size", None) != getattr(item, "size", None):
         rank_items.Job.end()
     return (yield)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    rank_items.listing_of(node.workerinput["testrunuid"]).unlink(missing_ok=True)
 
 
 def pytest_unconfigure():

@@ -59,7 +59,7 @@ def pytest_runtestloop(session):
     if listing := session.config.getoption("--list-for"):
         assert not session.testsfailed, "some tests could not be collected"
         tests = [
-            (item.nodeid, ["slow"] * bool(item.get_closest_marker("slow")))
+            (_case(item), item.nodeid, ["slow"] * bool(item.get_closest_marker("slow")))
             for item in session.items
         ]
         Path(listing.partition(":")[2]).write_text(json.dumps(tests))
@@ -78,6 +78,15 @@ def pytest_runtestloop(session):
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=session)
                 print(json.dumps(item.stash[_REPORT]), file=orders, flush=True)
     return True
+
+
+def _case(item):
+    """What the test's variants for all transports have in common."""
+    spec = getattr(item, "callspec", None)
+    words = spec.id.split("-") if spec else []
+    if spec and spec.params.get("transport") in words:
+        words.remove(spec.params["transport"])
+    return f"{item.parent.nodeid}::{item.originalname}[{'-'.join(words)}]"
 
 
 _REPORT, _ORDERS = pytest.StashKey(), pytest.StashKey()

@@ -1,18 +1,22 @@
-"""Makes each test in tests/ranks an item of this pytest run, once for each number of ranks.
+"""Makes each test in tests/ranks an item of this pytest run, for some numbers of ranks.
 
 A job of that many ranks runs pytest too, with the plugin `in_step`, and is told over a socket which
 test to run next. A failure ends the job, since its ranks may be out of step; the next item starts
 a new one.
+
+A test has a variant for each number of ranks and each transport. `_chosen` says which of them run.
 """
 
 import concurrent.futures
 import contextlib
+import fcntl
 import functools
 import json
 import select
 import socket
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import jobs
@@ -24,7 +28,31 @@ START_LIMIT, LAST_WORDS = 120, 2  # Seconds.
 
 @functools.cache
 def listed(config):
-    """By file, the tests' names and marks on each number of ranks."""
+    """By file, the tests' names and marks on each number of ranks. Or else why there are none."""
+    with _shared_by_workers(config) as saved:
+        if not (text := saved.read()):
+            try:
+                text = json.dumps(_list(config))
+            except AssertionError as error:
+                text = json.dumps(str(error))
+            saved.write(text)
+    return json.loads(text)
+
+
+@contextlib.contextmanager
+def _shared_by_workers(config):
+    run = getattr(config, "workerinput", {}).get("testrunuid")
+    with open(listing_of(run), "a+") if run else tempfile.TemporaryFile("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        yield file
+
+
+def listing_of(run):
+    return Path(tempfile.gettempdir(), f"mpicoll-tests-{run}.json")
+
+
+def _list(config):
     paths = {Path(argument.partition("::")[0]).resolve() for argument in config.args}
     folder = config.rootpath / "tests/ranks"
     paths = [path for path in paths if folder in path.parents] if folder not in paths else []
@@ -38,12 +66,30 @@ def listed(config):
             jobs.run([sys.executable, *FLAGS, *options], cwd=scratch, timeout=START_LIMIT)
             return [(size, *each) for each in json.loads(listing.read_text())]
 
-    found = {}
+    variants, found = {}, {}
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         for tests in pool.map(collect, sizes(config)):
-            for size, nodeid, marks in tests:
-                found.setdefault(nodeid.partition("::")[0], []).append((size, nodeid, marks))
+            for size, case, nodeid, marks in tests:
+                variants.setdefault(case, []).append((size, nodeid, marks))
+    for case, each in variants.items():
+        found.setdefault(case.partition("::")[0], []).extend(_chosen(config, case, each))
     return found
+
+
+def _chosen(config, case, variants):
+    """By default one variant of a test runs. With --all one on each number of ranks does, and on
+    three, which have each kind of transport, all do. So do all with --ranks, unless --turns."""
+    turn, turns = zlib.crc32(case.encode()), config.getoption("--turns")
+    if config.getoption("--ranks") and turns is None:
+        return variants
+    if not (config.getoption("--all") or config.getoption("--ranks")):
+        return [variants[turn % len(variants)]]
+    chosen = []
+    for size in sizes(config):
+        own = [variant for variant in variants if variant[0] == size]
+        whole = not own or (size == 3 and turns is None)
+        chosen += own if whole else [own[(turn + size + (turns or 0)) % len(own)]]
+    return chosen
 
 
 def sizes(config):
@@ -58,7 +104,9 @@ def _passed_on(config):
 
 class RankFile(pytest.File):
     def collect(self):
-        for size, nodeid, marks in listed(self.config).get(self.nodeid, []):
+        if isinstance(found := listed(self.config), str):
+            raise self.CollectError(found)
+        for size, nodeid, marks in found.get(self.nodeid, []):
             name = f"{nodeid.partition('::')[2]}[{size}-ranks]"
             item = RankItem.from_parent(self, name=name, size=size, test=nodeid)
             for mark in marks:
@@ -105,7 +153,11 @@ class Job:
             server.bind(str(scratch / "socket"))
             server.listen(size)
             server.settimeout(START_LIMIT)
-            files = [config.rootpath / path for path in listed(config)]
+            files = [
+                config.rootpath / path
+                for path, tests in listed(config).items()
+                if any(test[0] == size for test in tests)
+            ]
             options = [f"--serve={scratch / 'socket'}", *_passed_on(config), *files]
             command = ["mpiexec", "-n", size, sys.executable, *FLAGS, *options]
             self._process = jobs.start(command, scratch, self._log)
