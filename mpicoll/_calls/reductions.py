@@ -203,7 +203,9 @@ def _operands(
     plan.sign_shapes(x)
     if loose:
         plan.opinion(FORM, [(value.name, value.dtype) for value in values if value.name in loose])
-        plan.reconcile = partial(_reconcile, ops, wanted)
+        (by_name := values.emptied()).sort(key=lambda value: value.name)
+        bits = [scalars.bit_of(v, outs is not None) if v.name in loose else 0 for v in by_name]
+        plan.reconcile = partial(_reconcile, by_name, np.array(bits), ops, wanted)
         if any(scalars.may_overflow(value, ops[value.name], plan.size) for value in values):
             plan.flag(IRREGULAR)
     return x, room, hows
@@ -218,31 +220,31 @@ def _reductions(plan: Plan, values: Values, ops: Mapping[str, Op]) -> list[Reduc
     return [reduction(plan.name, ops[value.name], value.dtype) for value in values]
 
 
-def _reconcile(ops: Mapping[str, Op], wanted: bool, turn: Turn) -> Any:
-    """Reduces the wide scalars as Python numbers, and the rest as usual, once they are promoted."""
+def _reconcile(values: Values, bits: Any, ops: Mapping[str, Op], wanted: bool, turn: Turn) -> Any:
+    """Reduces integers of 64 bits as Python's, and the rest as usual, once they are promoted."""
     x, out = turn.arguments["x"], turn.arguments["out"] if wanted else None
-    values = Values.read(turn.name, "x", x, dicts=True)
-    loose = [value for value in values if scalars.is_loose(value)]
-    told = turn.everyone(
-        [(scalars.reduced_kind(v, out is not None), v.array.item()) for v in loose]
-    )
-    found, rest = {}, {value.name: value.array for value in values}
-    for value, column in zip(loose, zip(*told, strict=True), strict=True):
-        kinds, numbers = zip(*column, strict=True)
-        if (dtype := scalars.common_dtype(kinds)) is None:
+    found, rest = {}, {}
+    for value, kinds in zip(values, turn.comm.allreduce(bits, "or").tolist(), strict=True):
+        array = as_array(x if values.keys is None else x[values.key(value)], "")
+        dtype, wraps = scalars.meeting(kinds) if kinds else (array.dtype, True)
+        if dtype is None:
             raise turn.dispute(value.term("dtype"))
-        if dtype in scalars.WIDE:
-            found[value.name] = _total(turn, ops[value.name], value.name, kinds, numbers, dtype)
-            del rest[value.name]
+        if not kinds or dtype.kind not in "iu":
+            rest[value.name] = array.astype(dtype, copy=False)
+            continue
+        numbers = turn.everyone(int(array))
+        if dtype.itemsize == 8:
+            found[value.name] = _total(turn, ops[value.name], value.name, wraps, numbers, dtype)
             continue
         try:
-            rest[value.name] = [np.array(number, dtype) for number in numbers][turn.rank]
+            rest[value.name] = np.array(numbers, dtype)[turn.rank, ...]
         except OverflowError as error:
             raise turn.fail_together(OverflowError(f"{turn.name}: {error}")) from None
 
-    checked = values.outputs(turn.name, out)
-    outs = {value.name: value.array for value in checked or ()}
-    if rest:
+    outs = {value.name: value.array for value in values.outputs(turn.name, out) or ()}
+    if rest and values.keys is None:
+        found[""] = turn.again(x=rest[""], out=outs.get(""))
+    elif rest:
         into = {name: outs[name] for name in rest} if outs else None
         found |= turn.again(x=rest, op={name: ops[name] for name in rest}, out=into) or {}
     if not wanted:
@@ -254,13 +256,10 @@ def _reconcile(ops: Mapping[str, Op], wanted: bool, turn: Turn) -> Any:
     return out
 
 
-def _total(
-    turn: Turn, op: Op, key: str, kinds: Sequence[Any], numbers: Sequence[Any], dtype: DType
-) -> Any:
+def _total(turn: Turn, op: Op, key: str, wraps: bool, numbers: Sequence[int], dtype: DType) -> Any:
     """This rank's result. It works out all ranks', so that any error is raised on all."""
     exclusive = bool(turn.arguments.get("exclusive"))
     counts = range(1, max(turn.size - exclusive, 1) + 1) if turn.name == "scan" else [turn.size]
-    wraps = not any(kind.python for kind in kinds)
     try:
         reduction(turn.name, op, dtype)
         prefixes = scalars.prefixes(op, numbers)

@@ -211,14 +211,16 @@ def _reconcile(turn: Turn) -> Any:
     values = Values.read(call, "x", x, dicts=True) if turn.rank == root else outs
     device = _expected_side(call, x, values)
     measured = {value.name: value.unit for value in values or ()}
-    told = turn.distinct((turn.rank == root, device, measured))
-    [(device, measured)] = [theirs[1:] for theirs in told if theirs[0]]
-    if device is not None and any(side not in (None, device) for _, side, _ in told):
+    labelled = any(value.axes for value in values or ())
+    told = turn.distinct((turn.rank == root, labelled, device, measured))
+    [(labelled, device, measured)] = [theirs[1:] for theirs in told if theirs[0]]
+    if device is not None and any(side not in (None, device) for _, _, side, _ in told):
         raise turn.dispute("device")
     for *_, theirs in told:
         if any(units.conflict(theirs.get(key, units.NONE), unit) for key, unit in measured.items()):
             raise turn.dispute("unit")
-    _compare_labels(turn, values)
+    if labelled and any(has_labels for is_root, has_labels, *_ in told if not is_root):
+        _compare_labels(turn, values)
     roots = values if turn.rank == root else None
     changes = {"x": None if roots is None else roots.plain(), "out": outs.plain() if outs else out}
     if call == "scatter":

@@ -2,7 +2,7 @@
 
 Ranks may pass different types of these, and a Python int never wraps. While all pass one dtype and
 no int can overflow, they are arrays like any other. Otherwise they meet in the dtype that NumPy
-promotes them to, and if that is one of 64 bits they are reduced here, as Python numbers.
+promotes them to, and if that is an integer of 64 bits they are reduced here, as Python ints.
 """
 
 import contextlib
@@ -21,13 +21,21 @@ from mpicoll._schedule.values import ARRAY, PYTHON_SCALAR, Value
 # What the ranks agree on in the place of a dtype.
 TERM = "scalar"
 
-# Those whose arithmetic Python's numbers can do.
-WIDE = [np.dtype(name) for name in ("bool", "int64", "uint64", "float64", "complex128")]
 # The native entry puts a Python int's class in the key: the first of these that bounds its bits.
-_INT_CLASSES = 7, 15, 31, 39, 47, 63
+_INT_CLASSES = 7, 15, 31, 39, 47, *range(48, 64)
 _NEVER_GROW = {"min", "max", "and", "or", "xor"} | {
     *(np.minimum, np.maximum, np.fmin, np.fmax, np.gcd),
     *(np.bitwise_and, np.bitwise_or, np.bitwise_xor),
+}
+_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "sum": operator.add,
+    "mean": operator.add,
+    "prod": operator.mul,
+    "min": min,
+    "max": max,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
 }
 
 
@@ -37,19 +45,36 @@ class Kind(NamedTuple):
     fixed: bool  # It cannot be widened, being an array or having an `out`.
 
 
+_KINDS = [
+    Kind(np.dtype(code), python, fixed)
+    for python, codes in ((False, "?bBhHiIqQefdgFDG"), (True, "?qdD"))
+    for code in codes
+    for fixed in (False, True)
+]
+
+
 def is_loose(value: Value) -> bool:
     number = value.dtype.kind in "biufc" and value.dtype.isbuiltin != 2
     return number and not value.array.ndim and not value.device
 
 
-def kind_of(value: Value, fixed: bool = False) -> Kind | None:
+def kind_of(value: Value) -> Kind | None:
     if not is_loose(value):
         return None
-    return Kind(value.dtype, value.kind == PYTHON_SCALAR, fixed)
+    return Kind(value.dtype, value.kind == PYTHON_SCALAR, False)
 
 
-def reduced_kind(value: Value, has_out: bool) -> Kind | None:
-    return kind_of(value, value.kind == ARRAY or has_out)
+def bit_of(value: Value, has_out: bool) -> int:
+    """A set of the kinds of scalars to be reduced is these bits, or-ed together."""
+    fixed = value.kind == ARRAY or has_out
+    return 1 << _KINDS.index(Kind(value.dtype, value.kind == PYTHON_SCALAR, fixed))
+
+
+@functools.lru_cache(maxsize=256)
+def meeting(bits: int) -> tuple[DType | None, bool]:
+    """The dtype in which such a set meets, if it can, and whether none of it is Python's."""
+    kinds = [kind for place, kind in enumerate(_KINDS) if bits >> place & 1]
+    return common_dtype(kinds), not any(kind.python for kind in kinds)
 
 
 def common_dtype(kinds: Iterable[Kind | None]) -> DType | None:
@@ -75,7 +100,7 @@ def may_overflow(value: Value, op: Op, size: int) -> bool:
     return op not in _NEVER_GROW or (op is np.gcd and bits == 63)
 
 
-def prefixes(op: Op, numbers: Sequence[Any]) -> list[Any]:
+def prefixes(op: Op, numbers: Sequence[int]) -> list[Any]:
     """The reductions of the first one, two and more numbers. None stands for an overflow."""
     return list(itertools.accumulate(numbers, functools.partial(_join, op)))
 
@@ -97,39 +122,11 @@ def settle(call: str, op: Op, number: Any, count: int, dtype: DType, wraps: bool
     return np.array(number, dtype)
 
 
-def _least(a: Any, b: Any) -> Any:
-    if isinstance(a, complex) or isinstance(b, complex):
-        return np.minimum(complex(a), complex(b)).item()
-    return a if a != a or a < b else b
-
-
-def _greatest(a: Any, b: Any) -> Any:
-    if isinstance(a, complex) or isinstance(b, complex):
-        return np.maximum(complex(a), complex(b)).item()
-    return a if a != a or a > b else b
-
-
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "sum": operator.add,
-    "mean": operator.add,
-    "prod": operator.mul,
-    "min": _least,
-    "max": _greatest,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-}
-
-
-def _join(op: Op, a: Any, b: Any) -> Any:
-    if a is not None:
-        with contextlib.suppress(ArithmeticError):
-            return _OPERATORS[op](a, b) if isinstance(op, str) else _apply(op, a, b)
+def _join(op: Op, a: Any, b: int) -> Any:
+    if a is None:
+        return None
+    if isinstance(op, str):
+        return _OPERATORS[op](a, b)
+    with contextlib.suppress(ArithmeticError), np.errstate(all="ignore"):
+        return op(a, b, dtype=object) if "OO->O" in op.types else op(a, b).item()
     return None
-
-
-def _apply(ufunc: np.ufunc, a: Any, b: Any) -> Any:
-    if type(a) is type(b) is int and "OO->O" in ufunc.types:
-        return ufunc(a, b, dtype=object)
-    with np.errstate(all="ignore"):
-        return ufunc(a, b).item()

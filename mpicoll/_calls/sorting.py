@@ -3,16 +3,21 @@
 Each rank sorts its own keys. Together they then find where each piece of the whole begins in each
 rank's sorted keys, route the runs between those cuts, and merge what arrives. A row moves once, and
 no rank holds more than its own rows and about one key for each rank.
+
+That takes many rounds. So if there are few rows in all, every rank gathers and sorts them instead.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mpicoll._base import labels
-from mpicoll._calls import adoption, composed, routing
-from mpicoll._schedule.plan import Plan
+from mpicoll._base.arrays import as_array
+from mpicoll._calls import adoption, gathers, routing
+from mpicoll._schedule import results
+from mpicoll._schedule.plan import TOTAL, Plan
 from mpicoll._schedule.turn import Turn
 from mpicoll._schedule.values import Values
 
@@ -22,14 +27,49 @@ _Indices = NDArray[np.intp]
 # at most this many for each cut.
 _LEAST_PIVOTS, _PIVOTS_OF_CUT = 256, 32
 _PACKED_FROM = 1 << 10  # Keys from which `stable_order` does better than NumPy's stable sort.
+_GATHERED_BELOW = 256 << 10  # Bytes of keys and values, on all ranks together.
 _SIGN = np.uint64(1 << 63)
 
 
 def sort(plan: Plan, keys: Any, values: Any) -> None:
-    _, carried = _read(plan.name, keys, values)
+    own, carried = _read(plan.name, keys, values)
     plan.same("use of values", carried is not None)
     plan.same("keys", None if carried is None else carried.names())
-    composed.in_python(plan, _sort)
+    if carried is None:
+        x, columns = plan.input(own), own
+    else:
+        carried, listed = carried.emptied(), [*own, *carried]
+        columns = Values(
+            "x", range(len(listed)), [v._replace(place=i) for i, v in enumerate(listed)]
+        )
+        make = partial(_columns, plan.name, [value.dtype for value in columns], carried)
+        x = plan.made(make, ["keys", "values"], columns.form())
+    gathers.same_pieces(plan, x, columns, None, 0)
+    plan.reconcile = _sort
+    plan.note_lengths(x, 0)
+    sends, cut = gathers.agree_to_gather(plan, x, None), plan.lengths(x, 0)
+    whole = plan.shaped(x, (0, TOTAL, cut))
+    with plan.when_shorter(whole, _GATHERED_BELOW):
+        gathers.collect(plan, x, sends, plan.confirm(None, whole).pieces(cut, plan.size), flat=True)
+    with plan.otherwise():
+        plan.call_reconcile()
+    finish = partial(_own_piece, plan.rank, plan.size, carried)
+    plan.result = results.arrays(whole, columns.form(), then=finish)
+
+
+def sorted_keys(keys: NDArray[Any]) -> NDArray[Any]:
+    """The keys in stable order, by NumPy's faster sort where equal keys cannot be told apart."""
+    if keys.dtype.char not in "iIlLqQfd":
+        return keys.take(stable_order(keys))
+    (ordered := keys.copy()).sort()
+    if keys.dtype.kind == "f" and len(keys):  # Zeros have a sign, and NaNs a payload.
+        if (first := ordered.searchsorted(0)) < len(keys) and not ordered[first]:
+            zeros = keys[keys == 0]
+            ordered[first : first + len(zeros)] = zeros
+        if ordered[-1] != ordered[-1]:
+            nans = keys[keys != keys]
+            ordered[-len(nans) :] = nans
+    return ordered
 
 
 def stable_order(keys: NDArray[Any]) -> _Indices:
@@ -38,6 +78,7 @@ def stable_order(keys: NDArray[Any]) -> _Indices:
     Each key's leading bits and its index are packed into one word. Only keys that those bits do not
     tell apart are then sorted again.
     """
+    keys = _comparable(keys)
     if len(keys) < _PACKED_FROM or (words := _as_ordered_words(keys)) is None:
         return np.argsort(keys, kind="stable")
     index_bits = (len(keys) - 1).bit_length()
@@ -56,6 +97,12 @@ def stable_order(keys: NDArray[Any]) -> _Indices:
         among = order[unsure]
         order[unsure] = among[np.argsort(keys[among], kind="stable")]
     return order
+
+
+def _comparable(keys: NDArray[Any]) -> NDArray[Any]:
+    """The comparisons of these narrow floats misplace NaN."""
+    narrow = keys.dtype.isbuiltin == 2 and keys.dtype.name.startswith(("bfloat16", "float8"))
+    return keys.astype(np.float32) if narrow else keys
 
 
 def _as_ordered_words(keys: NDArray[Any]) -> NDArray[np.uint64] | None:
@@ -101,6 +148,26 @@ def _read(call: str, keys: Any, values: Any) -> tuple[Values, Values | None]:
     return own, carried
 
 
+def _columns(call: str, dtypes: list[Any], carried: Values, keys: Any, values: Any) -> Any:
+    """The keys and then the values, as one dict."""
+    given = [values] if carried.keys is None else [values[carried.key(v)] for v in carried]
+    arrays = [as_array(each, call) for each in (keys, *given)]
+    if len(set(map(len, arrays))) > 1:
+        _read(call, keys, values)
+    return {at: array.astype(dtypes[at], copy=False) for at, array in enumerate(arrays)}
+
+
+def _own_piece(rank: int, size: int, carried: Values | None, whole: Any) -> Any:
+    keys = whole if carried is None else whole[0]
+    least, longer = divmod(len(keys), size)
+    start = rank * least + min(rank, longer)
+    piece = slice(start, start + least + (rank < longer))
+    if carried is None:
+        return sorted_keys(keys)[piece].copy()
+    order = stable_order(keys)[piece]
+    return keys.take(order), carried.replaced(lambda at, _: whole[at + 1].take(order, 0))
+
+
 def _sort(turn: Turn) -> Any:
     own, carried = turn.confirm(
         lambda: _read(turn.name, turn.arguments["keys"], turn.arguments["values"])
@@ -108,21 +175,18 @@ def _sort(turn: Turn) -> Any:
     (adopted,) = adoption.adopt(turn, own, 0)
     keys = adopted.array.astype(adopted.dtype, copy=False)
     values = None if carried is None else adoption.adopt(turn, carried, 0).plain()
-    narrow = keys.dtype.name.startswith(("bfloat16", "float8"))  # Their comparisons misplace NaN.
-    comparable = np.dtype(np.float32) if narrow else keys.dtype
 
-    order = turn.confirm(lambda: stable_order(keys.astype(comparable, copy=False)))
-    keys = keys.take(order)
-    counts = np.diff(_cuts(turn, keys.astype(comparable, copy=False)), prepend=0, append=len(keys))
+    order = None if values is None else turn.confirm(lambda: stable_order(keys))
+    keys = turn.confirm(lambda: sorted_keys(keys)) if order is None else keys.take(order)
+    counts = np.diff(_cuts(turn, _comparable(keys)), prepend=0, append=len(keys))
     dest = np.repeat(np.arange(turn.size, dtype=np.min_scalar_type(turn.size)), counts)
     keys = turn.comm.route(keys, dest)
-    if values is not None:
-        values = turn.comm.route(values, dest, rows=order)
+    if values is None:
+        return sorted_keys(keys)
+    values = turn.comm.route(values, dest, rows=order)
     del order, dest
 
-    order = np.argsort(keys.astype(comparable, copy=False), kind="stable")  # It merges the runs.
-    if values is None:
-        return keys.take(order)
+    order = np.argsort(_comparable(keys), kind="stable")  # It merges the runs.
     if isinstance(values, dict):
         return keys.take(order), {key: values.pop(key).take(order, 0) for key in list(values)}
     return keys.take(order), values.take(order, 0)

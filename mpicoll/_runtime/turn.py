@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
+_FEW_RANKS = 16  # Among these, one allgather is quicker than a tree.
+
 
 class Turn:
     """``mpicoll._schedule.turn.Turn`` describes it."""
@@ -71,17 +73,21 @@ class Turn:
         return [loaded[each] for each in pickles]
 
     def distinct(self, value: _T) -> list[_T]:
+        if self.size <= _FEW_RANKS:
+            pickles = self.comm.allgather_pickles(value)
+            own = pickles[self.rank]
+            return [value if each == own else pickle.loads(each) for each in dict.fromkeys(pickles)]
         comm, rank, own = self.comm, self.rank, pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         if sameness.holds(own, lambda words: comm.allreduce(words, "max")):
             return [value]
         # A binomial tree towards rank 0, in which a rank speaks for a run of those after it.
-        pickles, run = {own: None}, 1
+        seen, run = {own: None}, 1
         while not rank & run and rank + run < self.size:
-            pickles |= comm.recv_object(rank + run)
+            seen |= comm.recv_object(rank + run)
             run *= 2
         if rank:
-            comm.send_object(pickles, rank & (rank - 1))
-        return list(map(pickle.loads, comm.broadcast_object(pickles)))
+            comm.send_object(seen, rank & (rank - 1))
+        return list(map(pickle.loads, comm.broadcast_object(seen)))
 
     def again(self, **changes: Any) -> Any:
         try:

@@ -345,6 +345,10 @@ class Plan:
         self.add(ins.Call(len(self.callbacks)))
         self.callbacks.append(callback)
 
+    def call_reconcile(self) -> None:
+        """Leaves it to ``reconcile``, which gives the result, although the ranks agree."""
+        self.add(ins.Call(-1))
+
     # Branches.
 
     @contextlib.contextmanager

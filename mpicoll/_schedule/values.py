@@ -175,6 +175,10 @@ class Values(list[Value]):
         """An argument like this one, of bare arrays."""
         return self.replaced(lambda _, value: value.array)
 
+    def emptied(self) -> "Values":
+        """For a plan, which must not keep a call's arrays alive."""
+        return Values(self.argument, self.keys, [v._replace(array=None, axes=()) for v in self])
+
     def units(self) -> tuple[Unit, ...]:
         return tuple(v.unit for v in self) if any(v.unit for v in self) else ()
 

@@ -6,6 +6,7 @@ from calls import blamed, noted, planned_before, refused
 from samples import BFLOAT16, LAYOUTS, RECORD, Placed, assert_same, samples
 
 import mpicoll
+from mpicoll._calls import sorting
 
 pytestmark = pytest.mark.transports("mpi", "shm", "cyclic", "uneven")
 
@@ -125,11 +126,20 @@ def check_sort(comm, whole, comparable=None):
     keys, values = comm.sort(whole[own], own)
     assert_same(values, np.array_split(order, comm.size)[comm.rank])
     assert_same(keys, whole[values])
+    assert comm.sort(whole[own]).tobytes() == keys.tobytes()
+
+
+@pytest.fixture(params=[0, 1 << 20], ids=["routed", "gathered"])
+def either_sort(comm, monkeypatch, request):
+    monkeypatch.setattr(sorting, "_GATHERED_BELOW", request.param)
+    comm._state.plans.clear()
+    yield
+    comm._state.plans.clear()
 
 
 @pytest.mark.any_size
 @pytest.mark.parametrize("length", [0, 1, 5, 9000])
-def test_sort_is_stable_and_even(comm, length):
+def test_sort_is_stable_and_even(comm, either_sort, length):
     random = np.random.default_rng(length)
     odd = [np.nan, -np.nan, 0.0, -0.0, np.inf, -np.inf, 5e-324, 1, 1 + 2e-16, -1, -1 - 2e-16]
     times = random.integers(-9, 9, length).astype("M8[s]")
@@ -153,7 +163,7 @@ def test_sort_is_stable_and_even(comm, length):
     check_sort(comm, narrow, narrow.astype("f4"))
 
 
-def test_sort_of_keys_alone_and_with_a_dict(comm):
+def test_sort_of_keys_alone_and_with_a_dict(comm, either_sort):
     xs = samples(comm, lambda rank: 20 * (rank != 1), "i2")
     expected = np.array_split(np.sort(np.concatenate(xs)), comm.size)[comm.rank]
     own = xs[comm.rank]

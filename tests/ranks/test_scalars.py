@@ -93,6 +93,34 @@ def test_python_scalars_mix_with_64_bit_numpy_scalars(comm):
         assert isinstance(total, np.generic) == (comm.rank > 0)
 
 
+@pytest.mark.mpi(min_size=2)
+def test_python_scalars_take_a_narrow_dtype_if_they_fit(comm):
+    for python, kind in (3, np.uint8), (0.5, np.float32), (True, np.int16), (2, np.complex64):
+        total = kind(python + comm.size - 1)
+        assert_is(
+            comm.allreduce(kind(1) if comm.rank else python), total if comm.rank else total.item()
+        )
+    with refused(comm, OverflowError):
+        comm.allreduce(np.uint8(1) if comm.rank else 300)
+
+
+def test_python_ints_of_every_length_are_exact_or_raise(comm):
+    for value in (
+        sign * (2**bits - less) for bits in range(44, 63) for sign in (1, -1) for less in (0, 1)
+    ):
+        if -(2**63) <= value * comm.size < 2**63:
+            assert_is(comm.allreduce(value), value * comm.size)
+        else:
+            with refused(comm, OverflowError):
+                comm.allreduce(value)
+
+
+def test_many_ranks_compare_their_pieces_in_a_tree(comm, monkeypatch):
+    monkeypatch.setattr("mpicoll._runtime.turn._FEW_RANKS", 0)
+    values = [0.5, 1, True, 2][: comm.size]
+    assert_same(comm.allgather(values[comm.rank]), np.array(values))
+
+
 def test_python_ints_are_exact_up_to_64_bits(comm):
     for total in (2**63 - 1, -(2**63), 2**53 + 1):
         step = 1 if total > 0 else -1

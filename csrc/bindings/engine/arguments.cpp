@@ -35,7 +35,7 @@ enum Mark : std::uint64_t {
 std::uint64_t size_class(long long value) {
     const auto magnitude = static_cast<std::uint64_t>(value < 0 ? ~value : value);
     const int bits = 64 - __builtin_clzll(magnitude | 1);
-    return (bits > 7) + (bits > 15) + (bits > 31) + (bits > 39) + (bits > 47);
+    return bits > 47 ? bits : (bits > 7) + (bits > 15) + (bits > 31) + (bits > 39);
 }
 
 bool has_unit(PyObject* array) {
