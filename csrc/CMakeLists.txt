@@ -9,6 +9,7 @@ function(mpicoll_extension name)
 endfunction()
 
 add_subdirectory(kernels/copy)
+add_subdirectory(watch)
 
 nanobind_add_module(engine NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_DOMAIN mpicoll
   base/memory.cpp

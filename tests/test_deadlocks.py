@@ -294,9 +294,9 @@ def test_a_wait_with_an_end_of_its_own_is_no_proof(job):
 def test_an_idle_pool_does_not_hide_a_deadlock_and_a_busy_thread_gives_a_warning(job):
     source = """
         from concurrent.futures import ThreadPoolExecutor
-        import logging
+        from mpicoll._diagnosis import reports
         comm, warned, deadlocks.SUSPECT_AFTER = mpicoll.wrap(MPI.COMM_WORLD), [], 0
-        logging.getLogger("mpicoll").addFilter(lambda record: warned.append(record.getMessage()))
+        say, reports.say = reports.say, lambda text: (say(text), warned.append(text))
         def work():
             while comm.rank == 0 and not warned:
                 time.sleep(0.01)
@@ -304,9 +304,9 @@ def test_an_idle_pool_does_not_hide_a_deadlock_and_a_busy_thread_gives_a_warning
         try:
             comm.recv(source=1 - comm.rank)
         except mpicoll.DeadlockError:
-            print(*warned)
+            pass
     """
-    warning = job(2, eager(source)).stdout
+    warning = job(2, eager(source)).stderr
     assert "may be a deadlock, but another thread, or a timer, may yet act on rank 0" in warning
 
 

@@ -150,15 +150,15 @@ def test_a_trace_gives_time_by_line_and_the_late_rank(run, tmp_path):
 
 def test_a_signal_tells_where_the_ranks_are(run):
     source = """
-        import io, os, signal, sys, time
-        from mpi4py import MPI
-        comm, sys.stderr = MPI.COMM_WORLD, io.StringIO()
+        import os, signal, sys, time
+        from mpi4py import MPI; from mpicoll._diagnosis import reports
+        comm, said = MPI.COMM_WORLD, [""]; reports.say = said.append
         comm.Barrier()
-        while comm.rank == 0 and "waiting in" not in sys.stderr.getvalue():
-            sys.stderr = io.StringIO()
+        while comm.rank == 0 and "waiting in" not in said[-1]:
             os.kill(os.getpid(), signal.SIGUSR2)
-            time.sleep(2.5)
-        print(comm.allreduce(sys.stderr.getvalue()) * (1 - comm.rank), end="")
+            for _ in range(25):
+                time.sleep(0.1)
+        print(comm.allreduce(said[-1]) * (1 - comm.rank), end="")
     """
     title, *rows, calls = run(2, source).stdout.splitlines()
     assert title == "mpicoll: where the ranks are"

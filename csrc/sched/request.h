@@ -45,6 +45,7 @@ class Request final : public Waiter {
     // Whether it is a receive and nothing more, which no message has matched.
     bool unmatched() const { return !collective() && dest == nobody && round_.unmatched(); }
     std::vector<int> awaited() const;
+    std::vector<int> silent_neighbors() const { return round_.silent(); }
     void abandon();
     // Back to where `prepare` left it, and on from a callback that does not end it.
     void rewind();

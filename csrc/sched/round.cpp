@@ -369,6 +369,10 @@ class Round::ExchangeTask final : public Task {
             if (inflow->from && (matched_ || is_unmatched(*inflow)))
                 inflow->from->list_awaited(ranks);
     }
+    void list_silent(std::vector<int>& ranks) const override {
+        for (const Inflow* inflow = first_; inflow < last_ && !matched_; ++inflow)
+            if (is_unmatched(*inflow)) ranks.push_back(inflow->neighbor.peer);
+    }
     bool abandon() override {
         bool held = false;
         for (Inflow* inflow = first_; inflow < last_; ++inflow)
@@ -747,6 +751,12 @@ bool Round::blocked() const {
 std::vector<int> Round::awaited() const {
     std::vector<int> ranks;
     for (const Task* task : running_) task->list_awaited(ranks);
+    return ranks;
+}
+
+std::vector<int> Round::silent() const {
+    std::vector<int> ranks;
+    for (const Task* task : running_) task->list_silent(ranks);
     return ranks;
 }
 

@@ -26,6 +26,7 @@ class Task {
     virtual bool blocked() const { return false; }
     virtual bool unmatched() const { return false; }
     virtual void list_awaited(std::vector<int>&) const {}
+    virtual void list_silent(std::vector<int>&) const {}
     // True if MPI still holds the caller's memory.
     virtual bool abandon() { return false; }
 
@@ -72,6 +73,8 @@ class Round {
     bool blocked() const;
     bool unmatched() const { return running_.size() == 1 && running_[0]->unmatched(); }
     std::vector<int> awaited() const;
+    // The neighbours in an exchange from which nothing has come.
+    std::vector<int> silent() const;
     // Ends the round early. True if MPI still holds the caller's memory.
     bool abandon();
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, overload
@@ -56,6 +57,8 @@ class _State:
     def __init__(self, comm: CommState, pattern: patterns.Pattern, kind: str, number: int) -> None:
         self.comm, self.kind, self.number = comm, kind, number
         self.pattern: patterns.Pattern | None = pattern
+        made = locations.caller()
+        self._origin = f"(plan from {os.path.basename(made.file)}:{made.line})"
         self.neighbors = tuple(peer for peer in neighbors.peers(pattern) if peer != comm.rank)
         self._on_gpu = False  # The latest arrays that it has planned for.
         self.plans = engine.PlanCache()  # They hold the lists of rows, and so go with the pattern.
@@ -66,6 +69,10 @@ class _State:
     def close(self) -> None:
         self.pattern = None
         self.plans.clear()
+
+    def watch(self, call: engine.Call, timed: bool) -> None:
+        own = f"{self.kind}.{call.method.planner.__name__}"
+        self.comm.watch(call, timed, f"{own} {self._origin}")
 
     def plan(self, call: engine.Call, cached: engine.Plan | None) -> engine.Plan:
         with contextlib.suppress(Exception):  # The planner says what is wrong.
@@ -121,7 +128,7 @@ class _State:
         return plan.compile()
 
     def _verdict(self, name: str, statements: dict[int, _Statement]) -> Error:
-        rank, title = self.comm.rank, f"{name} (plan of collective {self.number})"
+        rank, title = self.comm.rank, f"{name} {self._origin}"
         rows = {peer: (each.shown, each.place) for peer, each in statements.items()}
         if refusals := {peer: each.refusal for peer, each in statements.items() if each.refusal}:
             return collective_errors.peer_error(title, refusals, rows)

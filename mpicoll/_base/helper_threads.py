@@ -25,6 +25,7 @@ def start_unlisted(target: Callable[[], object]) -> Callable[[], None]:
 
     def run() -> None:
         engine.mark_helper_thread()
+        engine.name_thread()
         unlisted[threading.get_ident()] = threading.get_native_id()
         started.set()
         try:

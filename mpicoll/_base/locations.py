@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -32,15 +33,38 @@ def caller(frame: FrameType | None = None) -> Place:
 
 
 def of_thread(thread: int) -> str:
-    """The program's own line and its callers, and the innermost line if that is in a library."""
     frame = sys._current_frames().get(thread)
     if frame is None:
         return "its thread has ended"
-    inner = _outside(frame, OURS)
-    own = (f for f, _ in traceback.walk_stack(inner) if _is_the_programs(f))
+    return spell([_place(each) for each, _ in traceback.walk_stack(frame)])
+
+
+def spell(stack: Sequence[Place]) -> str:
+    """The program's own line and its callers, and the innermost line if that is in a library.
+
+    The stack starts with the innermost frame.
+    """
+    if not stack:
+        return ""
+    inner = next((place for place in stack if not place.file.startswith(OURS)), stack[-1])
+    own = (place for place in stack if not place.file.startswith(OURS + _LIBRARIES + _COMMANDS))
     first, *callers = list(itertools.islice(own, 1 + _CALLERS)) or [inner]
-    text = str(_place(first)) if first is inner else f"{_place(first)}, inside {_place(inner)}"
-    return text + "".join(f", from {_place(each)}" for each in callers)
+    text = str(first) if first is inner else f"{first}, inside {inner}"
+    return text + "".join(f", from {each}" for each in callers)
+
+
+def public_call(name: str) -> str:
+    """What the program has called, such as ``io.save``, if that is now making the call ``name``."""
+    outermost = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not frame.f_code.co_filename.startswith(OURS):
+            break
+        outermost = frame if frame.f_code.co_filename != contextlib.__file__ else outermost
+    package = outermost.f_globals["__name__"].split(".")[1] if outermost else None
+    if outermost is None or package not in ("io", "params"):
+        return name
+    called = outermost.f_code.co_qualname.removesuffix(".__init__")
+    return f"{package}.{called}"
 
 
 def is_at_prompt() -> bool:
@@ -49,11 +73,6 @@ def is_at_prompt() -> bool:
         return False
     stacks = map(traceback.walk_stack, sys._current_frames().values())
     return any(frame.f_code.co_qualname in _PROMPTS for stack in stacks for frame, _ in stack)
-
-
-def _is_the_programs(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return not file.startswith(OURS + _LIBRARIES + _COMMANDS)
 
 
 def _outside(frame: FrameType, prefixes: tuple[str, ...]) -> FrameType:

@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import math
 import pickle
-import sys
 import threading
 import time
 from collections import OrderedDict
@@ -20,7 +19,7 @@ from mpi4py import MPI
 
 from mpicoll._base import clock, helper_threads, locations, pacing, rank_sets
 from mpicoll._core import _process, engine
-from mpicoll._diagnosis import history, threads
+from mpicoll._diagnosis import history, preloaded, reports, threads
 from mpicoll._launch.library import shield_ompio
 
 _SERVICE_PERIOD = 0.1  # Seconds between looks at the channels. Each one disturbs a busy core.
@@ -177,8 +176,11 @@ class Group:
 class Channel:
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
+        self.is_world = MPI.Comm.Compare(comm, MPI.COMM_WORLD) == MPI.CONGRUENT
         self.lock = threading.RLock()
         self.groups: dict[int, Group] = {}
+        # How far this process has come in sequences that are no communicator's, such as a store's.
+        self.arrivals: dict[int, int] = {}
         self.watchers: dict[int, set[int]] = {}
         self.left: OrderedDict[int, _Left] = OrderedDict()
         # By process: the communicator, collective and error with which it waits to end a guard.
@@ -350,8 +352,7 @@ def survey_if_asked() -> None:
     answers = channel.ask(set(range(channel.size)), _NO_GROUP, channel.rank, None)
     table = rank_sets.table((r, row_of(answers.get(r), "running")) for r in range(channel.size))
     calls = history.table({rank: answer.calls for rank, answer in answers.items()})
-    sys.stderr.write(f"mpicoll: where the ranks are\n{table}{calls}\n")
-    sys.stderr.flush()
+    reports.say(f"mpicoll: where the ranks are\n{table}{calls}")
 
 
 def row_of(answer: Answer | None, otherwise: str) -> tuple[str, str]:
@@ -373,8 +374,12 @@ def channel_for(comm: MPI.Intracomm) -> Channel:
         if MPI.Comm.Compare(channel.comm, comm) == MPI.CONGRUENT:
             return channel
     channel = Channel(comm.Dup())
+    preloaded.ignore(channel.comm)
     if not channels:
         shield_ompio()
+        preloaded.connect(MPI)
+        if preloaded.is_unaware() and not channel.rank:
+            reports.say("mpicoll: waits in compiled code are not watched: MPI was started unseen")
         with pacing.priority():  # Which starts a thread.
             threads.note_library_threads()
     channels.append(channel)

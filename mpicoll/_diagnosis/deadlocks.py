@@ -11,16 +11,25 @@ out to be elsewhere.
 """
 
 import itertools
-import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 
 from mpicoll._base import clock, collective_errors, locations, rank_sets
-from mpicoll._diagnosis import history, threads, wait_graph
+from mpicoll._diagnosis import history, preloaded, reports, threads, wait_graph
 from mpicoll._diagnosis.channel import Channel, Group, channels, handler, name_of
-from mpicoll._diagnosis.wait_graph import Blocked, Collective, Holdup, Inquiry, Need, Row, Status
+from mpicoll._diagnosis.records import Published
+from mpicoll._diagnosis.wait_graph import (
+    Blocked,
+    Collective,
+    Holdup,
+    Inquiry,
+    Kind,
+    Need,
+    Row,
+    Status,
+)
 from mpicoll.errors import DeadlockError
 
 # Seconds.
@@ -32,7 +41,7 @@ _LONGEST_PAUSE = 30.0
 _ANSWER_TIME, _ROUND_TIME = 1.5, 0.1
 # Deadlines this close count as one, and so do all that are this far away.
 _SAME_DEADLINE, _DISTANT = 1.5, 600.0
-_ROUNDS, _UNMATCHED_SHOWN = 8, 3
+_ROUNDS = 8
 
 # Of two searches, the one with the greater gives way: whether the wait is short, whether its rank
 # is not the first of its node, and the rank.
@@ -83,6 +92,7 @@ class Wait:
             self.sending = frozenset(list_sends())
         self.looks += 1
         _waits[self.thread] = self
+        preloaded.publish((self.serial, moves), True, self._describe)
         if self._search is None and now >= self.due:
             self._search, self.due = self._run_search(), self._next_search(now)
         if self._search is not None and next(self._search, True):
@@ -96,6 +106,7 @@ class Wait:
     def end(self) -> None:
         if _waits.get(self.thread) is self:
             del _waits[self.thread]
+            preloaded.withdraw()
 
     def precedence(self) -> Precedence:
         is_short = time.monotonic() - self._since < THOROUGH_AFTER
@@ -110,6 +121,22 @@ class Wait:
     def take_over(self) -> None:
         """Another rank's search suspects this wait, and leaves the proof to it."""
         self._first, self.due = None, 0.0
+
+    def _describe(self) -> Published:
+        """For the judge, who knows only the ranks of the world, and of no store."""
+        channel, blocked = self.channel, self.blocked
+        wait = describe(channel, self.call, self.name)._replace(
+            remaining=self.deadline - clock.now()
+        )
+        needs = [need for need in blocked.needs if need and need.key in channel.groups]
+        if not (channel.is_world and needs) or (blocked.either and len(needs) < len(blocked.needs)):
+            return wait
+        groups = [channel.groups[key] for key in {need.key for need in needs}]
+        return wait._replace(
+            only_peers_can_end=True,
+            senders=list({p for n in needs if n.kind is not Kind.ARRIVAL for p in n.processes}),
+            unmatched=[each[1:] for g in groups if g.counted for each in g.list_unmatched()],
+        )
 
     def _next_search(self, now: float, pauses: int = 1) -> float:
         pause = min(max(SEARCH_AFTER, (now - self._since) / 2), _LONGEST_PAUSE)
@@ -200,9 +227,11 @@ class Wait:
         soon = min(remaining.values()) + _SAME_DEADLINE
         ended = sorted(wait for wait, seconds in remaining.items() if seconds <= soon)
         report = _report(stuck)
-        for need, absentees in wait_graph.doomed(stuck).items():
+        if reports.is_captured():  # A test runner shows the error only if the job goes on to end.
+            reports.say(f"mpicoll.DeadlockError: {report}")
+        for need, absentees in wait_graph.hopeless_collectives(stuck).items():
             unasked = set(need.processes) - stuck.keys()
-            self.channel.send(unasked, "doomed", (need.key, need.number), report, absentees, soon)
+            self.channel.send(unasked, "hopeless", (need.key, need.number), report, absentees, soon)
         for process, serial in ended:
             absent, duplicate = wait_graph.awaited(stuck, process), (process, serial) != ended[0]
             self.channel.send([process], "deadlock", serial, report, absent, duplicate)
@@ -210,16 +239,39 @@ class Wait:
     def _warn(self, suspects: Mapping[int, Status]) -> None:
         lowest = _lowest_waiting(suspects, self.channel.rank)
         patient = time.monotonic() - self._since < SUSPECT_AFTER
-        if not (self._warned or patient) and lowest == self.channel.rank:
+        is_standstill = len(suspects) == self.channel.size and preloaded.is_watching()
+        if not (self._warned or patient or is_standstill) and lowest == self.channel.rank:
             self._warned = True
             active = [process for process, status in suspects.items() if status.rest is None]
             why = "a transfer may be under way"
             if active:
                 why = f"another thread, or a timer, may yet act on {rank_sets.spell(active)}"
-            logging.getLogger("mpicoll").warning(
-                "mpicoll: this may be a deadlock, but %s, so the job goes on: %s",
-                *(why, _report(suspects)),
+            reports.say(
+                f"mpicoll: this may be a deadlock, but {why}, so the job goes on: "
+                f"{_report(suspects)}"
             )
+
+
+def describe(channel: Channel, call: str, name: str | None) -> Published:
+    """What the calling thread is doing. ``name`` is that of the call, which ``call`` spells out."""
+    sends = channel.sent_at().items() if channel.is_world else ()
+    return Published(
+        call,
+        locations.of_thread(threading.get_ident()),
+        sent_at=[(receiver, tag, line) for (_, receiver, tag), line in sends],
+        last_calls=history.last_calls(name_of, name),
+    )
+
+
+def note_poll(group: Group, call: str, name: str) -> None:
+    """The calling thread has looked for something in vain, and may do anything next."""
+
+    def polling() -> Published:
+        is_listed = group.counted and group.channel.is_world
+        unmatched = [each[1:] for each in group.list_unmatched()] if is_listed else []
+        return describe(group.channel, call, name)._replace(unmatched=unmatched)
+
+    preloaded.publish(None, False, polling)
 
 
 def note_end(how: str) -> None:
@@ -231,18 +283,14 @@ def note_end(how: str) -> None:
             channel.send(channel.inquirers, "ended")
 
 
-def unmatched_notes(
-    process: int,
-    unmatched: Iterable[tuple[int, int, int]],
-    sent_at: Mapping[int, Mapping[tuple[int, int, int], str]],
-) -> str:
-    """``unmatched: tag 3 from rank 1, sent at farm.py:18``, or nothing."""
-    notes = []
-    for key, sender, tag in dict.fromkeys(unmatched):
-        line = sent_at.get(sender, {}).get((key, process, tag))
-        notes.append(f"tag {tag} from rank {sender}" + (f", sent at {line}" if line else ""))
-    shown = notes[:_UNMATCHED_SHOWN] + ["..."] * (len(notes) > _UNMATCHED_SHOWN)
-    return f"unmatched: {'; '.join(shown)}" if notes else ""
+def note_lingering(status: int) -> None:
+    """Follows each look at whether the others have ended too."""
+
+    def ended() -> Published:
+        widest = max(channels, key=lambda channel: channel.size)
+        return describe(widest, _ended or "", None)._replace(place="", ended=True, status=status)
+
+    preloaded.publish(_ended, True, ended)
 
 
 def _lowest_waiting(statuses: Mapping[int, Status], default: int) -> int:
@@ -251,18 +299,11 @@ def _lowest_waiting(statuses: Mapping[int, Status], default: int) -> int:
 
 def _report(stuck: Mapping[int, Status]) -> str:
     waiting = sorted(process for process, status in stuck.items() if status.waits)
-    gone = stuck.keys() - waiting
-    who = "ranks {} and {}".format(*waiting) if len(waiting) == 2 else rank_sets.spell(waiting)
-    verb = "waits" if len(waiting) == 1 else "wait"
-    if gone:
-        title = f"{who} {verb} for {rank_sets.spell(gone)}, which "
-        title += "has ended" if len(gone) == 1 else "have ended"
-    else:
-        title = f"{who} {verb} for {'itself' if len(waiting) == 1 else 'each other'}"
+    title = reports.who_waits(waiting, stuck.keys() - waiting)
     sent_at = {process: status.sent_at for process, status in stuck.items()}
     rows = []
     for process, status in sorted(stuck.items()):
-        note = unmatched_notes(process, status.unmatched, sent_at)
+        note = reports.unmatched_at(process, status.unmatched, sent_at)
         rows += [(process, (row.call, row.place, note)) for row in status.rows]
         if status.ended:
             rows.append((process, (status.ended, "", note)))
@@ -280,7 +321,7 @@ def _status(channel: Channel, inquiry: Inquiry | None) -> Status | None:
         _ended,
         threads.at_rest(tasks),
         tuple(wait.looks for wait in waits),
-        {key: group.counts()[0] for key, group in channel.groups.items()},
+        {key: group.counts()[0] for key, group in channel.groups.items()} | channel.arrivals,
         frozenset().union(*(wait.sending for wait in waits)),
         {collective: each for wait in waits for collective, each in wait.holdups.items()},
     )
@@ -336,7 +377,7 @@ def _on_suspected(channel: Channel, sender: int) -> None:
 
 
 @handler
-def _on_doomed(
+def _on_hopeless(
     channel: Channel,
     sender: int,
     collective: Collective,

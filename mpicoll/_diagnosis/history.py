@@ -24,10 +24,13 @@ def last_calls(name_of: Callable[[int], str], before: str | None) -> str:
         *last, times = calls.pop()
         calls += [(*last, times - 1)] * (times > 1)  # type: ignore[list-item]
     return "; ".join(
-        f"{spell_call(name, dest, source, tag, name_of(key))} at {_line(place)}"
-        + f" ({times:,} times)" * (times > 1)
+        counted(f"{spell_call(name, dest, source, tag, name_of(key))} at {_line(place)}", times)
         for name, key, dest, source, tag, place, times in calls[-_CALLS_SHOWN:]
     )
+
+
+def counted(call: str, times: int) -> str:
+    return call + f" ({times:,} times)" * (times > 1)
 
 
 def sends() -> dict[tuple[int, int, int], str]:

@@ -5,7 +5,6 @@ and sends it to the others that wait. Higher ranks hold back a little before the
 give way to any lower rank that calls it at the same time, so there is one report however many wait.
 """
 
-import logging
 import math
 import threading
 import time
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from mpicoll._base import clock, collective_errors, locations, rank_sets
 from mpicoll._core import engine
-from mpicoll._diagnosis import deadlocks, history, notebooks
+from mpicoll._diagnosis import choices, deadlocks, history, notebooks, reports
 from mpicoll._diagnosis.channel import (
     Answer,
     Cause,
@@ -24,7 +23,7 @@ from mpicoll._diagnosis.channel import (
     threaded,
     waiting_in,
 )
-from mpicoll._diagnosis.wait_graph import Collective, Holdup, Kind, Need
+from mpicoll._diagnosis.wait_graph import Holdup, Kind, Need
 from mpicoll.errors import CommTimeout, PeerError, _summary
 
 WARN_AFTER = 120.0
@@ -38,8 +37,6 @@ _ANNOUNCE_AFTER = 0.5
 _STAGGER = 0.05  # For each doubling of the rank.
 _VERDICT_TIME = 6.0
 
-_MOST_SHOWN = 3
-
 
 class Waiting(NamedTuple):
     peers: Sequence[int]  # Without which the call may not finish.
@@ -47,40 +44,30 @@ class Waiting(NamedTuple):
     moves: int  # Grows whenever data has moved.
 
 
-class _Choice(threading.local):
-    """The calls of a thread's wait, which the end of any one of them ends."""
-
-    serial = 0
-    wait: deadlocks.Wait
-    calls: dict[int, tuple[Need | None, str, int, float]]
-    holdups: dict[Collective, Holdup]
-
-
-_choice = _Choice()
-
-
 class Watcher:
     """Looks at a call that is taking long, or at the earlier one that holds it up."""
 
-    def __init__(self, group: Group, local: Sequence[int]) -> None:
-        """``local`` are the ranks that share memory with this one."""
-        self._group, self._local = group, local
+    def __init__(self, group: Group, local: Sequence[int], title: str | None = None) -> None:
+        """``local`` are the ranks that share memory with this one. ``title`` names the call."""
+        self._group, self._local, self._title = group, local, title
         self._watched: tuple[str, int, bool] | None = None
         self._moves = 0
-        self._wait: deadlocks.Wait | None = None
+        self._choice: choices.Choice | None = None
 
     def check(self, call: engine.Call, timed: bool, awaited: Sequence[int]) -> None:
         """Raises if the call cannot finish. ``awaited`` are the peers of a callback."""
         name, number, peers, either, moves = call.holdup()
-        waiting_in[threading.get_ident()] = name
         if self._watched != (name, number, timed):
+            self._shown = locations.public_call((number < 0 and self._title) or name)
             error = call.arguments.get("error")
             timeout, raised = call.timeout if timed else math.inf, error and _summary(error)
-            self._watch = Watch(self._group, name, None if number < 0 else number, timeout, raised)
+            self._watch = Watch(
+                self._group, self._shown, None if number < 0 else number, timeout, raised
+            )
             self._watched = name, number, timed
         elif moves != self._moves:
             self._watch.began = clock.now()
-        self._moves = moves
+        self._moves, waiting_in[threading.get_ident()] = moves, self._shown
         self._look_for_deadlock(call, name, number, peers)
         self._watch.check(Waiting(peers or awaited, either, moves))
         if number < 0 and (error := notebooks.failure_of(name, self._group, peers, call.cell)):
@@ -88,43 +75,34 @@ class Watcher:
 
     def pause(self) -> None:
         waiting_in.pop(threading.get_ident(), None)
-        if self._wait:
-            self._wait.end()
+        if self._choice:
+            choices.leave(self._choice)
 
     def _look_for_deadlock(
         self, call: engine.Call, name: str, number: int, peers: Sequence[int]
     ) -> None:
-        group, (everyone, source, dest, tag) = self._group, call.needs()
-        spelled = self._watch.spelled = history.spell_call(name, dest, source, tag, group.name)
-        serial, count = engine.blocked()
-        if not count:
-            return
-        if _choice.serial != serial:
-            _choice.serial, _choice.calls, _choice.holdups = serial, {}, {}
-            _choice.wait = deadlocks.Wait(group.channel, time.monotonic())
-        wait = self._wait = _choice.wait
-        need = None
+        group, (everyone, source, dest, tag, neighbors) = self._group, call.needs()
+        spelled = history.spell_call(self._shown, dest, source, tag, group.name)
+        self._watch.spelled, self._choice = spelled, choices.current()
+        if self._choice is None:
+            return deadlocks.note_poll(group, spelled, name)
+        need = holdup = None
         if everyone:
             need = Need(Kind.ARRIVAL, group.key, group.processes, number)
-            if group.channel is wait.channel:
-                _choice.holdups[group.key, number] = self._holdup(peers)
+            holdup = self._holdup(peers)
+        elif neighbors:
+            silent = tuple(group.members[rank] for rank in neighbors)
+            need = Need(Kind.EXCHANGE, group.key, silent, tag, counted=True)
         elif dest >= 0:
             need = Need(Kind.RECEIPT, group.key, (group.members[dest],), tag, counted=True)
         elif source != history.NOBODY:
             ranks = range(group.size) if source == history.ANYONE else [source]
             senders = [group.members[r] for r in ranks if not _has_left_for_good(group, r)]
-            need = Need(Kind.MESSAGE, group.key, tuple(senders), tag, counted=True)
-            need = (
-                need if set(senders) - {wait.channel.rank} or len(senders) == len(ranks) else None
-            )
-        own = need if group.channel is wait.channel else None
-        _choice.calls[id(self)] = own, spelled, self._moves, self._watch.deadline
-        if len(_choice.calls) == count:
-            needs, calls, moves, deadlines = zip(*_choice.calls.values(), strict=True)
-            wait.holdups, _choice.calls, _choice.holdups = _choice.holdups, {}, {}
-            wait.name, wait.deadline = name, min(deadlines)
-            wait.call = " or ".join(calls[:_MOST_SHOWN] + ("...",) * (count > _MOST_SHOWN))
-            wait.look(group, needs, True, sum(moves), self._local[0])
+            if set(senders) - {group.channel.rank} or len(senders) == len(ranks):
+                need = Need(Kind.MESSAGE, group.key, tuple(senders), tag, counted=True)
+        progress = self._moves, self._watch.deadline
+        awaited = choices.Awaited(group, self._local[0], need, name, spelled, *progress, holdup)
+        self._choice.offer(self, awaited)
 
     def _holdup(self, peers: Sequence[int]) -> Holdup:
         arrived = self._local if peers and set(peers).isdisjoint(self._local) else ()
@@ -152,7 +130,7 @@ class Watch:
         self._timeout, self.spelled = timeout, call  # The call with its peers and tag.
         self._stagger = 0 if number is None else _STAGGER * math.log2(1 + group.rank)
         self._warned = False
-        self._doomed: tuple[tuple[int, bool], float] | None = None
+        self._hopeless_since: tuple[tuple[int, bool], float] | None = None
         self.began, self._next = clock.now(), time.monotonic() + min(_QUIET, timeout)
 
     @property
@@ -210,9 +188,9 @@ class Watch:
         if number is None or not gone:
             # Only collectives are counted. Otherwise, what this rank needs may yet be on its way.
             arrived = group.counted and all(_has_left_for_good(group, r) for r in gone)
-            if self._doomed is None or self._doomed[0] != (waiting.moves, arrived):
-                self._doomed = (waiting.moves, arrived), now
-            if now - self._doomed[1] < (_SETTLING if gone and arrived else _IN_FLIGHT):
+            if self._hopeless_since is None or self._hopeless_since[0] != (waiting.moves, arrived):
+                self._hopeless_since = (waiting.moves, arrived), now
+            if now - self._hopeless_since[1] < (_SETTLING if gone and arrived else _IN_FLIGHT):
                 return None
         # A rank that has failed may be in no state to answer, and its error says enough.
         answers = {} if cause.reported else group.ask({group.rank, cause.rank})
@@ -259,9 +237,9 @@ class Watch:
         absence, table, calls, missing, _ = self._call_roll(waiting, fatal=False)
         if missing and (self._roll(fatal=False) or (self._group.rank,))[0] == self._group.rank:
             end = "for ever" if math.isinf(self._timeout) else f"until {self._timeout:g} s"
-            logging.getLogger("mpicoll").warning(
-                "mpicoll: %s has waited %g s, and will go on %s: %s\n%s",
-                *(self._title, WARN_AFTER, end, absence, table + calls),
+            reports.say(
+                f"mpicoll: {self._title} has waited {WARN_AFTER:g} s, and will go on {end}: "
+                f"{absence}\n{table}{calls}"
             )
 
     def _unmatched(self, answers: Mapping[int, Answer]) -> str:
@@ -270,7 +248,7 @@ class Watch:
         if self._number is not None:
             return ""
         sent_at = {group.members[rank]: answer.sent_at for rank, answer in answers.items()}
-        notes = deadlocks.unmatched_notes(group.channel.rank, group.list_unmatched(), sent_at)
+        notes = reports.unmatched_at(group.channel.rank, group.list_unmatched(), sent_at)
         place = locations.of_thread(threading.get_ident())
         return notes and f"\n  {self.spelled} at {place}  {notes}"
 

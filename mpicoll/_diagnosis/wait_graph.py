@@ -17,6 +17,7 @@ Collective = tuple[int, int]  # A communicator and a number.
 class Kind(enum.Enum):
     ARRIVAL = enum.auto()  # Of all the processes, at collective `number`.
     MESSAGE = enum.auto()  # From any of the processes, with the tag `number`.
+    EXCHANGE = enum.auto()  # A message from each of the processes, which are a plan's neighbours.
     RECEIPT = enum.auto()  # By the process, of the latest message with the tag `number`.
 
 
@@ -153,7 +154,7 @@ def awaited(statuses: Mapping[int, Status], process: int) -> set[int]:
     return {peer for need in statuses[process].needs() for peer in judge.culprits(process, need)}
 
 
-def doomed(statuses: Mapping[int, Status]) -> dict[Need, Sequence[int]]:
+def hopeless_collectives(statuses: Mapping[int, Status]) -> dict[Need, Sequence[int]]:
     """The collectives that these stuck processes wait in, with those of them that are absent."""
     judge = _Judge(statuses, proved=False)
     needs = {
@@ -199,11 +200,13 @@ class _Judge:
     def culprits(self, process: int, need: Need) -> Sequence[int]:
         if need.kind is Kind.ARRIVAL:
             return self._absent(need)
+        if need.kind is Kind.EXCHANGE:
+            return [peer for peer in need.processes if self._will_not(process, need, peer)]
         return need.processes if self._is_unmet(process, need) else ()
 
     def _is_unmet(self, process: int, need: Need) -> bool:
-        if need.kind is Kind.ARRIVAL:
-            return bool(self._absent(need))
+        if need.kind in (Kind.ARRIVAL, Kind.EXCHANGE):
+            return bool(self.culprits(process, need))
         return all(self._will_not(process, need, peer) for peer in need.processes)
 
     def _find_absent(self, need: Need) -> list[int]:
@@ -232,6 +235,6 @@ class _Judge:
             received = own.packets.get((need.key, peer))
             if sent is None or received is None or sent[0] != received[1]:
                 return False
-        if need.kind is Kind.MESSAGE or other.ended:
+        if need.kind is not Kind.RECEIPT or other.ended:
             return True
         return (need.key, process, need.number) in other.unmatched

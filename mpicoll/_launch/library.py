@@ -59,7 +59,14 @@ def library_path() -> str | None:
 
 
 def function_address(name: str) -> int:
-    """Of the MPI function that mpi4py itself calls: a preloaded profiler's, or its library's."""
+    """Of an MPI function: a preloaded profiler's, or that of mpi4py's library.
+
+    mpicoll's own calls are not the program's, and so go past the library of ``mpicoll run``.
+    """
+    if name != "Finalize" and (find := getattr(ctypes.CDLL(None), "mpicoll_watch_next", None)):
+        find.restype = ctypes.c_void_p
+        if address := find(f"MPI_{name}".encode()):
+            return int(address)
     for library in ctypes.CDLL(None), ctypes.CDLL(load_mpi().__file__):
         if found := getattr(library, f"MPI_{name}", None):
             return _address(found)

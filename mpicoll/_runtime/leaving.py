@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from mpicoll._base import clock
 from mpicoll._base.pacing import pause
-from mpicoll._diagnosis import deadlocks
+from mpicoll._diagnosis import deadlocks, preloaded
 from mpicoll._diagnosis.channel import channels, stop_service
 from mpicoll._runtime.endpoint import endpoints, runtime
 from mpicoll.errors import _summary
@@ -33,12 +33,11 @@ def linger(limit: float) -> bool:
     began = clock.now()
 
     def until(ready: Callable[[], bool], seconds: float) -> bool:
-        while not ready():
-            waited = clock.now() - began
-            if waited > seconds:
-                return False
+        while not (is_ready := ready()) and (waited := clock.now() - began) <= seconds:
+            deadlocks.note_lingering(0)
             pause(waited)
-        return True
+        preloaded.withdraw()
+        return is_ready
 
     def barrier() -> Callable[[], bool]:
         requests = [channel.comm.Ibarrier() for channel in channels]

@@ -211,17 +211,19 @@ class CommState:
     def seconds(self, call: engine.Call, _: None) -> float:
         return seconds(call.arguments["timeout"], call.method.planner.__name__)
 
-    def watch(self, call: engine.Call, timed: bool) -> None:
+    def watch(self, call: engine.Call, timed: bool, title: str | None = None) -> None:
         if self.closed:
             return
         if self._doomed:
             return self.abandon(self._doomed)
-        watcher = call.watcher = call.watcher or Watcher(self.group, self.site.topology.local)
+        watcher = call.watcher = call.watcher or Watcher(
+            self.group, self.site.topology.local, title
+        )
         turn = self.turn
         try:
             watcher.check(call, timed, turn.awaited if turn else ())
         except Error as error:
-            self.abandon(error)
+            self.abandon(error.with_traceback(None))
 
     def callback(self, call: engine.Call, _: None) -> Any:
         outer, gpu, offered = self.turn, self.gpu, call.offered

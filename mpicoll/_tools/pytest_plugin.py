@@ -6,7 +6,10 @@ import pytest
 
 import mpicoll
 from mpicoll._base import rank_sets
+from mpicoll._diagnosis import reports
 from mpicoll.errors import _summary
+
+reports.keep_stderr()  # pytest loads its plugins before it begins to capture.
 
 
 class _Test:

@@ -199,6 +199,8 @@ nb::handle name_of_handle(nb::handle handle);
 
 // In a process that was forked from a rank, nothing may touch the engine.
 extern bool forked;
+// By which csrc/watch sees that the process moves.
+extern std::uint64_t calls_completed;
 
 void set_error(const Fault& fault);
 nb::object exception_of(nb::python_error& raised);

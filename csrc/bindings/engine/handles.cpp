@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 
 // A call that moves this much wakes the engine's thread at once, instead of at its next tick.
 constexpr std::size_t long_call = 256 << 10;
-constexpr std::size_t most_watched = 256;  // Of the handles in one `wait_any`.
+constexpr std::size_t most_watched = 256;  // Of the handles of a `wait_any`, in one look.
 
 struct Handle {
     PyObject_HEAD
@@ -244,15 +244,17 @@ int wait_any(nb::handle items, double limit, bool priority) {
             return false;
         return seen = ~std::uint64_t{0}, true;
     };
-    const std::size_t watched = std::min(handles.size(), most_watched);
+    std::size_t watched = 0;  // They take turns.
     const auto stop_watching = [&] {
-        for (std::size_t i = 0; i < watched; ++i) handles[i]->call->stop_watching();
+        for (std::size_t i = 0; i < std::min(watched, handles.size()); ++i)
+            handles[i]->call->stop_watching();
     };
     const Blocking blocking(limit, handles.size());
     try {
         context.runtime.wait(ready, context.group.endpoint.get(), limit, priority, [&] {
             blocking.look([&] {
-                for (std::size_t i = 0; i < watched; ++i) handles[i]->call->watch(true);
+                for (std::size_t left = std::min(handles.size(), most_watched); left; --left)
+                    handles[watched++ % handles.size()]->call->watch(true);
             });
         });
     } catch (const nb::python_error&) {

@@ -159,6 +159,7 @@ const Form& Runtime::form_of(const Description& description, nb::object& held) {
 void Call::conclude() {
     try {
         stop_watching();
+        calls_completed += request.moves || request.collective();
         const bool wrong_kind =
             request.match.outcome == Match::other_kind && plan->result.kind != Result::match;
         if (error) return;

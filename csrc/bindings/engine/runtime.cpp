@@ -69,6 +69,8 @@ nb::object map_file(int fd, npy_intp bytes) {
     return array;
 }
 
+void mark_helper_thread() { in_helper_thread = true; }
+
 void bind_endpoint(nb::module_& module) {
     nb::class_<SharedFile>(module, "SharedFile")
         .def(nb::init<int>())
@@ -90,7 +92,12 @@ void bind_endpoint(nb::module_& module) {
         .def_ro("networked", &Endpoint::networked);
     module.def("endpoint", make_endpoint, "rank"_a, "seats"_a, "file"_a.none(), "mpi"_a.none(),
                "oversubscribed"_a);
-    module.def("mark_helper_thread", [] { in_helper_thread = true; });
+    module.def("mark_helper_thread", mark_helper_thread);
+    module.def("name_thread", [] { pthread_setname_np(pthread_self(), "mpicoll"); });
+    module.def("watch_addresses", [] {
+        return std::pair(reinterpret_cast<std::uintptr_t>(&calls_completed),
+                         reinterpret_cast<std::uintptr_t>(mark_helper_thread));
+    });
     module.def("shield_ompio", shield_ompio);
     module.def("map_file", map_file);
     module.def("bytes_read_directly", [] { return bytes_read_directly.load(); });
@@ -280,13 +287,14 @@ nb::tuple holdup(const CallView& view) {
 
 // What a call cannot finish without, where that is certain: whether all ranks have to come to the
 // collective that holds it up, the source from which no message has matched, the rank that has yet
-// to take its message, and the tag.
-std::tuple<bool, int, int, Tag> needs(const CallView& view) {
+// to take its message, the tag, and the neighbours from which nothing has come.
+std::tuple<bool, int, int, Tag, std::vector<int>> needs(const CallView& view) {
     const Request& request = view.get().request;
     return locked(view.get().context(), [&](Group& group) {
-        std::tuple found(false, Request::nobody, Request::nobody, request.tag);
-        auto& [everyone, source, dest, tag] = found;
+        std::tuple found(false, Request::nobody, Request::nobody, request.tag, std::vector<int>());
+        auto& [everyone, source, dest, tag, neighbors] = found;
         if (request.nested || request.state() != Request::State::running) return found;
+        if (!request.collective()) neighbors = request.silent_neighbors();
         if (request.collective()) {
             const Request* first = group.collectives.front();
             everyone = first && !first->nested && first->agreeing();

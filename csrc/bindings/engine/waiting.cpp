@@ -11,6 +11,7 @@ namespace mpicoll {
 using namespace std::chrono_literals;
 
 bool forked = false;
+std::uint64_t calls_completed = 0;
 thread_local Blocked blocked{};
 
 void set_error(const Fault& fault) {

@@ -5,12 +5,14 @@ MPI.COMM_WORLD, and the communicators made from it, are then checked and watched
 """
 
 import argparse
+import ctypes
 import math
 import os
 import sys
 from pathlib import Path
 
 from mpicoll import _mpi4py
+from mpicoll._core import engine
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,12 +41,27 @@ def run(args: argparse.Namespace) -> int:
         args.refuse("name a script, or a module after -m")
     program = ["-m", *args.module, *args.script] if args.module else args.script
     site = str(Path(_mpi4py.__file__).absolute().with_name("site"))
-    earlier = os.environ.get("PYTHONPATH")
     chosen = {
-        "PYTHONPATH": site if earlier is None else site + os.pathsep + earlier,
+        "PYTHONPATH": _ahead_in("PYTHONPATH", site),
+        "LD_PRELOAD": _ahead_in("LD_PRELOAD", _watch_library()),
         "MPICOLL_TIMEOUT": args.timeout,
         "MPICOLL_TRACE": args.trace and str(args.trace.absolute()),
         "MPICOLL_SAME_LINE": "1" if args.same_line else None,
     }
     given = {name: value for name, value in chosen.items() if value}
     os.execve(sys.executable, [sys.executable, *program], os.environ | given)
+
+
+def _ahead_in(variable: str, path: str) -> str:
+    """The program takes the path out again, and so finds the variable as it was."""
+    return f"{path}:{os.environ[variable]}" if variable in os.environ else path
+
+
+def _watch_library() -> str:
+    """``csrc/watch/exports.cpp`` explains the choice."""
+    binding = "eager" if hasattr(ctypes.CDLL(None), "MPI_Send_c") else "lazy"
+    path = str(Path(engine.__file__).absolute().with_name(f"watch.{binding}.so"))
+    if not set(path) & set(" :$"):  # LD_PRELOAD has no way to quote these.
+        return path
+    os.set_inheritable(fd := os.open(path, os.O_RDONLY), True)
+    return f"/proc/self/fd/{fd}"
