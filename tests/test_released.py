@@ -57,6 +57,7 @@ def test_examples(job, tmp_path, release, command, printed):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fem", "particles"])
 def test_the_second_releases_new_examples(job, tmp_path, name):
+    (tmp_path / "cg.py").write_text(released(SECOND, "examples/cg.py"), encoding="utf-8")
     job(2, released(SECOND, f"examples/{name}.py"), "--output", "result.npy", timeout=200)
     assert np.isfinite(np.load(tmp_path / "result.npy")).all()
 
