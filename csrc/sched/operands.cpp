@@ -329,7 +329,7 @@ Operands::Provided Operands::provide(int index, int like_index) {
     out.owned = owns_memory_ = true;
     for (const Array& shaped : model) {
         Array& made = out.arrays[out.count] = shaped;
-        made.strides = nullptr, made.format = nullptr, made.data = nullptr;
+        made.strides = nullptr, made.format = nullptr, made.data = nullptr, made.chain = nullptr;
         made.itemsize = elements.empty() ? shaped.wire_size() : elements[out.count].itemsize;
         if (!elements.empty()) made.format = elements[out.count].format.get();
         ++out.count;

@@ -3,13 +3,12 @@
 import contextlib
 import numbers
 import operator
-import pickle
 from functools import partial
 from typing import Any, NamedTuple
 
 from mpicoll._base import devices, labels
 from mpicoll._base.wildcard import ANY
-from mpicoll._calls import fetching, objects
+from mpicoll._calls import fetching, objects, pickles
 from mpicoll._schedule import results
 from mpicoll._schedule.data import Data
 from mpicoll._schedule.plan import Plan
@@ -68,7 +67,7 @@ def send_object(plan: Plan, dest: Any, tag: Any) -> None:
 def recv_object(plan: Plan, source: Any, tag: Any) -> None:
     if _has_source(plan, source, tag):
         with plan.round():
-            plan.result = results.of_bytes(plan.take(None, pickled=True), pickle.loads)
+            plan.result = results.of_bytes(plan.take(None, pickled=True), pickles.loads)
 
 
 def send_bytes(plan: Plan, dest: Any, tag: Any) -> None:

@@ -1,13 +1,12 @@
 """Collectives of Python objects, which are those of arrays applied to their pickles."""
 
-import pickle
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mpicoll._calls import gathers, rooted
+from mpicoll._calls import gathers, pickles, rooted
 from mpicoll._schedule import results
 from mpicoll._schedule.data import Data
 from mpicoll._schedule.plan import Plan
@@ -18,37 +17,37 @@ BYTES = Form.of_one(np.dtype(np.uint8))
 
 def broadcast_object(plan: Plan, root: Any) -> None:
     if (root := plan.rank_in(root, "root")) == plan.rank:
-        rooted.send_broadcast(plan, data := pickled(plan), None)
+        x = pickled(plan)
+        rooted.send_broadcast(plan, x, data := plan.provide(None, x, BYTES))
     else:
         data = rooted.receive_broadcast(plan, root)
-    plan.result = results.of_bytes(data, pickle.loads)
+    plan.result = results.of_bytes(data, pickles.loads)
 
 
 def allgather_object(plan: Plan) -> None:
-    gather_bytes(plan, pickled(plan), None, pickle.loads)
+    gather_bytes(plan, pickled(plan, padded=True), None, pickles.loads)
 
 
 def gather_object(plan: Plan, root: Any) -> None:
-    gather_bytes(plan, pickled(plan), plan.rank_in(root, "root"), pickle.loads)
+    gather_bytes(plan, pickled(plan, padded=True), plan.rank_in(root, "root"), pickles.loads)
 
 
 def scatter_object(plan: Plan, root: Any) -> None:
     if (root := plan.rank_in(root, "root")) == plan.rank:
-        joined = plan.made(partial(_pickle_each, plan.name, plan.size, "the root"), ["objs"], BYTES)
-        data = rooted.send_pieces(plan, joined, 0)
+        data = rooted.send_pieces(plan, _each_pickled(plan, "the root"), 0)
     else:
         data = rooted.receive_piece(plan, root, 0)
-    plan.result = results.of_bytes(data, pickle.loads)
+    plan.result = results.of_bytes(data, pickles.loads)
 
 
 def alltoall_object(plan: Plan) -> None:
-    joined = plan.made(partial(_pickle_each, plan.name, plan.size, "a rank"), ["objs"], BYTES)
-    plan.result = results.of_pieces(*gathers.alltoall_bytes(plan, joined), pickle.loads)
+    joined = _each_pickled(plan, "a rank")
+    plan.result = results.of_pieces(*gathers.alltoall_bytes(plan, joined), pickles.loads)
 
 
 def allgather_pickles(plan: Plan) -> None:
     """The ranks' pickles as they are, so that equal ones need be loaded only once."""
-    gather_bytes(plan, pickled(plan), None, bytes)
+    gather_bytes(plan, plan.made(partial(pickles.plain, plan.name), ["obj"], BYTES), None, bytes)
 
 
 def print(plan: Plan) -> None:
@@ -71,21 +70,9 @@ def gather_bytes(plan: Plan, x: Data, root: int | None, load: Callable[[memoryvi
     plan.result = results.of_pieces(out, cut, load) if out else results.NONE
 
 
-def pickled(plan: Plan) -> Data:
-    return plan.made(partial(_pickle, plan.name), ["obj"], BYTES)
+def pickled(plan: Plan, padded: bool = False) -> Data:
+    return plan.made(partial(pickles.dumps, plan.name, padded), ["obj"], BYTES)
 
 
-def _pickle(call: str, obj: Any) -> bytes:
-    try:
-        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise TypeError(f"{call}: the object cannot be pickled: {error}") from error
-
-
-def _pickle_each(call: str, size: int, who: str, objs: Any) -> tuple[bytes, list[int]]:
-    if not isinstance(objs, list) and not np.iterable(objs):
-        raise TypeError(f"{call}: {who} must pass one object per rank, not {objs!r:.80}")
-    pieces = [_pickle(call, obj) for obj in objs]
-    if len(pieces) != size:
-        raise ValueError(f"{call}: {who} passed {len(pieces)} objects for {size} ranks")
-    return b"".join(pieces), list(map(len, pieces))
+def _each_pickled(plan: Plan, who: str) -> Data:
+    return plan.made(partial(pickles.dumps_each, plan.name, plan.size, who), ["objs"], BYTES)

@@ -128,6 +128,14 @@ def test_dicts_objects_and_blocks(forced, algorithm):
     assert comm.gather_object(texts[rank], root=1) == (texts if rank == 1 else None)
     assert comm.scatter_object(texts, root=1) == texts[rank]
     assert comm.alltoall_object(texts) == [texts[rank]] * size
+    long = [np.arange(9000.0 if r % 3 == 1 else 3) + r for r in range(size)]
+    for found, expected in [
+        (comm.broadcast_object(long, root=1), long),
+        (comm.allgather_object(long[rank]), long),
+        (comm.gather_object(long[rank], root=1) or long, long),
+        (comm.alltoall_object(long), [comm.scatter_object(long, root=1)] * size),
+    ]:
+        assert_same(np.concatenate(found), np.concatenate(expected))
 
     whole = np.arange(2 * 7 * 9).reshape(2, 7, 9)
     layout = mpicoll.Layout.balanced((7, 9), size)

@@ -2,6 +2,7 @@
 
 import gc
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -233,12 +234,52 @@ def test_objects_of_any_size(comm, length):
         assert comm.recv_object(0, tag=2) == things[0]
 
 
-def test_arrays_within_objects_arrive_writable(comm):
-    xs = samples(comm, (300, 200))
-    for x, arrived in zip(xs, comm.allgather_object([xs[comm.rank].T, None]), strict=True):
-        assert_same(arrived[0], x.T)
-        assert arrived[0].flags.writeable
+def holder(source, dest=0):
+    """Long arrays among short ones, and from rank 1 an odd number of bytes and no array."""
+    if source == 1:
+        return ["abc" * dest]
+    x = np.arange(60_003.0).reshape(3, -1) + source + 10 * dest
+    return [x.T, np.ones(70_001, "u1"), x[:, ::2], x[0, :5], x.astype(np.clongdouble), x[1]]
+
+
+def test_arrays_within_objects_arrive_as_aligned_copies(comm):
+    def check(arrived, source, dest=0):
+        for found, expected in zip(arrived, holder(source, dest), strict=True):
+            assert np.array_equal(found, expected)
+            if source != 1:
+                assert found.flags.writeable and found.flags.aligned
+                assert not any(np.shares_memory(found, x) for each in mine for x in each)
+
+    ranks, mine = range(comm.size), [holder(comm.rank, dest) for dest in range(comm.size)]
+    started = comm.start.alltoall_object(changed := [holder(comm.rank, dest) for dest in ranks])
+    for each in changed * (comm.rank != 1):
+        each[0][...] = -1
+    for source in ranks:
+        check(started.wait()[source], source, comm.rank)
+        check(comm.broadcast_object(mine[0], root=source), source)
+        check(comm.scatter_object(mine, root=source), source, comm.rank)
+        check(comm.allgather_object(mine[0])[source], source)
+        check(comm.alltoall_object(mine)[source], source, comm.rank)
+        if gathered := comm.gather_object(mine[0]):
+            check(gathered[source], source)
+        if source and comm.rank == 0:
+            comm.send_object(mine[0], source)
+        elif source and comm.rank == source:
+            check(comm.recv_object(0), 0)
+    x = np.empty(20_000)
+    assert comm.scatter_object(x.fill(rank) or x for rank in ranks)[0] == comm.rank
     assert comm.broadcast_object() is None
+
+
+def test_a_long_array_in_an_object_is_not_copied_into_a_pickle_or_out_of_it(comm):
+    note = {"u": np.ones(1 << 20)}
+    tracemalloc.start()  # It sees what Python and NumPy allocate, which the results are not.
+    try:
+        arrived = comm.broadcast_object(note), comm.alltoall_object([note] * comm.size)[-1]
+        assert tracemalloc.get_traced_memory()[1] < note["u"].nbytes / 8
+    finally:
+        tracemalloc.stop()
+    assert all(each["u"].sum() == 1 << 20 for each in arrived)
 
 
 @pytest.mark.parametrize("name", ["broadcast", "allgather", "gather", "scatter"])

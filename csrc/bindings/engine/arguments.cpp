@@ -294,7 +294,27 @@ void read_lengths(PyObject* sizes, Index* into, int count) {
     return {lengths, rows};
 }
 
-// A hook gives bytes, an array, or a dict of arrays in their order, perhaps in a pair with `sizes`.
+// The bytes and memoryviews in a list, end to end.
+Array chain_of(nb::handle list, Bump& bump) {
+    static constexpr Index step = 1;
+    const std::size_t count = PyList_GET_SIZE(list.ptr());
+    char** runs = bump.take<char*>(count);
+    std::size_t* starts = bump.take<std::size_t>(count + 1);
+    starts[0] = 0;
+    for (std::size_t i = 0; i < count; ++i) {
+        Py_buffer view;
+        if (PyObject_GetBuffer(PyList_GET_ITEM(list.ptr(), i), &view, PyBUF_SIMPLE) < 0)
+            nb::raise_python_error();
+        runs[i] = static_cast<char*>(view.buf), starts[i + 1] = starts[i] + view.len;
+        PyBuffer_Release(&view);
+    }
+    const Index* length = bump.make<Index>(starts[count]);
+    const Chain* chain = bump.make<Chain>(Chain{runs, starts, count, 0});
+    return {nullptr, length, &step, 1, starts[count], 1, nullptr, chain};
+}
+
+// A hook gives bytes or a list of buffers, an array, or a dict of arrays in their order, perhaps in
+// a pair with `sizes`.
 [[gnu::noinline]] void bind_made(Call& call, int index, nb::object made) {
     Operands& operands = call.request.operands;
     if (PyTuple_CheckExact(made.ptr())) {
@@ -304,7 +324,11 @@ void read_lengths(PyObject* sizes, Index* into, int count) {
     }
     const int count = static_cast<int>(call.plan->program.operands[index].elements.size());
     Array* array = operands.bump.take<Array>(count);
-    if (PyBytes_CheckExact(made.ptr())) {
+    if (PyList_CheckExact(made.ptr()) && call.request.started)  // Its caller may change them.
+        made = nb::bytes("").attr("join")(made);
+    if (PyList_CheckExact(made.ptr())) {
+        *array = chain_of(made, operands.bump);
+    } else if (PyBytes_CheckExact(made.ptr())) {
         const Index* length = operands.bump.make<Index>(PyBytes_GET_SIZE(made.ptr()));
         *array = {PyBytes_AS_STRING(made.ptr()), length, nullptr, 1,
                   std::size_t(*length),          1,      nullptr};

@@ -53,17 +53,38 @@ nb::object arranged(const Form& form, Item item) {
     return made;
 }
 
-nb::object apply(nb::handle function, char* data, Index bytes) {
-    const nb::object view = checked(PyMemoryView_FromMemory(data, bytes, PyBUF_READ));
-    try {
-        return checked(PyObject_CallOneArg(function.ptr(), view.ptr()));
-    } catch (const nb::python_error&) {
-        Py_XDECREF(
-            PyObject_CallMethod(view.ptr(), "release", nullptr));  // A traceback may hold it.
-        PyErr_Clear();
-        throw;
+// The memory of an operand of bytes. What is made of it may keep it if it is a long result.
+class Bytes {
+  public:
+    explicit Bytes(Operand& operand) : data_(operand.arrays->data) {
+        if (!operand.owned || operand.arrays->count < kept_from) return;
+        const nb::object owner =
+            hand_over(*operand.arrays, checked(PyArray_DescrFromType(NPY_UINT8)));
+        whole_ = checked(PyMemoryView_FromObject(owner.ptr()));
     }
-}
+
+    // `function` of a view of the next `bytes`.
+    nb::object apply(nb::handle function, Index bytes) {
+        const Index start = std::exchange(at_, at_ + bytes);
+        if (whole_) return function(checked(PySequence_GetSlice(whole_.ptr(), start, at_)));
+        const nb::object view = checked(PyMemoryView_FromMemory(data_ + start, bytes, PyBUF_READ));
+        try {
+            return checked(PyObject_CallOneArg(function.ptr(), view.ptr()));
+        } catch (const nb::python_error&) {
+            // A traceback may hold it.
+            Py_XDECREF(PyObject_CallMethod(view.ptr(), "release", nullptr));
+            PyErr_Clear();
+            throw;
+        }
+    }
+
+  private:
+    static constexpr std::size_t kept_from = 64 << 10;  // As in mpicoll/_calls/pickles.py.
+
+    char* data_;
+    Index at_ = 0;
+    nb::object whole_;
+};
 
 nb::object arrays_of(Call& call, const Result& result) {
     Operands& operands = call.request.operands;
@@ -106,16 +127,14 @@ nb::object build(Call& call, const Result& result) {
                 return lengths;
             });
         case Result::bytes: {
-            const Array& array = *operands[result.index].arrays;
-            return apply(result.function, array.data, array.wire_bytes());
+            Operand& operand = operands[result.index];
+            return Bytes(operand).apply(result.function, operand.arrays->wire_bytes());
         }
         case Result::pieces: {
             nb::list made;
-            char* data = operands[result.index].arrays->data;
-            for (int rank = 0; rank < size; ++rank) {
-                const Index bytes = operands.cut(result.cut).length(rank, 0);
-                made.append(apply(result.function, std::exchange(data, data + bytes), bytes));
-            }
+            Bytes bytes(operands[result.index]);
+            for (int rank = 0; rank < size; ++rank)
+                made.append(bytes.apply(result.function, operands.cut(result.cut).length(rank, 0)));
             return made;
         }
         case Result::match:

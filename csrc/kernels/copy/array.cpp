@@ -22,7 +22,10 @@ Array Array::sliced(int axis, Index start, Index stop, Bump& bump) const {
         part.count *= lengths[each] = each == axis ? stop - start : shape[each];
         contiguous &= each >= axis || shape[each] == 1;
     }
-    if (part.count) part.data += start * steps[axis];
+    if (chain)
+        part.chain = bump.make<Chain>(
+            Chain{chain->runs, chain->starts, chain->count, chain->skipped + start});
+    else if (part.count) part.data += start * steps[axis];
     part.shape = lengths;
     part.strides = contiguous ? nullptr : steps;
     return part;

@@ -10,6 +10,14 @@ namespace mpicoll {
 
 inline constexpr int most_axes = 64;
 
+// Separate runs of memory that stand for one array of bytes, which begins `skipped` bytes into
+// them.
+struct Chain {
+    char* const* runs;
+    const std::size_t* starts;  // Of each run among the bytes of all, and then their number.
+    std::size_t count, skipped;
+};
+
 struct Array {
     std::size_t wire_size() const { return format ? format->wire : itemsize; }
     std::size_t wire_bytes() const { return count * wire_size(); }
@@ -29,6 +37,8 @@ struct Array {
     int ndim;
     std::size_t count, itemsize;
     const Format* format;  // Null if its elements travel as they are stored.
+    const Chain* chain =
+        nullptr;  // With one, it has strides and no data, and only cursors read it.
 };
 
 // Whether each index leads to the same element in both.

@@ -8,6 +8,18 @@ namespace {
 
 constexpr std::size_t converted_block = 8 << 10;
 
+// Calls `visit` with the array, or with each of its runs if it is a chain.
+template <class Visit>
+void for_each_link(const Array& array, Visit visit) {
+    if (!array.chain) return visit(array);
+    const auto& [runs, starts, count, first] = *array.chain;
+    const std::size_t last = first + array.count;
+    for (auto* at = std::upper_bound(starts, starts + count, first) - 1; *at < last; ++at) {
+        const std::size_t from = std::max(*at, first), to = std::min(at[1], last);
+        visit({runs[at - starts] + (from - *at), nullptr, nullptr, 1, to - from, 1, nullptr});
+    }
+}
+
 }  // namespace
 
 Cursor::View::View(const Array& array, Bump& bump)
@@ -121,10 +133,19 @@ Cursor::Cursor(const Array* arrays, std::size_t count, std::size_t skipped, std:
         flat_ = arrays->data + skipped;
         return;
     }
+    const auto for_each_view = [&](auto visit) {
+        std::size_t covered = 0;
+        for (const Array* array = arrays; covered < skipped + bytes; ++array)
+            for_each_link(*array, [&](const Array& link) {
+                if (link.wire_bytes()) visit(link), covered += link.wire_bytes();
+            });
+    };
+    if (std::any_of(arrays, arrays + count, [](const Array& array) { return array.chain; }))
+        count = 0, for_each_view([&](const Array&) { ++count; });
     View* next = bump.take<View>(count);
     view_ = next, in_view_ = skipped;
-    for (std::size_t covered = 0; covered < skipped + bytes; covered += arrays++->wire_bytes())
-        if (arrays->wire_bytes()) new (next++) View(*arrays, bump);
+    for_each_view([&](const Array& array) { new (next++) View(array, bump); });
+    while (in_view_ >= view_->wire_bytes) in_view_ -= view_++->wire_bytes;
 }
 
 std::size_t Cursor::written() const {
