@@ -39,7 +39,6 @@ target_link_libraries(_copy PRIVATE copy_kernels)
 mpicoll_extension(_process
   bindings/process.cpp
   process/clock.cpp process/exit_hook.cpp process/relay.cpp process/watchdog.cpp)
-mpicoll_extension(checksum bindings/checksum.cpp kernels/checksum/crc32c.cpp)
 mpicoll_extension(entries
   mpi4py/buffers.cpp mpi4py/collectives.cpp mpi4py/entry.cpp mpi4py/messages.cpp)
 mpicoll_extension(exact bindings/exact.cpp

@@ -34,6 +34,9 @@ VERSION_2_VALUES = {
     "optimiser": {"m": [numbered(4, 2, dtype="<f4"), None], 3: (np.datetime64("2024-02-29"), 0.5)},
     "rows": numbered(5, dtype="<i8"),
 }
+# Likewise, by the release that gave each rank one file.
+VERSION_3 = VERSION_1.with_name("checkpoint-v3")
+VERSION_3_VALUES = VERSION_1_VALUES | {"optimiser": VERSION_2_VALUES["optimiser"]}
 
 
 def assert_same(found, expected):

@@ -154,7 +154,7 @@ def fuzz_parser(rng, folder):
 
 
 def fuzz_manifest(rng, folder):
-    name = rng.choice(["checkpoint-v1", "checkpoint-v2"])
+    name = rng.choice(["checkpoint-v1", "checkpoint-v2", "checkpoint-v3"])
     if not (folder / name).exists():
         shutil.copytree(DATA / name, folder / name)
     content = (DATA / name / "manifest.json").read_bytes()

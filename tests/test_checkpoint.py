@@ -16,7 +16,7 @@ import jobs
 import ml_dtypes
 import numpy as np
 import pytest
-from checkpoints import Watched, assert_same, blocks, entries, flip, numbered, rewrite
+from checkpoints import VERSION_1, Watched, assert_same, blocks, entries, flip, numbered, rewrite
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -57,13 +57,7 @@ def test_every_dtype_keeps_its_bits_and_opens_in_numpy(tmp_path, dtype):
     assert found.view("u1").tobytes() == data
     assert io.info(None, tmp_path) == {"x": ((3, 4), dtype)}
     plain = np.load(*blocks(tmp_path), mmap_mode="r")
-    assert (plain.shape, plain.view("u1").tobytes()) == (x.shape, data)
-
-
-@pytest.mark.parametrize("dtype", ["f4", ">c16", "U3", PADDED])
-def test_a_block_is_what_numpy_would_have_saved(tmp_path, dtype):
-    x = numbered(5, 2, dtype=dtype)
-    assert_same(np.load(*blocks(saved(tmp_path, x=x))), x)
+    assert plain.tobytes() == data
 
 
 @pytest.mark.parametrize(
@@ -279,7 +273,7 @@ def test_a_box_is_read_from_just_the_chunks_that_hold_it(
         asked, cat_file = [], store._fs.cat_file
 
         def noting(path, start, end):
-            asked.append((start - array.files[0].offset, end - array.files[0].offset))
+            asked.append((start - 128, end - 128))
             return cat_file(path, start, end)
 
         patch.setattr(store._fs, "cat_file", noting)
@@ -290,15 +284,15 @@ def test_a_box_is_read_from_just_the_chunks_that_hold_it(
 
     assert out.tobytes() == expected.tobytes()
     positions = np.arange(x.nbytes).reshape(*shape, itemsize)[index]
-    read = [at // chunk for start, stop in asked[1:] for at in range(start, stop, chunk)]
+    read = [at // chunk for start, stop in asked for at in range(start, stop, chunk)]
     assert read == np.unique(positions // chunk).tolist()
 
 
-@pytest.mark.parametrize("position", [0, 20, 127, 128, 128 + 65536, -1])
+@pytest.mark.parametrize("position", [128, 128 + 65536, -1])
 def test_a_flipped_bit_names_the_file_and_the_place(tmp_path, position):
     [file] = blocks(saved(tmp_path, x=numbered(20_000)))
     flip(file, position)
-    start = {128: 128, 65664: 65664, -1: 131200}.get(position, 0)
+    start = {128: 128, 65664: 65664, -1: 131200}[position]
     for out in (None, {"x": np.empty(40_000)[::2]}):
         with pytest.raises(CheckpointError, match=f"{file} is damaged: bytes {start} to"):
             io.load(None, tmp_path, out=out)
@@ -311,15 +305,39 @@ def test_a_flipped_bit_names_the_file_and_the_place(tmp_path, position):
         (lambda file: os.truncate(file, file.stat().st_size - 1), "is cut short"),
         (lambda file: file.unlink(), "is missing"),
         (lambda file: (file.unlink(), os.mkfifo(file)), "is not a regular file"),
-        (lambda file: np.save(file, numbered(3, 2)), "is damaged"),
+        (lambda file: np.save(file, numbered(9) + 1), "is damaged"),
     ],
 )
-def test_a_harmed_file_spoils_only_its_own_value(tmp_path, harm, words):
-    file = blocks(saved(tmp_path, x=numbered(2, 3), y=numbered(2)))[0]
+def test_a_harmed_file_is_named(tmp_path, harm, words):
+    [file] = blocks(saved(tmp_path, x=numbered(2, 3), y=numbered(2), step=1))
     harm(file)
     with pytest.raises(CheckpointError, match=f"{file} {words}"):
         io.load(None, tmp_path)
-    assert_same(io.load(None, tmp_path, names=["y"])["y"], numbered(2))
+    assert io.load(None, tmp_path, names=["step"]) == {"step": 1}
+
+
+def test_a_flipped_bit_spoils_only_its_own_value(tmp_path):
+    flip(*blocks(saved(tmp_path, a=numbered(2), b=numbered(3), c=numbered(4))), 128 + 16)
+    with pytest.raises(CheckpointError, match="bytes 144 to 167 do not match"):
+        io.load(None, tmp_path)
+    found = io.load(None, tmp_path, names=["a", "c"])
+    np.testing.assert_equal(found, {"a": numbered(2), "c": numbered(4)})
+
+
+def test_short_arrays_that_follow_one_another_take_one_request(tmp_path, monkeypatch):
+    values = {f"a{n}": numbered(n, dtype="u1" if n % 2 else "f8") for n in range(200)}
+    values |= {"long": numbered(9000), "last": numbered(2)}
+    io.save(None, tmp_path, values)
+    sizes = np.cumsum([128] + [x.nbytes for x in values.values()]).tolist()
+    np.testing.assert_equal(io.load(None, tmp_path, fs=(fs := Watched())), values)
+    assert [start for _, start, _ in fs.ranges] == [sizes[0], sizes[200], sizes[201]]
+
+    io.load(None, tmp_path, names=["a9", "a3", "a4"], fs=(fs := Watched()))
+    assert [each[1:] for each in fs.ranges] == [(sizes[3], sizes[5]), (sizes[9], sizes[10])]
+
+    monkeypatch.setattr(_storage.Remote, "access", ranges.Access(5000, 0, False))
+    np.testing.assert_equal(io.load(None, tmp_path, fs=(fs := Watched())), values)
+    assert max(stop - start for _, start, stop in fs.ranges if start < sizes[200]) <= 5000
 
 
 def test_a_missing_ml_dtypes_spoils_only_values_that_need_it(tmp_path, monkeypatch):
@@ -366,6 +384,11 @@ def test_overwriting_frees_old_data_and_spares_other_files(tmp_path):
     assert len(blocks(tmp_path)) == 1
 
 
+def test_overwriting_an_earlier_format_frees_its_data(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path / "c")
+    assert [file.name for file in blocks(saved(tmp_path / "c", x=numbered(3)))] == ["rank-0.npy"]
+
+
 def test_data_is_synced_before_the_commit_and_the_commit_before_the_return(tmp_path, monkeypatch):
     events, fsync, replace = [], os.fsync, os.replace
 
@@ -383,11 +406,11 @@ def test_data_is_synced_before_the_commit_and_the_commit_before_the_return(tmp_p
 
 def test_a_failed_save_leaves_the_previous_checkpoint_and_nothing_else(tmp_path):
     def refuse(path, mode):
-        if "-y." in path:
+        if path.endswith(".npy"):
             raise PermissionError(errno.EACCES, "Permission denied")
 
     saved(tmp_path, x=numbered(3))
-    with pytest.raises(CheckpointError, match=r"1-y\.0\.npy: .*Permission denied"):
+    with pytest.raises(CheckpointError, match=r"rank-0\.npy: .*Permission denied"):
         io.save(None, tmp_path, {"x": numbered(4), "y": numbered(4)}, fs=Watched(refuse))
     assert_same(io.load(None, tmp_path)["x"], numbered(3))
     assert entries(tmp_path) == ["data", "manifest.json"]
@@ -458,9 +481,8 @@ def test_only_files_that_a_save_wrote_are_removed(tmp_path):
 
 def test_a_manifest_that_would_not_read_back_is_not_committed(tmp_path, monkeypatch):
     saved(tmp_path, x=1)
-    dump = manifest.dump
-    monkeypatch.setattr(manifest, "dump", lambda content: dump(content).replace(b'"x"', b'"y"'))
-    with pytest.raises(CheckpointError, match="was not written"):
+    monkeypatch.setattr(manifest.base64, "b64encode", lambda checksums: b"")
+    with pytest.raises(CheckpointError, match="the new manifest is damaged"):
         saved(tmp_path, x=numbered(2))
     assert io.load(None, tmp_path) == {"x": 1}
 
@@ -549,7 +571,7 @@ def test_latest_does_not_pass_over_a_checkpoint_that_may_be_sound(tmp_path):
     saved(tmp_path / "b", x=2)
     with pytest.raises(CheckpointError, match=r"b/manifest\.json: .*denied"):
         io.latest(None, tmp_path, fs=Watched(refuse))
-    rewrite(tmp_path / "b", lambda m: m.update(version=3))
+    rewrite(tmp_path / "b", lambda m: m.update(version=4))
     with pytest.raises(CheckpointError, match="Upgrade"):
         io.latest(None, tmp_path)
 
@@ -559,7 +581,7 @@ def test_keep_removes_only_older_complete_checkpoints(tmp_path):
     unfinished, damaged, newer, annotated = (saved(series / f"s{n}", x=numbered(2)) for n in "1234")
     (unfinished / "manifest.json").unlink()
     flip(damaged / "manifest.json", -20)
-    rewrite(newer, lambda m: m.update(version=3))
+    rewrite(newer, lambda m: m.update(version=4))
     (annotated / "notes").write_text("mine")
     (series / "s5").symlink_to(outside)
     for step in [8, 9, 10, 11, 11]:
@@ -609,10 +631,10 @@ def test_keep_spares_what_a_link_leads_to(tmp_path):
     assert entries(tmp_path) == ["4", "alias"]
 
 
-@pytest.mark.parametrize("version", "0359")
+@pytest.mark.parametrize("version", "0149")
 def test_a_flipped_bit_in_an_old_version_number_is_damage(tmp_path, version):
     file = saved(tmp_path / "old", x=1) / "manifest.json"
-    file.write_text(file.read_text().replace('"version": 1', f'"version": {version}'))
+    file.write_text(file.read_text().replace('"version": 3', f'"version": {version}'))
     saved(tmp_path / "new", x=2)
     with pytest.warns(RuntimeWarning, match="old/manifest.json is damaged"):
         assert io.latest(None, tmp_path) == str(tmp_path / "new")

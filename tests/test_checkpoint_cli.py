@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import h5py
@@ -11,6 +12,7 @@ from checkpoints import (
     VERSION_1,
     VERSION_1_VALUES,
     VERSION_2,
+    VERSION_3,
     assert_same,
     blocks,
     entries,
@@ -39,7 +41,7 @@ def small_segments(monkeypatch):
 
 def test_show(command):
     title, *rows = (" ".join(line.split()) for line in command("show", VERSION_1).out.splitlines())
-    assert title.startswith(f"{VERSION_1}: 9 blocks, 66.3 kB, completed 20")
+    assert title.startswith(f"{VERSION_1}: 9 files, 66.3 kB, completed 20")
     assert rows[:2] == ["name type shape blocks size value", "rows float64 (5, 4) 3 160 bytes"]
     assert {"weights/bf16 bfloat16 (3,) 1 6 bytes", "step int 7"} <= set(rows)
 
@@ -52,10 +54,21 @@ def test_a_folder_of_checkpoints_or_a_manifest_stands_for_a_checkpoint(command, 
     assert r"'[bold]x\x1b'" in command("show", tmp_path / "b" / "manifest.json").out
 
 
+@pytest.mark.parametrize("stored", [VERSION_1, VERSION_3])
+def test_verify_checks_every_byte(command, tmp_path, stored):
+    shutil.copytree(stored, path := tmp_path / "c")
+    assert "is sound" in command("verify", path).out
+    file = min(blocks(path), key=lambda file: file.stat().st_size)
+    for position in range(0, file.stat().st_size, 7):
+        flip(file, position)
+        assert command("verify", path, status=1).err.startswith(f"{file} is damaged: bytes")
+        flip(file, position)
+
+
 def test_verify_names_every_bad_file(command, tmp_path):
-    io.save(None, tmp_path, dict.fromkeys("abcd", numbered(200_000)))
-    assert command("verify", tmp_path) == (f"{tmp_path} is sound: 4 blocks, 6.4 MB\n", "")
-    flipped, missing, _, longer = blocks(tmp_path)
+    shutil.copytree(VERSION_3, tmp_path, dirs_exist_ok=True)
+    assert command("verify", tmp_path) == (f"{tmp_path} is sound: 3 files, 66.3 kB\n", "")
+    flipped, missing, longer = blocks(tmp_path)
     flip(flipped, -1)
     missing.unlink()
     longer.write_bytes(longer.read_bytes() + b"ab")
@@ -63,7 +76,7 @@ def test_verify_names_every_bad_file(command, tmp_path):
     assert lines[0].startswith(f"{flipped} is damaged: bytes")
     assert lines[1].startswith(f"{missing} is missing")
     assert lines[2] == f"{longer} is damaged: it is 2 bytes too long."
-    assert "3 bad of 4 blocks" in lines[3]
+    assert "3 bad of 3 files" in lines[3]
 
 
 def test_a_terminal_gets_a_progress_bar():

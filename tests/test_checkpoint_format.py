@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from checkpoints import (
     VERSION_1_VALUES,
     VERSION_2,
     VERSION_2_VALUES,
+    VERSION_3,
+    VERSION_3_VALUES,
     assert_same,
     numbered,
     rewrite,
@@ -18,27 +21,20 @@ from checkpoints import (
 from crc32c import crc32c
 
 from mpicoll import CheckpointError, io
-from mpicoll.io._checkpoint import checksums
 
 
-def test_version_1_opens():
-    found = io.load(None, VERSION_1)
-    assert list(found) == list(VERSION_1_VALUES)
-    for name, expected in VERSION_1_VALUES.items():
+@pytest.mark.parametrize(
+    ("stored", "values"),
+    [(VERSION_1, VERSION_1_VALUES), (VERSION_2, VERSION_2_VALUES), (VERSION_3, VERSION_3_VALUES)],
+)
+def test_every_version_opens(stored, values):
+    found = io.load(None, stored)
+    assert list(found) == list(values)
+    for name, expected in values.items():
         if hasattr(expected, "dtype"):
             assert_same(found[name], expected)
         else:
             assert repr(found[name]) == repr(expected)
-
-
-def test_version_2_opens():
-    assert repr(io.load(None, VERSION_2)) == repr(VERSION_2_VALUES)
-
-
-@pytest.mark.parametrize(("values", "version"), [(VERSION_1_VALUES, 1), (VERSION_2_VALUES, 2)])
-def test_the_earliest_version_that_suffices_is_written(tmp_path, values, version):
-    io.save(None, tmp_path, values | {"long": np.ones(2, "g")})
-    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == version
 
 
 @pytest.fixture
@@ -49,12 +45,9 @@ def path(tmp_path):
 
 def test_checksums_are_as_documented(path):
     document = json.loads((path / "manifest.json").read_text())
-    [block], chunk = document["values"][0]["blocks"], document["chunk_bytes"]
-    data, offset = (path / block["file"]).read_bytes(), block["offset"]
-    pieces = [data[:offset], data[offset : offset + chunk], data[offset + chunk :]]
-    assert np.frombuffer(base64.b64decode(block["crc32c"]), "<u4").tolist() == [
-        *map(crc32c, pieces)
-    ]
+    data, chunk = np.load(path / document["folder"] / "rank-0.npy"), document["chunk_bytes"]
+    checksums = np.frombuffer(base64.b64decode(document["values"][0]["crc32c"]), "<u4")
+    assert checksums.tolist() == [crc32c(data[:chunk]), crc32c(data[chunk:])]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -80,23 +73,24 @@ def value(**fields):
     return lambda document: document["values"][0].update(fields)
 
 
-def block(**fields):
-    return lambda document: document["values"][0]["blocks"][0].update(fields)
+def layout(**fields):
+    return lambda document: document["layouts"][0].update(fields)
 
 
 def overlapping(document):
-    value(shape=[200, 100], blocks=2 * document["values"][0]["blocks"])(document)
+    value(shape=[200, 100])(document)
+    layout(ranks=[0, 0], boxes=2 * document["layouts"][0]["boxes"])(document)
 
 
 def with_many_axes(document):
     value(shape=[2] * 50)(document)
-    block(box=[[0, 1]] * 50, crc32c="AAAAAAAAAAA=")(document)
+    layout(boxes=[[[0, 1]] * 50])(document)
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda m: m.update(version=3, values=None), "version 3, which is newer.*Upgrade"),
+        (lambda m: m.update(version=4, values=None), "version 4, which is newer.*Upgrade"),
         (lambda m: m.update(version="1"), "should be of type int"),
         (lambda m: m.update(format="other"), "not the manifest of a checkpoint"),
         (lambda m: m.update(chunk_bytes=0), "chunk_bytes"),
@@ -111,19 +105,20 @@ def with_many_axes(document):
         (value(dtype="|O"), "is not a dtype"),
         (value(dtype={"base": "|O8", "shape": []}), "is not a dtype"),
         (value(shape=[-1, 100]), "each entry must be from 0"),
-        (value(shape=[2**40, 2**40]), "hold 80000 bytes"),
-        (value(blocks=[]), "hold 0 bytes"),
+        (value(shape=[2**40, 2**40]), "hold 10000 items"),
+        (value(layout=1), "layout"),
+        (value(crc32c=""), "needs 2 checksums"),
+        (value(offsets=[]), "and 1 offsets"),
+        (value(offsets=[-1]), "each entry must be from 0"),
+        (layout(ranks=[], boxes=[]), "80000 bytes, but 0 blocks"),
+        (layout(ranks=[0, 1]), "1 boxes but 2 ranks"),
+        (layout(ranks=["../0"]), "each entry must be from 0"),
         (overlapping, "overlap at index"),
-        (with_many_axes, "hold 8 bytes"),
-        (block(box=[[1, 101], [0, 100]]), "does not lie within"),
-        (block(box=[[0, 100]]), "not a box"),
-        (block(box=[[0, 2**40], [0, 100]]), "checksums"),
-        (block(crc32c=""), "needs 3 checksums"),
-        (block(offset=2**40), "offset"),
-        (block(file="../other/0.npy"), "outside"),
-        (block(file="/tmp/0.npy"), "outside"),
-        (block(file="data-0123456789abcdef/../../0.npy"), "outside"),
-        (block(file="memory://data-0123456789abcdef/0.npy"), "outside"),
+        (with_many_axes, "hold 1 items"),
+        (layout(boxes=[[[1, 101], [0, 100]]]), "does not lie within"),
+        (layout(boxes=[[[0, 100]]]), "not a box"),
+        (layout(boxes=[[[0, 100.0], [0, 100]]]), "not a box"),
+        (lambda m: m.update(folder="data-0123456789abcdef/../.."), "outside"),
     ],
 )
 def test_a_wrong_manifest_is_refused_even_with_the_right_checksum(path, change, words):
@@ -131,6 +126,25 @@ def test_a_wrong_manifest_is_refused_even_with_the_right_checksum(path, change, 
     for call in (io.load, io.info):
         with pytest.raises(CheckpointError, match=rf"{path}/manifest\.json .*{words}"):
             call(None, path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"box": [[0, 1], [0, 4]]}, "hold 16 items"),
+        ({"crc32c": ""}, "needs 3 checksums"),
+        ({"offset": 2**40}, "offset"),
+        ({"file": "../other/0.npy"}, "outside"),
+        ({"file": "/tmp/0.npy"}, "outside"),
+        ({"file": "data-0123456789abcdef/../../0.npy"}, "outside"),
+        ({"file": "memory://data-0123456789abcdef/0.npy"}, "outside"),
+    ],
+)
+def test_a_wrong_block_of_version_1_is_refused(tmp_path, fields, words):
+    shutil.copytree(VERSION_1, tmp_path / "c")
+    rewrite(tmp_path / "c", lambda m: m["values"][0]["blocks"][0].update(fields))
+    with pytest.raises(CheckpointError, match=rf"manifest\.json .*{words}"):
+        io.load(None, tmp_path / "c")
 
 
 @pytest.mark.parametrize(
@@ -149,12 +163,3 @@ def test_an_unreadable_manifest_is_refused(path, harm, words):
     harm(path / "manifest.json")
     with pytest.raises(CheckpointError, match=rf"{path}/manifest\.json .*{words}"):
         io.load(None, path)
-
-
-def test_the_checksums_are_the_library_s_at_any_length_and_address():
-    data = memoryview(np.random.default_rng(0).bytes(70_000))
-    for length in [*range(800), 65_536, 69_001]:
-        piece, before = data[length % 67 :][:length], length * 2_654_435_761 % 2**32
-        for each in checksums.crc32c, checksums._portable:
-            assert each(piece, before) == crc32c(piece, before), length
-    assert checksums.crc32c(b"123456789") == 0xE3069283

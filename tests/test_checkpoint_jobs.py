@@ -131,7 +131,8 @@ def test_rows_saved_on_four_ranks_load_on_one_three_and_five(job, tmp_path):
     """
     job(5, source, timeout=120)
     assert_same(io.load(None, tmp_path / "c")["u"], numbered(6, 3))
-    assert_same(np.concatenate([np.load(file) for file in blocks(tmp_path / "c")]), numbered(6, 3))
+    stored = np.concatenate([np.load(file) for file in blocks(tmp_path / "c")])
+    assert_same(stored.view(float), numbered(18))
 
 
 def test_a_full_disk_raises_on_all_ranks_and_harms_nothing(tmp_path):

@@ -15,7 +15,7 @@ FILES = """
 
     import mpicoll
     from mpicoll import io
-    from mpicoll.io._arrays import exchange
+    from mpicoll.io._arrays import exchange, tiles
 
     comm = mpicoll.init(transport="mpi", timeout=250)
     rank, size, found, peers = comm.rank, comm.size, {}, set()
@@ -41,7 +41,7 @@ FILES = """
     mine = comm.start.recv(mpicoll.ANY, tag=mpicoll.ANY)
     counted("write", lambda: io.write(comm, "x.zarr", {"x": io.Block(x, axis=0)}))
     io.write(comm, "x.npy", io.Block(x, axis=0))
-    exchange._MOST_WASTE = 0
+    exchange._MOST_WASTE, tiles.LARGE_BYTES = 0, 1
     assert np.array_equal(counted("read", lambda: io.read(comm, "x.zarr")), own)
     counted("save", lambda: io.save(comm, "saved", {"x": io.Block(x, axis=0)}))
     assert np.array_equal(counted("load", lambda: io.load(comm, "saved", {"x": 0}))["x"], own)
@@ -71,7 +71,7 @@ def test_an_exchange_that_is_interrupted_closes_the_communicator(job):
         import numpy as np
         from mpi4py import MPI
         import mpicoll
-        from mpicoll.io._arrays import exchange
+        from mpicoll.io._arrays import exchange, tiles
 
         comm = mpicoll.init()
         if comm.rank == 0:

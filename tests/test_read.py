@@ -48,11 +48,11 @@ def test_an_index_selects_as_numpy_s_does(tmp_path, kind, monkeypatch):
 @pytest.mark.parametrize(
     ("index", "error", "words"),
     [
-        (5, IndexError, r"index 5 is out of bounds for axis 0 of .*x.npy, of shape \(5, 4, 3\)"),
-        (np.s_[..., -4], IndexError, "out of bounds for axis 2"),
-        ((0, 0, 0, 0), IndexError, "index is for 4 axes"),
-        ((..., 0, ...), IndexError, "only one"),
-        (np.s_[::0], ValueError, "step cannot be zero"),
+        (5, IndexError, r"x.npy: index 5 lies outside shape \(5, 4, 3\)"),
+        (np.s_[..., -4], IndexError, "lies outside"),
+        ((0, 0, 0, 0), IndexError, "too many entries"),
+        ((..., 0, ...), IndexError, "too many entries"),
+        (np.s_[::0], ValueError, "a step other than 0"),
         *[(odd, TypeError, "integers, slices") for odd in ([0], True, np.s_[:1.5], (None,), X)],
     ],
 )

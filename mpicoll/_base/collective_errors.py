@@ -6,7 +6,6 @@ Ranks first compare a digest of their outcomes. Only if those differ does rank 0
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -156,6 +155,8 @@ def compare(openings: Sequence[Opening], remedy: str) -> None:
     calls = [getattr(each, "call", "another call") for each in openings]
     if len(set(calls)) > 1:
         raise disagreement(openings, "call", calls, "Make the same calls in the same order.")
+    if all(each.settings == openings[0].settings for each in openings):
+        return
     for name in dict.fromkeys(name for each in openings for name in each.settings):
         values = [each.settings.get(name, "not given") for each in openings]
         if len(set(values)) > 1:
@@ -221,32 +222,36 @@ def _settle(
     error: type[Error] | None,
 ) -> _U:
     """``decide``, where ``if_same`` lets each rank conclude for itself from a common outcome."""
-    verdict: Any = None
+    size = place(comm)[1]
     outcome, cause = _attempt(call, step)
     outcomes: Any = [outcome]
-    if comm is not None:
-        if not _is_same(comm, (if_same is None, outcome)):
-            outcomes = comm.gather_object(outcome)
+    if comm is not None and size > 1:
+        data, trouble = _attempt(call, lambda: pickle.dumps((not if_same, outcome)))
+        if isinstance(data, Failure):
+            outcome, cause, data = data, trouble, pickle.dumps((not if_same, data))
+        if not sameness.holds(data, lambda words: comm.allreduce(words, "max")):
+            outcomes = _loaded(comm.gather_object(data), {data: outcome})
         elif if_same and not isinstance(outcome, Failure):
             return if_same(outcome)
         else:
-            outcomes = None if comm.rank else outcomes * comm.size
+            outcomes = None if comm.rank else [outcome] * size
+    verdict: Any = None
     if outcomes is not None and not (verdict := _summarise(call, outcomes)):
         verdict, cause = _attempt(call, lambda: conclude(outcomes))
         if isinstance(verdict, Failure) and verdict.kind is not MismatchError:
             verdict = verdict._replace(text=f"{call}: {verdict.text}")
-    if comm is not None:
+    if comm is not None and size > 1:
         verdict = comm.broadcast_object(verdict)
     if isinstance(verdict, Failure):
         raise _exception(comm, verdict, cause, error)
     return verdict  # type: ignore[no-any-return]
 
 
-def _is_same(comm: Communicator, value: object) -> bool:
-    data = b""
-    with contextlib.suppress(Exception):  # gather_object then tells all ranks what is wrong.
-        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    return sameness.holds(data, lambda words: comm.allreduce(words, "max")) and bool(data)
+def _loaded(pickles: list[bytes] | None, known: dict[bytes, Any]) -> list[Any] | None:
+    """In a large job, most ranks say the same."""
+    for data in set(pickles or ()) - known.keys():
+        known[data] = pickle.loads(data)[1]
+    return pickles and [known[data] for data in pickles]
 
 
 def _nothing(_: object) -> None:

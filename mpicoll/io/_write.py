@@ -69,7 +69,7 @@ class _Write:
             values = {posixpath.basename(self.target): _one_array(values)}
         self.variables = Variables(_CALL, self.form, values, coords, attrs, self._place)
         settings = {"path": self.target, **self.variables.settings}
-        return collective_errors.opening(_CALL, settings, self.variables.values.parts)
+        return collective_errors.opening(_CALL, settings, self.variables.values.summary())
 
     def join(self, openings: list[collective_errors.Opening]) -> dict[str, Joined]:
         return related(self.variables.join(openings), self.variables.coords)

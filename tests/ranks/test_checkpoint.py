@@ -8,6 +8,7 @@ import pytest
 from checkpoints import (
     VERSION_1,
     VERSION_1_VALUES,
+    VERSION_3,
     Watched,
     assert_same,
     blocks,
@@ -17,6 +18,7 @@ from checkpoints import (
 )
 
 from mpicoll import CheckpointError, Layout, MismatchError, PeerError, io
+from mpicoll.io._arrays import tiles
 from mpicoll.io._checkpoint import reader
 
 one_transport = pytest.mark.transports("shm")
@@ -55,7 +57,7 @@ def test_rows_saved_with_an_empty_piece_load_on_any_number_of_ranks(comm, shared
     mine = np.array_split(whole, max(comm.size - 1, 1))[comm.rank : comm.rank + 1]
     piece = mine[0] if mine else np.empty((0, 3))
     io.save(comm, shared_path, {"u": io.Block(piece), "t": io.Block(piece.T, axis=-1)})
-    assert len(blocks(shared_path)) == 2 * max(comm.size - 1, 1)
+    assert len(blocks(shared_path)) == max(comm.size - 1, 1)
     assert_same(io.load(None, shared_path)["t"], whole.T)
     with comm.split(comm.rank == 0) as part:
         for axis in (0, 1):
@@ -119,9 +121,27 @@ def test_tables_are_not_joined_against_their_labels_or_rounded(comm, shared_path
     assert io.info(comm, shared_path / name)["x"].shape == (comm.size, 2)
 
 
-def test_version_1_loads_into_a_layout(comm):
-    found = io.load(comm, VERSION_1, {"rows": 1})["rows"]
+@pytest.mark.parametrize("stored", [VERSION_1, VERSION_3], ids=["1", "3"])
+def test_stored_versions_load_into_a_layout(comm, stored):
+    found = io.load(comm, stored, {"rows": 1})["rows"]
     assert_same(found, np.array_split(VERSION_1_VALUES["rows"], comm.size, 1)[comm.rank])
+
+
+@one_transport
+def test_many_arrays_take_one_file_for_each_rank_and_are_read_once(comm, shared_path, monkeypatch):
+    monkeypatch.setattr(tiles, "LARGE_BYTES", 2000)  # So that several ranks share the reading,
+    monkeypatch.setattr(tiles, "TILE_BYTES", 9000)  # in several batches.
+    wholes = {f"w{n}": numbered(n, dtype="u1" if n % 2 else ">f8") for n in range(90)}
+    split = {f"s{n}": numbered(n, 3, dtype="i2") for n in range(30)}
+    mine = {name: np.array_split(x, comm.size)[comm.rank] for name, x in split.items()}
+    io.save(comm, shared_path, wholes | {name: io.Block(x) for name, x in mine.items()})
+    assert len(blocks(shared_path)) == comm.size
+    found = io.load(comm, shared_path, dict.fromkeys(split, 0), fs=(fs := Watched()))
+    for name, expected in (wholes | mine).items():
+        assert_same(found[name], expected)
+    read = comm.allreduce(sum(stop - start for _, start, stop in fs.ranges))
+    assert read == sum(x.nbytes for x in (wholes | split).values())
+    assert comm.allreduce(len(fs.ranges)) < 40
 
 
 @one_transport
@@ -131,24 +151,26 @@ def test_a_rank_reads_only_what_it_needs(comm, shared_path):
     fs = Watched()
     found = io.load(comm, shared_path, {"u": 0}, names=["u"], fs=fs)["u"]
     assert_same(found, np.array_split(whole, comm.size)[comm.rank])
-    assert sum(stop - start for _, start, stop in fs.ranges) == 128 + found.nbytes
+    assert sum(stop - start for _, start, stop in fs.ranges) == found.nbytes
 
 
 @one_transport
 @pytest.mark.parametrize("layouts", [{"u": 1}, {}], ids=["inner axis", "whole"])
-def test_the_ranks_together_read_each_chunk_once(comm, shared_path, layouts):
-    whole = numbered(12 * comm.size, 4096)
+@pytest.mark.parametrize("rows", [2, 40], ids=["short", "long"])
+def test_the_ranks_together_read_each_chunk_once(comm, shared_path, layouts, rows):
+    whole = numbered(rows * comm.size, 4096)
     io.save(comm, shared_path, {"u": io.Block(np.split(whole, comm.size)[comm.rank])})
     fs = Watched()
     found = io.load(comm, shared_path, layouts, fs=fs)["u"]
     assert_same(found, np.array_split(whole, comm.size, 1)[comm.rank] if layouts else whole)
     read = comm.allreduce(sum(stop - start for _, start, stop in fs.ranges))
-    assert read == whole.nbytes + 128 * comm.size
+    assert read == whole.nbytes
 
 
 @one_transport
 def test_every_chunk_is_checked_when_ranks_share_the_pages(comm, shared_path, meet, monkeypatch):
     monkeypatch.setattr(reader, "_SLAB_BYTES", 50_000)
+    monkeypatch.setattr(tiles, "LARGE_BYTES", 1000)
     io.save(comm, shared_path, {"u": numbered(60, 600)})
     [file] = blocks(shared_path)
     for position in range(130, 288_128, 48_000):
@@ -194,7 +216,8 @@ def test_equal_values_are_stored_once_however_they_lie_in_memory(comm, shared_pa
     assert_same(found["x"], numbered(4, 5))
     assert_same(found["block"], np.arange(comm.size, dtype="i2"))
     assert found["records"].tolist() == [(1, 0)] * 3
-    assert len(blocks(shared_path)) == 3 + comm.size
+    stored = sum(len(np.load(file)) for file in blocks(shared_path))
+    assert stored == sum(x.nbytes for x in found.values() if hasattr(x, "nbytes"))
 
 
 def grid(size, axis):
@@ -279,7 +302,7 @@ def test_a_file_that_only_one_rank_needs_is_named_on_all(comm, shared_path, meet
 @pytest.mark.parametrize("wait", [True, False])
 def test_one_rank_s_failure_to_write_raises_on_all(comm, shared_path, wait):
     def refuse(path, mode):
-        if path.endswith(f".{comm.size - 1}.npy"):
+        if path.endswith(f"-{comm.size - 1}.npy"):
             raise PermissionError(errno.EACCES, "Permission denied")
 
     io.save(comm, shared_path, {"u": io.Block(numbered(2))})

@@ -23,7 +23,7 @@ from mpicoll.errors import CheckpointError, Error
 from mpicoll.io import _writers
 from mpicoll.io._arrays import dtypes, plain
 from mpicoll.io._arrays.plain import Key
-from mpicoll.io._checkpoint import export, manifest
+from mpicoll.io._checkpoint import export, index, manifest
 from mpicoll.io._checkpoint.reader import Reader
 from mpicoll.io._storage import locate
 
@@ -83,11 +83,11 @@ def _show(args: argparse.Namespace) -> int:
         table.add_column(title, overflow="fold")
     for name, value in content.values.items():
         label = name if name.isprintable() and name else repr(name)
-        if not isinstance(value, manifest.Array):
+        if not isinstance(value, index.Array):
             outline = plain.map_arrays(value, Key(name), lambda *_: ...)
             table.add_row(*map(Text, [label, type(value).__name__, "", "", "", _glimpse(outline)]))
         for key, array in content.arrays([name]).items():
-            cells = [_spell(array), str(array.shape), str(len(array.files))]
+            cells = [_spell(array), str(array.shape), str(len(array.offsets))]
             row = [label + key.indices, *cells, filesize.decimal(array.nbytes)]
             table.add_row(*map(Text, row))
     when = datetime.datetime.fromtimestamp(content.completed // 10**6, datetime.UTC)
@@ -102,12 +102,11 @@ def _verify(args: argparse.Namespace) -> int:
     arrays = content.arrays().values()
     faults = []
     with _progress("verifying", sum(array.nbytes for array in arrays)) as advance:
-        for array in arrays:
-            for file, nbytes in zip(array.files, array.sizes(), strict=True):
-                try:
-                    args.reader.verify(file, nbytes, advance)
-                except (CheckpointError, OSError) as error:
-                    faults.append(str(error))
+        for blocks in content.blocks().values():
+            try:
+                args.reader.verify(blocks, advance)
+            except (CheckpointError, OSError) as error:
+                faults.append(str(error))
     if faults:
         print(*faults, sep="\n", file=sys.stderr)
         raise CheckpointError(f"{args.path} is damaged: {len(faults)} bad of {_amount(content)}")
@@ -144,12 +143,12 @@ def _progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def _amount(content: manifest.Manifest) -> str:
-    files = sum(len(array.files) for array in content.arrays().values())
+    files = len({file for array in content.arrays().values() for file in array.tiling.files})
     nbytes = sum(array.nbytes for array in content.arrays().values())
-    return f"{files} block{'s' * (files != 1)}, {filesize.decimal(nbytes)}"
+    return f"{files} file{'s' * (files != 1)}, {filesize.decimal(nbytes)}"
 
 
-def _spell(array: manifest.Array) -> str:
+def _spell(array: index.Array) -> str:
     if isinstance(array.dtype, dict) and "ml_dtypes" in array.dtype:
         return ascii(array.dtype["ml_dtypes"]).strip("'")
     dtype = dtypes.decode(array.dtype, opaque=True)

@@ -2,18 +2,18 @@
 
 import operator
 import reprlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from mpicoll._base.arrays import Array, as_output, native
+from mpicoll._base.arrays import as_output, native
 from mpicoll._base.collective_errors import Shown
 from mpicoll._base.pieces import checked_axis
 from mpicoll._layout import Layout, Table
 from mpicoll.io._arrays import tiles
 from mpicoll.io._arrays.dataset import Dataset
-from mpicoll.io._arrays.dtypes import DType
 from mpicoll.io._arrays.exchange import Wanted
 
 REMEDY = "Pass the same on every rank. To read something on one rank alone, pass comm=None."
@@ -62,28 +62,29 @@ def want(
     out: Any,
     out_label: str,
     place: tuple[int, int],
-) -> Wanted:
-    """Checks the layout and ``out`` against the stored array, and allocates if ``out`` is None."""
-    return Wanted(
-        dataset, *block(call, dataset.shape, dataset.dtype, label, cut, out, out_label, place)
-    )
-
-
-def block(
-    call: str,
     whole: tuple[int, ...],
-    dtype: DType,
-    label: str,
-    cut: Cut,
-    out: Any,
-    out_label: str,
-    place: tuple[int, int],
-) -> tuple[Array, Table | None]:
-    """The array that this rank fills, and each rank's box."""
-    boxes = _boxes(call, label, whole, cut, place[1])
-    shape = whole if boxes is None else tiles.shape_of(tiles.box_at(boxes, place[0]))
+) -> Wanted:
+    """Checks the layout and ``out`` against the ``whole`` shape, and allocates if need be."""
+    rank, size = place
+    box, dtype = tiles.whole(whole), dataset.dtype
+    boxes: Callable[[], Table] | None = None
+    if isinstance(cut, int):
+        axis = checked_axis(cut, len(whole), label)
+        least, longer = divmod(whole[axis], size)
+        ends = rank * least + min(rank, longer), (rank + 1) * least + min(rank + 1, longer)
+        box, boxes = (*box[:axis], ends, *box[axis + 1 :]), partial(_split, whole, axis, size)
+    elif cut is not None:
+        leading = max(len(whole) - len(cut.shape), 0)
+        if whole[leading:] != cut.shape:
+            has = "was saved with" if call == "load" else "has"
+            raise ValueError(
+                f"{label} {has} shape {whole}, but its layout is {cut!r}. io.info tells the shapes."
+            )
+        box = box[:leading] + tiles.box_at(cut._table, rank)
+        boxes = partial(boxes_of, cut, whole[:leading])
+    shape = tiles.shape_of(box)
     if out is None:
-        return (np.zeros if dtype.names else np.empty)(shape, dtype), boxes
+        return Wanted(dataset, (np.zeros if dtype.names else np.empty)(shape, dtype), box, boxes)
     x = as_output(out, call, out_label)
     if x.shape != shape:
         raise ValueError(f"{out_label} has shape {x.shape}, but this rank loads {shape}")
@@ -93,19 +94,8 @@ def block(
             f"{out_label} has dtype {x.dtype}, but {dtype} {how}; leave it out, and convert "
             "the result"
         )
-    return x, boxes
+    return Wanted(dataset, x, box, boxes)
 
 
-def _boxes(call: str, label: str, shape: tuple[int, ...], cut: Cut, size: int) -> Table | None:
-    if cut is None:
-        return None
-    if isinstance(cut, int):
-        axis = checked_axis(cut, len(shape), label)
-        cut = Layout(shape, [size if at == axis else 1 for at in range(len(shape))])
-    leading = max(len(shape) - len(cut.shape), 0)
-    if shape[leading:] != cut.shape:
-        has = "was saved with" if call == "load" else "has"
-        raise ValueError(
-            f"{label} {has} shape {shape}, but its layout is {cut!r}. io.info tells the shapes."
-        )
-    return boxes_of(cut, shape[:leading])
+def _split(shape: tuple[int, ...], axis: int, size: int) -> Table:
+    return Layout(shape, [size if at == axis else 1 for at in range(len(shape))])._table

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -59,6 +59,12 @@ class Dataset(ABC):
     @abstractmethod
     def fill(self, out: Array, box: Box) -> None:
         """Copies a box into ``out``, which may be strided, on a GPU or in another byte order."""
+
+    @classmethod
+    def fill_all(cls, reads: Sequence[tuple[Self, Array, Box]]) -> None:
+        """``fill`` for several arrays of one file."""
+        for dataset, out, box in reads:
+            dataset.fill(out, box)
 
     @abstractmethod
     def cost(self, box: Box) -> int:

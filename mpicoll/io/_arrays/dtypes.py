@@ -19,6 +19,8 @@ _X87_BYTES = 10  # What x86's long double uses of its 12 or 16.
 
 
 def encode(dtype: DType) -> Any:
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
+        return dtype.str
     if dtype.subdtype is not None:
         return {"base": encode(dtype.base), "shape": list(dtype.shape)}
     if dtype.names is not None and dtype.fields is not None:

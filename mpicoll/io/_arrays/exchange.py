@@ -7,6 +7,7 @@ each with every so-manyth tile. So the memory needed depends on neither the arra
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -27,9 +28,8 @@ if TYPE_CHECKING:
     from mpicoll._api.communicator import Communicator
 
 _STEP_BYTES = 24 << 20  # Of a rank's block, in one step.
-_MOST_WASTE = (
-    1.1  # Ranks read for themselves if together they fetch at most this much of the whole.
-)
+# Ranks read for themselves if together they fetch at most this much of the whole.
+_MOST_WASTE = 1.1
 
 _CHANNEL = 0  # It keeps these messages from the program's. Those of ghosts and halos start at 2.
 
@@ -41,15 +41,11 @@ class Wanted(NamedTuple):
 
     dataset: Dataset
     out: Array
-    #: Each rank's box, or None if all want the whole.
-    boxes: Table | None
+    box: Box
+    #: Gives each rank's box. It is None if all want the whole.
+    boxes: Callable[[], Table] | None
     #: Raises if the file has changed. It is called once the rank has read all that it will.
     check: Callable[[], None] = lambda: None
-
-    def box(self, rank: int) -> Box:
-        if self.boxes is None:
-            return tiles.whole(self.dataset.shape)
-        return tiles.box_at(self.boxes, rank)
 
 
 def read(
@@ -57,47 +53,85 @@ def read(
 ) -> None:
     """Fills each ``out``, and reads each part of a file about once across the job. Collective."""
     rank, size = collective_errors.place(comm)
-    one_node = comm is None or comm.node_count == 1
-
-    def estimate() -> list[tuple[int, bool]]:
-        boxes = [(each.dataset, each.box(rank)) for each in arrays]
-        if size == 1:  # Nothing is read twice.
-            return [(0, data.prefers_maps and data.can_map(box)) for data, box in boxes]
-        return [(data.cost(box), one_node and data.can_map(box)) for data, box in boxes]
-
-    def choose(estimates: list[list[tuple[int, bool]]]) -> list[str]:
-        ways = []
-        for (dataset, *_), said in zip(arrays, zip(*estimates, strict=True), strict=True):
-            costs, can_map = zip(*said, strict=True)
-            whole = tiles.whole(dataset.shape)
-            frugal = not any(costs) or sum(costs) <= _MOST_WASTE * dataset.cost(whole)
-            if all(can_map) and (dataset.prefers_maps or not frugal) and dataset.shape:
-                ways.append("mapped")
-            else:  # A scalar cannot be cut into tiles.
-                ways.append("alone" if frugal or not dataset.shape else "exchanged")
-        return ways
+    ways: dict[str, list[Wanted]] = {"alone": [], "mapped": [], "gathered": [], "exchanged": []}
+    for each, way in zip(arrays, _choose(comm, arrays), strict=True):
+        ways[way].append(each)
 
     def read_own_blocks() -> None:
-        for each, way in zip(arrays, ways, strict=True):
-            if way == "alone":
-                each.dataset.fill(each.out, each.box(rank))
-            elif way == "mapped":
-                each.dataset.fill_mapped(each.out, each.box(rank), rank, size)
-            if way != "exchanged":
-                each.check()
+        _fill_all([(each.dataset, each.out, each.box) for each in ways["alone"]])
+        for each in ways["mapped"]:
+            each.dataset.fill_mapped(each.out, each.box, rank, size)
+        for each in ways["alone"] + ways["mapped"]:
+            each.check()
 
-    ways = collective_errors.decide(comm, call, estimate, choose, error=error)
     collective_errors.run(comm, call, read_own_blocks, error=error)
-    for each, way in zip(arrays, ways, strict=True):
-        if way == "exchanged":
-            assert comm is not None
+    if comm is not None:
+        for batch in _batches(ways["gathered"]):
+            _gather(comm, call, batch, error)
+        for each in ways["exchanged"]:
             _read_tiles(comm, call, each, error)
 
 
+def _choose(comm: Communicator | None, arrays: list[Wanted]) -> list[str]:
+    """How each array is read. Collective, and all ranks choose alike."""
+    if comm is None or comm.size == 1:  # Nothing is read twice.
+        maps = (data.prefers_maps and data.can_map(box) for data, _, box, *_ in arrays)
+        return ["mapped" if is_mapped else "alone" for is_mapped in maps]
+    one_node, wholes, own = comm.node_count == 1, [], []
+    for data, _, box, *_ in arrays:
+        wholes.append(whole := data.cost(tiles.whole(data.shape)))
+        is_long = bool(data.shape) and max(whole, data.nbytes) > tiles.LARGE_BYTES
+        own.append((data.cost(box), is_long, is_long and one_node and data.can_map(box)))
+    totals = comm.allreduce(np.array(own, float)).tolist()
+    ways = []
+    for each, whole, (cost, long, mappers) in zip(arrays, wholes, totals, strict=True):
+        is_frugal = cost <= _MOST_WASTE * whole
+        if mappers == comm.size and (each.dataset.prefers_maps or not is_frugal):
+            ways.append("mapped")
+        else:
+            ways.append("alone" if is_frugal else "exchanged" if long else "gathered")
+    return ways
+
+
+def _fill_all(reads: list[tuple[Dataset, Array, Box]]) -> None:
+    if reads:
+        reads[0][0].fill_all(reads)
+
+
+def _batches(arrays: list[Wanted]) -> Iterator[list[Wanted]]:
+    ends = itertools.accumulate(each.dataset.nbytes for each in arrays)
+    pairs = zip(ends, arrays, strict=True)
+    for _, batch in itertools.groupby(pairs, lambda pair: pair[0] // tiles.TILE_BYTES):
+        yield [each for _, each in batch]
+
+
+def _gather(comm: Communicator, call: str, arrays: list[Wanted], error: type[Error] | None) -> None:
+    """For short arrays. Each is read whole by one rank, and all ranks get all in one call."""
+    *starts, total = 0, *itertools.accumulate(each.dataset.nbytes for each in arrays)
+    share = max(-(-total // comm.size), tiles.LARGE_BYTES)
+    own = [pair for pair in zip(arrays, starts, strict=True) if pair[1] // share == comm.rank]
+    packed = np.zeros(sum(each.dataset.nbytes for each, _ in own), np.uint8)
+
+    def fill() -> None:
+        reads = []
+        for (data, *_), start in own:
+            room = np.ndarray(data.shape, data.dtype, packed, start - own[0][1])
+            reads.append((data, room, tiles.whole(data.shape)))
+        _fill_all(reads)
+        for each, _ in own:
+            each.check()
+
+    collective_errors.run(comm, call, fill, error=error)
+    arrived = comm.allgather(packed)
+    for (data, out, box, *_), start in zip(arrays, starts, strict=True):
+        whole: Array = np.ndarray(data.shape, data.dtype, arrived, start)
+        memory.copy(out, whole[(*tiles.within(box), ...)])
+
+
 def _read_tiles(comm: Communicator, call: str, wanted: Wanted, error: type[Error] | None) -> None:
-    dataset, out, boxes, check = wanted
+    dataset, out, own_box, boxes, check = wanted
     table = dataset.tiles(tiles.size_for(dataset.nbytes, comm.size))
-    exchange = _Exchange(comm, out, wanted.box(comm.rank), boxes, dataset.dtype)
+    exchange = _Exchange(comm, out, own_box, boxes() if boxes else None, dataset.dtype)
     own = np.diff(runs(len(table), comm.size, dataset.in_order))[comm.rank]
 
     def fill(number: int, tile: Array, box: Box) -> None:

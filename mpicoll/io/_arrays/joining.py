@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mpicoll._base import collective_errors
 from mpicoll._base.arrays import native
+from mpicoll._base.collective_errors import Opening, disagreement
 from mpicoll._base.pieces import checked_axis
 from mpicoll._layout import Layout, Table
-from mpicoll.io._arrays import blocks, dtypes
-from mpicoll.io._arrays.labels import Labels
+from mpicoll.io._arrays import blocks, dtypes, tiles
+from mpicoll.io._arrays.labels import NONE, Labels
 from mpicoll.io._arrays.plain import Key
 from mpicoll.io._arrays.values import Part, Values
+
+_Openings = Sequence[Opening]
+
+# By a field of ``Part`` that must be alike, its name in a message and the remedy.
+_ALIKE = {
+    "unit": ("unit", "Convert the ranks' arrays to one unit."),
+    "labels": (
+        "labels",
+        "Blocks are joined by position, so align them first, or pass plain arrays.",
+    ),
+    "described": ("dims or attrs", "An array has one set of them, so pass the same on all ranks."),
+}
 
 
 class Joined(NamedTuple):
@@ -30,70 +43,62 @@ class Joined(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def join(openings: Sequence[collective_errors.Opening], own: Values) -> dict[Key, Joined]:
-    """The ranks' settings are known to agree, and each opening carries its rank's parts."""
+def join(openings: _Openings, own: Values) -> dict[Key, Joined]:
+    """The ranks' settings are known to agree, and each opening carries its rank's summary."""
     joined = {}
-    for key, first in own.parts.items():
-        parts = [opening.extra[key] for opening in openings]
-        voters = [part for part in parts if math.prod(part.shape)] or [_model(parts)]
-        dtype = _common_dtype(openings, key, parts, voters)
-        if len({part.unit for part in voters}) > 1:
-            units = [part.unit for part in parts]
-            remedy = "Convert the ranks' arrays to one unit."
-            raise collective_errors.disagreement(openings, f"the unit of {key}", units, remedy)
-        if len({part.labels for part in voters}) > 1:
-            shown = [part.labels for part in parts]
-            remedy = "Blocks are joined by position, so align them first, or pass plain arrays."
-            raise collective_errors.disagreement(openings, f"the labels of {key}", shown, remedy)
-        if len({part.described for part in voters}) > 1:
-            given = [part.described for part in parts]
-            remedy = "An array has one set of them, so pass the same on all ranks."
-            raise collective_errors.disagreement(
-                openings, f"the dims or attrs of {key}", given, remedy
-            )
+    cuts: dict[Hashable, tuple[tuple[int, ...], Table]] = {}  # Many arrays are cut alike.
+    for key in own.parts:
+        parts = [Part._make(opening.extra[key]) for opening in openings]
+        layout = own.layouts.get(key)
+        first, dtype = _common(openings, key, parts)
+        shape, table = first.shape, None
         if first.kind == "block":
-            if key in own.layouts:
-                shape, table = _join_boxes(openings, key, parts, own.layouts[key])
-            else:
-                shape, table = _join_along_axis(openings, key, parts)
-            joined[key] = Joined(shape, dtype, table, voters[0].described)
-        else:
-            joined[key] = Joined(first.shape, dtype, None, first.described)
+            if (cut := (layout, *[(part.shape, part.axis) for part in parts])) not in cuts:
+                cuts[cut] = (
+                    _join_along_axis(openings, key, parts)
+                    if layout is None
+                    else _join_boxes(openings, key, parts, layout)
+                )
+            shape, table = cuts[cut]
+        joined[key] = Joined(shape, dtype, table, first.described or NONE)
     return joined
+
+
+def _common(openings: _Openings, key: Key, parts: list[Part]) -> tuple[Part, dtypes.DType]:
+    """A part that stands for all, and their dtype. Empty parts have no say."""
+    first, *others = [part for part in parts if 0 not in part.shape] or [_model(parts)]
+    dtype = first.dtype
+    for part in others:
+        # Byte order is kept where all agree on it.
+        if part.dtype != dtype and native(part.dtype) != (dtype := native(dtype)):
+            remedy = "The blocks of an array need one dtype."
+            raise disagreement(openings, f"dtype of {key}", _spell(parts), remedy)
+        for field, (what, remedy) in _ALIKE.items():
+            if getattr(part, field) != getattr(first, field):
+                shown = [getattr(each, field) or "none" for each in parts]
+                raise disagreement(openings, f"the {what} of {key}", shown, remedy)
+    return first, dtype
 
 
 def _model(parts: list[Part]) -> Part:
     return next((part for part in parts if not part.is_shapeless), parts[0])
 
 
-def _common_dtype(
-    openings: Sequence[collective_errors.Opening], key: Key, parts: list[Part], voters: list[Part]
-) -> dtypes.DType:
-    """Empty parts have no say. Byte order is kept where the others agree on it."""
-    found = {part.dtype for part in voters}
-    if len(found) > 1:
-        found = set(map(native, found))
-    if len(found) > 1:
-        remedy = "The blocks of an array need one dtype."
-        raise collective_errors.disagreement(openings, f"dtype of {key}", _spell(parts), remedy)
-    return found.pop()
-
-
 def _join_boxes(
-    openings: Sequence[collective_errors.Opening], key: Key, parts: list[Part], layout: Layout
+    openings: _Openings, key: Key, parts: list[Part], layout: Layout
 ) -> tuple[tuple[int, ...], Table]:
     """The whole array's shape, and each rank's box."""
     shapes = [part.shape for part in parts if not part.is_shapeless]
     leading = {shape[: len(shape) - len(layout.shape)] for shape in shapes}
     if len(leading) > 1:
         remedy = "The axes that come before those of the layout must be the same on all ranks."
-        raise collective_errors.disagreement(openings, f"shape of {key}", _spell(parts), remedy)
+        raise disagreement(openings, f"shape of {key}", _spell(parts), remedy)
     shared = next(iter(leading), ())
     return shared + layout.shape, blocks.boxes_of(layout, shared)
 
 
 def _join_along_axis(
-    openings: Sequence[collective_errors.Opening], key: Key, parts: list[Part]
+    openings: _Openings, key: Key, parts: list[Part]
 ) -> tuple[tuple[int, ...], Table]:
     model = _model(parts).shape
     axes = [
@@ -102,19 +107,16 @@ def _join_along_axis(
     ]
     if len(set(axes)) > 1:
         shown = [f"Block(x, axis={axis})" for axis in axes]
-        raise collective_errors.disagreement(
-            openings, f"value {key}", shown, "Pass one axis on all ranks."
-        )
+        raise disagreement(openings, f"value {key}", shown, "Pass one axis on all ranks.")
     axis = axes[0]
     if len({p.shape[:axis] + p.shape[axis + 1 :] for p in parts if not p.is_shapeless}) > 1:
         remedy = f"The pieces may differ in length only on axis {axis}."
-        raise collective_errors.disagreement(openings, f"shape of {key}", _spell(parts), remedy)
+        raise disagreement(openings, f"shape of {key}", _spell(parts), remedy)
 
-    table = np.zeros((len(parts), len(model), 2), np.int64)
-    table[..., 1] = model
-    edges = np.cumsum([0] + [0 if part.is_shapeless else part.shape[axis] for part in parts])
-    table[:, axis, 0], table[:, axis, 1] = edges[:-1], edges[1:]
-    return (*model[:axis], int(edges[-1]), *model[axis + 1 :]), table
+    edges = [0, *itertools.accumulate(0 if p.is_shapeless else p.shape[axis] for p in parts)]
+    whole = tiles.whole(model)
+    boxes = [(*whole[:axis], ends, *whole[axis + 1 :]) for ends in itertools.pairwise(edges)]
+    return (*model[:axis], edges[-1], *model[axis + 1 :]), np.array(boxes, np.int64)
 
 
 def _spell(parts: list[Part]) -> list[str]:

@@ -12,7 +12,9 @@ NATIVE = _BY_MANTISSA.get(np.finfo(np.longdouble).nmant, "unknown")
 
 
 def occur_in(dtype: np.dtype[Any]) -> bool:
-    return any(True for _ in _fields(np.empty(0, dtype)))
+    if dtype.names is None:
+        return dtype.base.char in "gG" or (dtype.base.names is not None and occur_in(dtype.base))
+    return any(occur_in(dtype[name]) for name in dtype.names)
 
 
 def are_foreign(x: NDArray[Any]) -> bool:

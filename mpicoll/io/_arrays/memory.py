@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
+from crc32c import crc32c
 
 from mpicoll import strided
 from mpicoll._base import devices
-from mpicoll._base.arrays import Array, cupy, on_device, segments
+from mpicoll._base.arrays import Array, cupy, native, on_device, segments
+from mpicoll.io._arrays import dtypes
 from mpicoll.io._arrays.dtypes import DType
 
 # An array that is strided, on a GPU or in another byte order is written through a buffer this big.
@@ -63,3 +65,15 @@ def snapshot(x: Array, dtype: DType) -> Array:
     for segment in segments(x.shape, _STAGING_BYTES // dtype.itemsize if on_device(x) else x.size):
         copy(result[segment], x[segment])
     return result
+
+
+def fingerprint(x: Array, checksum: int = 0) -> int:
+    """A checksum of the elements, whatever their order in memory, byte order and padding."""
+    dtype = native(x.dtype)
+    is_padded = dtype.names is not None or dtype.char in "gG"
+    for piece in staged(x, dtype) if is_padded else stream(x, dtype):
+        if is_padded:
+            items = np.frombuffer(piece, np.uint8).reshape(-1, dtype.itemsize)
+            items &= dtypes.significant(dtype)
+        checksum = crc32c(piece, checksum)
+    return checksum

@@ -5,18 +5,17 @@ import json
 import math
 import re
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _KINDS = (type(None), bool, int, float, complex, str, bytes)
+_NESTS = (dict, list, tuple, Mapping)
 DEEPEST = 32
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(NamedTuple):
     """Where an array is: a value's name, and the indices that lead to it within that value."""
 
     name: str
@@ -27,7 +26,7 @@ class Key:
         return "".join(f"[{index!r}]" for index in self.path)
 
     def __str__(self) -> str:
-        return f"{self.name!r}{self.indices}"
+        return f"{self.name!r}{self.indices}" if self.path else repr(self.name)
 
 
 def checked_text(text: str) -> str:
@@ -48,6 +47,9 @@ def has_surrogates(text: str) -> bool:
 
 def map_arrays(value: Any, key: Key, change: Callable[[Key, Any], Any]) -> Any:
     """A copy of nested lists, tuples and dicts, with ``change`` applied to what is not plain."""
+    if isinstance(value, Key) or not isinstance(value, _NESTS):
+        is_plain = isinstance(value, _KINDS) and not isinstance(value, np.generic)
+        return value if is_plain else change(key, value)
     if len(key.path) > DEEPEST:
         raise ValueError(
             f"{key.name!r} cannot be stored: it holds itself, or is nested more than {DEEPEST} deep"
@@ -60,11 +62,8 @@ def map_arrays(value: Any, key: Key, change: Callable[[Key, Any], Any]) -> Any:
 
     if isinstance(value, Mapping):
         return {index: inner(index, part) for index, part in value.items()}
-    if isinstance(value, list | tuple):
-        parts = [inner(index, part) for index, part in enumerate(value)]
-        return parts if isinstance(value, list) else tuple(parts)
-    is_plain = isinstance(value, _KINDS) and not isinstance(value, np.generic)
-    return value if is_plain else change(key, value)
+    parts = [inner(index, part) for index, part in enumerate(value)]
+    return parts if isinstance(value, list) else tuple(parts)
 
 
 def arrays_in(value: Any, key: Key) -> dict[Key, Any]:
@@ -111,7 +110,7 @@ def encode(
             return {"$bytes": base64.b64encode(value).decode()}
         case list():
             return [inner(part) for part in value]
-        case tuple():
+        case tuple() if not isinstance(value, Key):
             return {"$tuple": [inner(part) for part in value]}
         case Mapping():
             pairs = [[encode(key), inner(part)] for key, part in value.items()]

@@ -122,16 +122,10 @@ def read_strided(out: Array, data: Data, first: int, strides: Sequence[int], dty
     memory.copy(out, np.ndarray(out.shape, dtype, data.view(first, first + span), 0, strides))
 
 
-def cost(shape: Sequence[int], box: Box, itemsize: int, request_bytes: int) -> int:
-    """About the bytes that ``read_box`` fetches, if a further request counts as this many."""
-    strides = tiles.byte_strides(shape, itemsize)
-    return strided_cost(tiles.shape_of(box), strides, itemsize, request_bytes)
-
-
 def strided_cost(
     lengths: Sequence[int], strides: Sequence[int], itemsize: int, request_bytes: int
 ) -> int:
-    """Like ``cost``, for ``read_strided``."""
+    """About the bytes that ``read_strided`` fetches, if a further request counts as this many."""
     if 0 in lengths:
         return 0
     spent = span = itemsize

@@ -15,11 +15,11 @@ LARGE_BYTES = 1 << 20
 
 
 def whole(shape: Sequence[int]) -> Box:
-    return tuple((0, length) for length in shape)
+    return tuple([(0, length) for length in shape])
 
 
 def shape_of(box: Box) -> tuple[int, ...]:
-    return tuple(stop - start for start, stop in box)
+    return tuple([stop - start for start, stop in box])
 
 
 def boxes_in(table: Table) -> Iterator[Box]:
@@ -34,6 +34,10 @@ def within(box: Box, outer: Box | None = None) -> tuple[slice, ...]:
     """The index of a box in an array that holds ``outer``, by default the whole."""
     origin = [0] * len(box) if outer is None else [start for start, _ in outer]
     return tuple(slice(a - at, b - at) for (a, b), at in zip(box, origin, strict=True))
+
+
+def relative(box: Box, outer: Box) -> Box:
+    return tuple([(a - at, b - at) for (a, b), (at, _) in zip(box, outer, strict=True)])
 
 
 def byte_strides(shape: Sequence[int], itemsize: int) -> list[int]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from crc32c import crc32c
 
 from mpicoll._base import labels, units
 from mpicoll._base.arrays import Array, as_array, native
@@ -73,12 +72,23 @@ class Part(NamedTuple):
     axis: int | None = None  # As it was given, if the block is shapeless.
     unit: Shown | None = None
     labels: Shown | None = None  # Of a block, but for those along the axes that are cut.
-    described: file_labels.Labels = file_labels.NONE  # If a file is to keep them.
+    described: file_labels.Labels | None = None  # If a file is to keep them.
 
     @property
     def is_shapeless(self) -> bool:
         """``np.array([])`` takes its shape from the other ranks' blocks."""
         return self.shape == _SHAPELESS
+
+
+class _Whole(NamedTuple):
+    """What ranks compare of an array that each of them holds."""
+
+    shape: tuple[int, ...]
+    dtype: dtypes.DType
+    checksum: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}, checksum {self.checksum:08x}"
 
 
 class Values:
@@ -93,22 +103,29 @@ class Values:
         self.arrays: dict[Key, Array] = {}
         self.parts: dict[Key, Part] = {}
         self.layouts: dict[Key, Layout] = {}
-        #: Each array's dims and attrs, as they were given.
-        self.labels: dict[Key, tuple[Any, Any]] = {}
+        #: Each array or ``Block``, as it was given.
+        self.given: dict[Key, Any] = {}
         self.settings: dict[str, Hashable] = {}  # These must be equal on all ranks.
         for name, value in values.items():
             if not isinstance(name, str):
                 raise TypeError(f"the name {name!r} is not a string")
             if (name := plain.checked_text(name)) in self.outlines:
                 raise ValueError(f"the name {name!r} is given twice")
-            self.outlines[name] = plain.map_arrays(self._outline(name, value), Key(name), self._add)
+            outline = self.outlines[name] = plain.map_arrays(value, Key(name), self._add)
+            if not isinstance(outline, Key):
+                self.outlines[name] = self._add_plain(name, outline)
 
-    def _outline(self, name: str, value: Any) -> Any:
-        """A copy, which the caller may go on changing while a background save runs."""
-        # The wrapping keeps arrays and NumPy's scalars apart from the plain values.
-        value = plain.map_arrays(value, Key(name), lambda _, leaf: _Leaf(leaf))
-        if isinstance(value, _Leaf):
-            return value
+    def summary(self) -> dict[tuple[Any, ...], tuple[Any, ...]]:
+        """``parts`` as plain tuples, which are pickled several times as fast."""
+        return {key[:]: part[:] for key, part in self.parts.items()}
+
+    def release(self) -> None:
+        """Lets go of the caller's arrays."""
+        self.given.clear()
+        self.arrays.clear()
+
+    def _add_plain(self, name: str, value: Any) -> Any:
+        """Gives a copy, since the caller may go on changing it while a background save runs."""
         try:
             text = json.dumps(plain.encode(value, lambda _: "array", ordered=False))
         except (TypeError, ValueError) as error:
@@ -118,31 +135,37 @@ class Values:
         self.settings[f"value {name!r}"] = Shown(digest, shown)
         return plain.decode(plain.encode(value, lambda leaf: leaf), lambda leaf: leaf)
 
-    def _add(self, key: Key, leaf: _Leaf) -> Key:
-        add = self._add_block if isinstance(leaf.value, Block) else self._add_whole
-        self.settings[f"value {key}"] = add(key, leaf.value)
-        unit = units.of(leaf.value.x if isinstance(leaf.value, Block) else leaf.value)
-        self.parts[key] = self.parts[key]._replace(unit=Shown(str(unit), unit.name or "none"))
-        self.labels[key] = _dims_and_attrs(leaf.value)
+    def _add(self, key: Key, value: Any) -> Key:
+        block = value if isinstance(value, Block) else None
+        given, label = block.x if block else value, str(key)
+        x = as_array(given, self._call, label)
+        dtypes.encode(x.dtype)
+        setting: Hashable
+        if block:
+            part, setting = self._add_block(key, block, x)
+        else:
+            part = Part("scalar" if isinstance(value, np.generic) else "array", x.shape, x.dtype)
+            checksum = memory.fingerprint(x) if self._size > 1 else 0
+            setting = _Whole(x.shape, native(x.dtype), checksum)
+            if part.kind == "scalar":
+                setting = Shown(setting, repr(value))
+        if given is not x:  # A plain array has neither a unit nor labels.
+            if unit := units.of(given):
+                part = part._replace(unit=Shown(str(unit), unit.name))
+            if block:
+                part = part._replace(labels=_labels(given, block.layout or [part.axis or 0]))
+        self.given[key], self.arrays[key], self.parts[key] = value, x, part
+        self.settings[f"value {label}"] = setting
         return key
 
-    def _add_whole(self, key: Key, value: Any) -> Hashable:
-        x = self._add_array(key, value)
-        is_scalar = isinstance(value, np.generic)
-        self.parts[key] = Part("scalar" if is_scalar else "array", x.shape, x.dtype)
-        checksum = _fingerprint(x) if self._size > 1 else 0
-        text = repr(value) if is_scalar else f"{x.dtype}{list(x.shape)}, checksum {checksum:08x}"
-        return Shown((is_scalar, x.shape, native(x.dtype), checksum), text)
-
-    def _add_block(self, key: Key, block: Block) -> Hashable:
-        x, layout = self._add_array(key, block.x), block.layout
+    def _add_block(self, key: Key, block: Block, x: Array) -> tuple[Part, Hashable]:
+        layout = block.layout
         if layout is None:
             if x.shape == _SHAPELESS and isinstance(block.axis, int | np.integer):
                 axis = int(block.axis)
             else:
                 axis = checked_axis(block.axis, x.ndim, str(key))
-            self.parts[key] = Part("block", x.shape, x.dtype, axis, labels=_labels(block.x, [axis]))
-            return Shown("along an axis", f"Block(x, axis={axis})")  # The join compares the axes.
+            return Part("block", x.shape, x.dtype, axis), _along(axis)
         if block.axis is not None:
             raise TypeError(f"the Block {key} has both a layout and an axis; give only one")
         check_layout(str(key), layout, self._size)
@@ -153,22 +176,17 @@ class Values:
                 f"{key} has shape {x.shape}, but {layout!r} gives this rank a block of shape "
                 f"{local}. If the array has halos, pass a view without them."
             )
-        self.parts[key] = Part("block", x.shape, x.dtype, labels=_labels(block.x, layout))
         self.layouts[key] = layout
-        return Shown(layout._digest, f"Block(x, {layout!r})")
-
-    def _add_array(self, key: Key, value: Any) -> Array:
-        x = self.arrays[key] = as_array(value, self._call, str(key))
-        dtypes.encode(x.dtype)
-        return x
+        return Part("block", x.shape, x.dtype), Shown(layout._digest, f"Block(x, {layout!r})")
 
 
-@dataclass
-class _Leaf:
-    value: Any
+@functools.lru_cache(maxsize=64)
+def _along(axis: int) -> Shown:
+    return Shown("along an axis", f"Block(x, axis={axis})")  # The join compares the axes.
 
 
-def _dims_and_attrs(value: Any) -> tuple[Any, Any]:
+def dims_and_attrs(value: Any) -> tuple[Any, Any]:
+    """Those of an array or a ``Block``, as they were given."""
     if not isinstance(value, Block):
         return file_labels.own(value)
     dims, attrs = file_labels.own(value.x)
@@ -179,26 +197,11 @@ def _dims_and_attrs(value: Any) -> tuple[Any, Any]:
     return dims if value.dims is None else value.dims, attrs
 
 
-def _labels(x: Any, cut: list[int] | Layout) -> Shown:
+def _labels(x: Any, cut: list[int] | Layout) -> Shown | None:
     if not (axes := labels.of(x)):
-        return Shown((), "no labels")
+        return None
     if isinstance(cut, Layout):
         lengths = np.diff(cut._table)[..., 0]
         is_cut = (lengths[lengths.all(axis=1)] != cut.shape).any(axis=0)
         cut = (np.flatnonzero(is_cut) - len(cut.shape)).tolist()
-    return Shown(labels.shared(axes, cut), labels.spell(axes))
-
-
-def _fingerprint(x: Array) -> int:
-    """A checksum of the elements, whatever their order in memory, byte order and padding."""
-    dtype, checksum = native(x.dtype), 0
-    mask = dtypes.significant(dtype)
-    if mask.all():
-        for piece in memory.stream(x, dtype):
-            checksum = crc32c(piece, checksum)
-        return checksum
-    for piece in memory.staged(x, dtype):
-        items = np.frombuffer(piece, np.uint8).reshape(-1, dtype.itemsize)
-        items &= mask
-        checksum = crc32c(piece, checksum)
-    return checksum
+    return Shown(shared, labels.spell(axes)) if (shared := labels.shared(axes, cut)) else None

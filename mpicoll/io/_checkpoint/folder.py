@@ -40,7 +40,7 @@ _MARK = "pruned"
 _COMMITTING = re.compile(r"committing-(\d+)")  # With the time, in seconds.
 _LONGEST_COMMIT = 24 * 3600  # After this, a save that said it was committing is taken to be dead.
 _NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
-_BLOCK = re.compile(r"\d+-[0-9A-Za-z_-]*\.\d+\.npy")
+_BLOCK = re.compile(r"(rank-|\d+-[0-9A-Za-z_-]*\.)\d+\.npy")  # The latter before version 3.
 
 # By parent folder, the last completion that this process has seen there.
 _newest: dict[str, int] = {}
@@ -101,11 +101,14 @@ def begin(storage: Storage, folder: str) -> Begun:
     """Makes and claims a fresh subfolder, after freeing the space that killed saves hold."""
     with _messages.naming(folder):
         found, earlier = _subfolders(storage, folder), []
-        _refuse_foreign(storage, folder, found)
+        if not (beginning := manifest.beginning(storage, folder)):
+            _refuse_foreign(storage, folder, found)
         with tidying(folder):
             earlier = _end_claims(storage, folder, found)
+            # As a rule there is only the one that the manifest names in its first line.
+            doubtful = [name for name in earlier if name.encode() not in beginning]
             with contextlib.suppress(CheckpointError):
-                unused = _unused(storage, folder, earlier)
+                unused = _unused(storage, folder, doubtful)
                 Garbage().add(storage, folder, unused).remove_rest(storage)
         subfolder = f"data-{secrets.token_hex(8)}"
         storage.make_folder(join(folder, subfolder))
@@ -123,9 +126,6 @@ def _refuse_foreign(storage: Storage, folder: str, subfolders: list[str]) -> Non
         for path in (join(folder, subfolder) for subfolder in subfolders):
             if _blocks(storage, path) and not storage.exists(join(path, _CLAIM)):
                 return
-        with contextlib.suppress(OSError):
-            if manifest.begins_like_one(storage, folder):
-                return
         raise CheckpointError(
             f"{error}. It may be another program's, and was left alone; save to another folder."
         ) from None
@@ -135,15 +135,10 @@ def check_claim(storage: Storage, folder: str, subfolder: str) -> None:
     require_shared(storage, join(folder, subfolder, _CLAIM))
 
 
-def commit(storage: Storage, folder: str, subfolder: str, content: manifest.Manifest) -> None:
-    data = manifest.dump(content)
+def commit(storage: Storage, folder: str, subfolder: str, data: bytes) -> None:
     target = join(folder, manifest.NAME)
     if len(data) > manifest.MOST_BYTES:
         raise manifest.too_long(target, len(data))
-    try:
-        manifest.parse(data, "the new manifest")
-    except CheckpointError as error:
-        raise CheckpointError(f"{target} was not written, since {error}") from None
     try:
         with _messages.naming(target):
             _publish(storage, data, join(folder, subfolder), target)

@@ -15,7 +15,7 @@ from mpicoll.io import _formats, _fs
 from mpicoll.io._arrays import blocks, exchange, plain
 from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._arrays.plain import Key
-from mpicoll.io._checkpoint import folder, manifest
+from mpicoll.io._checkpoint import folder, index, manifest
 from mpicoll.io._checkpoint.reader import Reader, Stored, dtype_of
 from mpicoll.io._storage import Storage, locate
 
@@ -82,12 +82,11 @@ def load(
         return {key: want(key, Stored(reader, key, array)) for key, array in arrays.items()}
 
     def want(key: Key, stored: Stored) -> exchange.Wanted:
-        out_label = f"out[{key.name!r}]{key.indices}"
-        return blocks.want(
-            "load", stored, str(key), cuts.get(key), given.get(key), out_label, place
-        )
+        x = given.get(key)
+        label = "" if x is None else f"out[{key.name!r}]{key.indices}"
+        return blocks.want("load", stored, str(key), cuts.get(key), x, label, place, stored.shape)
 
-    def result(key: Key, array: manifest.Array) -> Any:
+    def result(key: Key, array: index.Array) -> Any:
         x = targets[key].out
         return given.get(key, x[()] if array.is_scalar else x)
 
@@ -114,7 +113,7 @@ def info(
             return described
         return {
             name: Info(stored.shape, dtype_of(Key(name), stored))
-            if isinstance(stored, manifest.Array)
+            if isinstance(stored, index.Array)
             else Info((), None)
             for name, stored in content.values.items()
         }
@@ -191,7 +190,7 @@ def _by_key(mapping: Any, what: str) -> dict[Key, Any]:
     found = {}
     pending = [(Key(name), value) for name, value in mapping.items()]
     for key, value in pending:
-        if isinstance(value, Mapping | list | tuple) and len(key.path) <= plain.DEEPEST:
+        if isinstance(value, (dict, list, tuple, Mapping)) and len(key.path) <= plain.DEEPEST:
             parts = value.items() if isinstance(value, Mapping) else enumerate(value)
             pending += [(Key(key.name, (*key.path, index)), part) for index, part in parts]
         elif value is not None:

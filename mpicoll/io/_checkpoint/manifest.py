@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import base64
+import binascii
+import contextlib
+import functools
+import itertools
 import json
 import math
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from crc32c import crc32c
 
-from mpicoll._layout import Table, check_tiling, checked_shape, table_of
+from mpicoll._layout import Box, check_tiling
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _messages
-from mpicoll.io._arrays import dtypes, plain
+from mpicoll.io._arrays import dtypes, plain, tiles
 from mpicoll.io._arrays.plain import Key
+from mpicoll.io._checkpoint.index import Array, Block, File, Tiling, file_of
 from mpicoll.io._storage import Storage
 
 _T = TypeVar("_T")
+# An array's tiling, offsets and checksums.
+_Blocks = tuple[Tiling, list[int], bytes]
 
 NAME = "manifest.json"
 FORMAT = "mpicoll-checkpoint"
-VERSION = 2  # The latest. Version 1 is written unless a value has arrays nested in it.
+VERSION = 3
 MOST_BYTES = 128 << 20
 LARGEST_CHUNK = 1 << 20
 SUBFOLDER = re.compile(r"data-[0-9a-f]{16}")
@@ -32,6 +39,7 @@ SUBFOLDER = re.compile(r"data-[0-9a-f]{16}")
 _FILE = re.compile(SUBFOLDER.pattern + r"/[0-9][0-9A-Za-z_.-]{0,200}\.npy")
 _LONGEST_HEADER = 1 << 16
 _MOST_AXES = 64
+_MOST = 2**62
 _START = json.dumps({"format": FORMAT})[:-1].encode()
 
 
@@ -51,34 +59,6 @@ class Newer(CheckpointError):
     """The manifest is sound, but of a later version."""
 
 
-class File(NamedTuple):
-    """One ``.npy`` file."""
-
-    path: str  # Within the checkpoint.
-    offset: int  # The length of the header.
-    checksums: bytes  # Little-endian CRC-32Cs: the header's, then one for each chunk of the data.
-
-
-@dataclass(frozen=True)
-class Array:
-    dtype: Any  # As JSON, so that a missing ml_dtypes matters only to values that need it.
-    shape: tuple[int, ...]
-    is_scalar: bool  # A NumPy scalar, and not a 0-d array.
-    boxes: Table
-    files: list[File]  # One for each box.
-    long_double: str | None = None  # Their format, if it has any and the manifest says.
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * dtypes.decode(self.dtype, opaque=True).itemsize
-
-    def sizes(self) -> list[int]:
-        """The bytes of data in each file."""
-        itemsize = dtypes.decode(self.dtype, opaque=True).itemsize
-        lengths = (self.boxes[..., 1] - self.boxes[..., 0]).tolist()
-        return [math.prod(shape) * itemsize for shape in lengths]
-
-
 @dataclass(frozen=True)
 class Manifest:
     completed: int  # Microseconds since 1970.
@@ -89,12 +69,21 @@ class Manifest:
     def arrays(self, names: Iterable[str] | None = None) -> dict[Key, Array]:
         found: dict[Key, Array] = {}
         for name in self.values if names is None else names:
-            found |= plain.arrays_in(self.values[name], Key(name))
+            plain.map_arrays(self.values[name], Key(name), found.__setitem__)
         return found
 
     @property
     def subfolders(self) -> set[str]:
-        return {posixpath.dirname(f.path) for each in self.arrays().values() for f in each.files}
+        tilings = {array.tiling for array in self.arrays().values()}
+        paths = {file.path for tiling in tilings for file in tiling.files}
+        return set(map(posixpath.dirname, paths))
+
+    def blocks(self) -> dict[File, list[Block]]:
+        found: dict[File, list[Block]] = {}
+        for array in self.arrays().values():
+            for index, file in enumerate(array.tiling.files):
+                found.setdefault(file, []).append(array.block(index, self.chunk_bytes))
+        return found
 
     def require(self, names: Iterable[str], folder: str) -> None:
         if missing := [name for name in dict.fromkeys(names) if name not in self.values]:
@@ -111,50 +100,52 @@ def too_long(what: str, nbytes: int) -> CheckpointError:
     )
 
 
-def dump(manifest: Manifest) -> bytes:
-    """JSON with one line for each value and each block."""
-    values = [_dump_value(name, each) for name, each in manifest.values.items()]
-    head = {
+def dump(manifest: Manifest, subfolder: str, files: Sequence[File]) -> bytes:
+    """JSON with a line for each layout and each value. ``files`` has that of each rank.
+
+    Raises unless it reads back.
+    """
+    ranks = {file: rank for rank, file in enumerate(files)}
+    numbers: dict[Tiling, int] = {}
+
+    def array(stored: Array) -> dict[str, Any]:
+        fields = {
+            "kind": "scalar" if stored.is_scalar else "array",
+            "dtype": stored.dtype,
+            "shape": stored.shape,
+            "layout": numbers.setdefault(stored.tiling, len(numbers)),
+            "offsets": stored.offsets,
+            "crc32c": base64.b64encode(stored.checksums).decode(),
+        }
+        return fields | {"long_double": stored.long_double} if stored.long_double else fields
+
+    def value(name: str, stored: Any) -> dict[str, Any]:
+        if isinstance(stored, Array):
+            return {"name": name, **array(stored)}
+        kind = "nested" if plain.arrays_in(stored, Key(name)) else "plain"
+        return {"name": name, "kind": kind, "value": plain.encode(stored, array)}
+
+    document = {
         "format": FORMAT,
-        "version": 2 if any(value["kind"] == "nested" for value in values) else 1,
+        "version": VERSION,
         "completed": manifest.completed,
         "chunk_bytes": manifest.chunk_bytes,
+        "folder": subfolder,
+        "values": [value(*pair) for pair in manifest.values.items()],
+        "layouts": [{"ranks": [ranks[f] for f in t.files], "boxes": t.boxes} for t in numbers],
     }
-    head["crc32c"] = _checksum({**head, "values": values})
-
-    def with_list(fields: dict[str, Any], key: str, lines: list[str], indent: str) -> str:
-        rows = ",".join(f"\n{indent}  {line}" for line in lines)
-        return f'{json.dumps(fields)[:-1]}, "{key}": [{rows}\n{indent}]}}'
-
-    lines = []
-    for value in values:
-        blocks = [json.dumps(block) for block in value.pop("blocks")] if "blocks" in value else None
-        lines.append(
-            json.dumps(value) if blocks is None else with_list(value, "blocks", blocks, "  ")
-        )
-    return f"{with_list(head, 'values', lines, '')}\n".encode()
-
-
-def _dump_value(name: str, stored: Any) -> dict[str, Any]:
-    if isinstance(stored, Array):
-        return {"name": name, **_dump_array(stored)}
-    kind = "nested" if plain.arrays_in(stored, Key(name)) else "plain"
-    return {"name": name, "kind": kind, "value": plain.encode(stored, _dump_array)}
-
-
-def _dump_array(stored: Array) -> dict[str, Any]:
-    blocks = [
-        {"file": path, "box": box, "offset": offset, "crc32c": base64.b64encode(sums).decode()}
-        for box, (path, offset, sums) in zip(stored.boxes.tolist(), stored.files, strict=True)
-    ]
-    kind = "scalar" if stored.is_scalar else "array"
-    fields = {"kind": kind, "dtype": stored.dtype, "shape": list(stored.shape), "blocks": blocks}
-    return fields | ({"long_double": stored.long_double} if stored.long_double else {})
+    text = json.dumps(document, check_circular=False)
+    for start in '{"name": ', '{"ranks": ':  # Within a string, the quotes would be escaped.
+        text = text.replace(start, f"\n{start}").replace(" \n", "\n")
+    with _judging("the new manifest"):
+        _parse(document := json.loads(text), VERSION)
+    return f'{text[:-1]},\n"crc32c": {_checksum(document)}}}\n'.encode()
 
 
 def _checksum(document: dict[str, Any]) -> int:
     """Of the content and not of its spelling, so a manifest survives being reformatted."""
-    return crc32c(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())
+    text = json.dumps(document, sort_keys=True, separators=(",", ":"), check_circular=False)
+    return crc32c(text.encode())
 
 
 def read(storage: Storage, folder: str) -> Manifest:
@@ -173,84 +164,153 @@ def read(storage: Storage, folder: str) -> Manifest:
     return parse(data, path)
 
 
-def begins_like_one(storage: Storage, folder: str) -> bool:
-    """Whether a manifest that cannot be read has at least the first words of one."""
-    return storage.read(posixpath.join(folder, NAME), len(_START)) == _START
+def beginning(storage: Storage, folder: str) -> bytes:
+    """The first words of a manifest, which may be damaged. Empty if they are not those of one."""
+    with contextlib.suppress(Exception):  # ``read`` tells what is wrong.
+        if (data := storage.read(posixpath.join(folder, NAME), 256)).startswith(_START):
+            return data
+    return b""
 
 
 def parse(data: bytes, path: str) -> Manifest:
+    with _judging(path):
+        document = json.loads(data)
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise Foreign(
+                f'{path} is not the manifest of a checkpoint: its "format" is not "{FORMAT}"'
+            )
+        # Before any field is believed, the version included: all versions have this checksum.
+        if document.pop("crc32c") != _checksum(document):
+            raise ValueError("its content does not match its checksum")
+        if (version := _integer(document, "version", 1)) > VERSION:
+            raise Newer(
+                f"{path} has format version {version}, which is newer than this mpicoll, whose "
+                f"version is {VERSION}. Upgrade mpicoll to read it."
+            )
+        return _parse(document, version)
+
+
+@contextlib.contextmanager
+def _judging(path: str) -> Iterator[None]:
     try:
-        return _parse(json.loads(data), path)
+        yield
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise Damaged(f"{path} is damaged: {reason!s:.500}") from error
 
 
-def _parse(document: Any, path: str) -> Manifest:
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise Foreign(f'{path} is not the manifest of a checkpoint: its "format" is not "{FORMAT}"')
-    # Before any field is believed, the version included: all versions have this checksum.
-    if document.pop("crc32c") != _checksum(document):
-        raise ValueError("its content does not match its checksum")
-    if (version := _integer(document, "version", 1)) > VERSION:
-        raise Newer(
-            f"{path} has format version {version}, which is newer than this mpicoll, whose "
-            f"version is {VERSION}. Upgrade mpicoll to read it."
-        )
-    chunk_bytes = _integer(document, "chunk_bytes", 1, LARGEST_CHUNK)
+def _parse(document: dict[str, Any], version: int) -> Manifest:
+    parser = _Parser(document, version)
     values: dict[str, Any] = {}
     for value in _field(document, "values", list):
         if (name := _field(value, "name", str)) in values:
             raise ValueError(f"it lists {name!r} twice")
-        values[name] = _parse_value(value, chunk_bytes)
-    manifest = Manifest(_integer(document, "completed", 0, 2**53), chunk_bytes, values)
-    for key, array in manifest.arrays().items():
-        # This comes first because it is cheap, however many axes a false shape has.
-        if (held := sum(array.sizes())) != array.nbytes:
-            raise ValueError(f"the blocks of {key} hold {held} bytes, not {array.nbytes}")
-        if array.files:
-            check_tiling(array.shape, array.boxes, str(key), "block")
-    return manifest
+        if value["kind"] == "plain":
+            values[name] = plain.decode(value["value"])
+        elif value["kind"] == "nested":
+            values[name] = plain.decode(value["value"], functools.partial(parser.array, name))
+            plain.arrays_in(values[name], Key(name))  # Raises if it is nested too deep.
+        else:
+            values[name] = parser.array(name, value)
+    return Manifest(_integer(document, "completed", 0, 2**53), parser.chunk_bytes, values)
 
 
-def _parse_value(value: dict[str, Any], chunk_bytes: int) -> Any:
-    if value["kind"] == "plain":
-        return plain.decode(value["value"])
-    if value["kind"] == "nested":
-        return plain.decode(value["value"], lambda array: _parse_array(array, chunk_bytes))
-    return _parse_array(value, chunk_bytes)
+class _Parser:
+    """Reads the arrays of one manifest."""
+
+    def __init__(self, document: dict[str, Any], version: int) -> None:
+        self.chunk_bytes = _integer(document, "chunk_bytes", 1, LARGEST_CHUNK)
+        self._version = version
+        self._tilings: dict[tuple[int, tuple[int, ...]], Tiling] = {}
+        if version >= 3:
+            self._layouts = _field(document, "layouts", list)
+            if not SUBFOLDER.fullmatch(subfolder := _field(document, "folder", str)):
+                raise _outside(subfolder)
+            self._file_of = functools.cache(functools.partial(file_of, subfolder))
+
+    def array(self, name: str, value: dict[str, Any]) -> Array:
+        kind, shape = _field(value, "kind", str), tuple(_naturals(value, "shape"))
+        dtype = dtypes.decode(value["dtype"], opaque=True)
+        known = kind == "array" or (kind == "scalar" and not shape)
+        if not known or len(shape) > _MOST_AXES or dtype.shape:
+            raise ValueError(f"{name!r} is a {kind!r} of {dtype} with shape {shape}")
+        blocks = self._blocks if self._version >= 3 else self._files
+        tiling, offsets, checksums = blocks(name, value, shape)
+        if bool(tiling.boxes) != bool(nbytes := math.prod(shape) * dtype.itemsize):
+            raise ValueError(f"{name!r} has {nbytes} bytes, but {len(tiling.boxes)} blocks")
+        chunks = tiling.chunks(dtype.itemsize, self.chunk_bytes)[-1]
+        if len(checksums) != 4 * chunks or len(offsets) != len(tiling.boxes):
+            raise ValueError(
+                f"{name!r} needs {chunks} checksums and {len(tiling.boxes)} offsets, not "
+                f"{len(checksums) / 4:g} and {len(offsets)}"
+            )
+        long_double = _field(value, "long_double", str) if "long_double" in value else None
+        form = value["dtype"], dtype.itemsize, shape, kind == "scalar"
+        return Array(*form, tiling, offsets, checksums, long_double)
+
+    def _blocks(self, name: str, value: dict[str, Any], shape: tuple[int, ...]) -> _Blocks:
+        number = _integer(value, "layout", 0, len(self._layouts) - 1)
+        if not (tiling := self._tilings.get((number, shape))):
+            layout = self._layouts[number]
+            files = [self._file_of(rank) for rank in _naturals(layout, "ranks")]
+            tiling = _tiling(name, shape, _field(layout, "boxes", list), files)
+            self._tilings[number, shape] = tiling
+        return tiling, _naturals(value, "offsets"), _checksums(value)
+
+    def _files(self, name: str, value: dict[str, Any], shape: tuple[int, ...]) -> _Blocks:
+        """Before version 3 each block has a file, whose header's checksum comes first."""
+        blocks, files, checksums = _field(value, "blocks", list), [], []
+        for block in blocks:
+            if not _FILE.fullmatch(path := _field(block, "file", str)):
+                raise _outside(path)
+            header_bytes, sums = _integer(block, "offset", 1, _LONGEST_HEADER), _checksums(block)
+            files.append(File(path, header_bytes, int.from_bytes(sums[:4], "little")))
+            checksums.append(sums[4:])
+        tiling = _tiling(name, shape, [_field(block, "box", list) for block in blocks], files)
+        return tiling, [0] * len(blocks), b"".join(checksums)
 
 
-def _parse_array(value: dict[str, Any], chunk_bytes: int) -> Array:
-    kind = _field(value, "kind", str)
-    shape = checked_shape(_field(value, "shape", list), "shape")
-    dtype = dtypes.decode(value["dtype"], opaque=True)
-    known = kind == "array" or (kind == "scalar" and not shape)
-    if not known or len(shape) > _MOST_AXES or dtype.shape:
-        raise ValueError(
-            f"{value.get('name', 'an array')!r} is a {kind!r} of {dtype} with shape {shape}"
-        )
-    boxes, files = [], []
-    for block in _field(value, "blocks", list):
-        box = [checked_shape(pair, "box") for pair in _field(block, "box", list)]
-        if len(box) != len(shape) or any(len(pair) != 2 or pair[0] >= pair[1] for pair in box):
-            raise ValueError(f"{block['box']} is not a box within shape {shape}")
-        nbytes = math.prod(stop - start for start, stop in box) * dtype.itemsize
-        boxes.append(box)
-        files.append(_parse_file(block, -(-nbytes // chunk_bytes)))
-    long_double = _field(value, "long_double", str) if "long_double" in value else None
-    table = table_of(boxes, len(shape))
-    return Array(value["dtype"], shape, kind == "scalar", table, files, long_double)
+def _tiling(name: str, shape: tuple[int, ...], listed: list[Any], files: list[File]) -> Tiling:
+    if len(listed) != len(files):
+        raise ValueError(f"the layout of {name!r} has {len(listed)} boxes but {len(files)} ranks")
+    boxes = [tuple(map(tuple, box)) for box in listed]
+    for box in boxes:
+        are_ranges = [type(a) is type(b) is int and 0 <= a < b <= _MOST for a, b in box]
+        if len(box) != len(shape) or not all(are_ranges):
+            raise ValueError(f"{box} is not a box within shape {shape}")
+    tiling = Tiling(boxes, files)
+    # This comes first because it is cheap, however many axes a false shape has.
+    if boxes and (held := sum(tiling.cells)) != math.prod(shape):
+        raise ValueError(f"the blocks of {name!r} hold {held} items, not {math.prod(shape)}")
+    if boxes and not _are_slabs(shape, boxes):
+        check_tiling(shape, tiling.table, repr(name), "block")
+    return tiling
 
 
-def _parse_file(block: dict[str, Any], chunks: int) -> File:
-    path = _field(block, "file", str)
-    if not _FILE.fullmatch(path):
-        raise ValueError(f"it points to {path!r}, outside the checkpoint's own data folder")
-    checksums = base64.b64decode(_field(block, "crc32c", str), validate=True)
-    if len(checksums) != 4 * (1 + chunks):
-        raise ValueError(f"{path} needs {1 + chunks} checksums, not {len(checksums) / 4:g}")
-    return File(path, _integer(block, "offset", 1, _LONGEST_HEADER), checksums)
+def _are_slabs(shape: tuple[int, ...], boxes: list[Box]) -> bool:
+    """Whether they follow one another along an axis, which is quick to tell."""
+    whole = tiles.whole(shape)
+    for axis, ends in enumerate(whole):
+        if boxes[0][axis] != ends:
+            edges = itertools.pairwise([0, *[box[axis][1] for box in boxes[:-1]], shape[axis]])
+            return boxes == [(*whole[:axis], pair, *whole[axis + 1 :]) for pair in edges]
+    return len(boxes) == 1
+
+
+def _outside(path: str) -> ValueError:
+    return ValueError(f"it points to {path!r}, outside the checkpoint's own data folder")
+
+
+def _checksums(holder: Any) -> bytes:
+    return binascii.a2b_base64(_field(holder, "crc32c", str), strict_mode=True)
+
+
+def _naturals(holder: Any, key: str) -> list[int]:
+    numbers = _field(holder, key, list)
+    for number in numbers:
+        if type(number) is not int or not 0 <= number <= _MOST:
+            raise ValueError(f'"{key}" has {number!r:.80}, but each entry must be from 0 to 2**62')
+    return numbers
 
 
 def _field(holder: Any, key: str, kind: type[_T]) -> _T:
@@ -262,7 +322,7 @@ def _field(holder: Any, key: str, kind: type[_T]) -> _T:
     return value
 
 
-def _integer(holder: Any, key: str, least: int, most: int = 2**62) -> int:
+def _integer(holder: Any, key: str, least: int, most: int = _MOST) -> int:
     value = _field(holder, key, int)
     if not least <= value <= most:
         raise ValueError(f'"{key}" is {value}, but should be from {least} to {most}')

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import posixpath
-from collections.abc import Callable, Iterator
+import struct
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from crc32c import crc32c
 
 from mpicoll._base.arrays import Array, on_device, segments
 from mpicoll._layout import Box, Table, intersect
@@ -16,11 +17,11 @@ from mpicoll.io import _messages
 from mpicoll.io._arrays import dtypes, long_doubles, memory, ranges, tiles
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._arrays.plain import Key
-from mpicoll.io._checkpoint import manifest
-from mpicoll.io._checkpoint.checksums import crc32c
+from mpicoll.io._checkpoint import index
 from mpicoll.io._storage import Local, Storage
 
 _SLAB_BYTES = 16 << 20  # Mapped at a time.
+_CHECKSUM = struct.Struct("<I")
 _REMEDY = "Restore the file from a copy, or use an earlier checkpoint."
 _OTHER_PROCESSOR = "Load it on the kind of processor that saved it, and save it as float64."
 
@@ -35,39 +36,55 @@ class Reader:
         self.is_local = isinstance(storage, Local)
         self._storage = storage
         self._folder = folder
-        self._chunk_bytes = chunk_bytes
+        self.chunk_bytes = chunk_bytes
         self._buffer = memoryview(b"")
 
-    def verify(self, file: manifest.File, nbytes: int, advance: Callable[[int], object]) -> None:
-        """Checks a whole file with this much data, and reports the bytes done as it goes."""
-        with self.open(file, nbytes, 1) as chunks:
-            for start in range(0, nbytes, self.access.window_bytes):
-                advance(len(chunks.view(start, min(start + self.access.window_bytes, nbytes))))
-            if extra := self._storage.size(chunks.path) - file.offset - nbytes:
-                raise CheckpointError(f"{chunks.path} is damaged: it is {extra} bytes too long.")
+    def verify(self, blocks: list[index.Block], advance: Callable[[int], object]) -> None:
+        """Checks the whole file that holds these blocks, and reports the bytes done as it goes."""
+        file, size = blocks[0].file, max(block.start + block.nbytes for block in blocks)
+        with self.open(blocks) as opened:
+            header, expected = bytearray(file.header_bytes), file.header_checksum
+            opened.read(memoryview(header), 0)
+            if expected is None:
+                expected = crc32c(index.header(size - len(header)))
+            if crc32c(header) != expected:
+                raise opened.damaged(0, len(header))
+            for block in blocks:
+                chunks, window = self.chunks(opened, block, 1), self.access.window_bytes
+                for start in range(0, block.nbytes, window):
+                    advance(len(chunks.view(start, min(start + window, block.nbytes))))
+            if extra := self._storage.size(opened.path) - size:
+                raise CheckpointError(f"{opened.path} is damaged: it is {extra} bytes too long.")
 
     @contextlib.contextmanager
-    def open(self, file: manifest.File, nbytes: int, itemsize: int) -> Iterator[_Chunks]:
-        widest = max(self.access.window_bytes, itemsize) + 2 * self._chunk_bytes
-        if len(self._buffer) < min(widest, nbytes):
-            self._buffer = memory.bytes_of(np.empty(min(widest, nbytes), np.uint8))
-        path = posixpath.join(self._folder, file.path)
+    def open(self, blocks: list[index.Block]) -> Iterator[_File]:
+        """The file of these blocks, which are to be read in their order."""
+        path = posixpath.join(self._folder, blocks[0].file.path)
+        runs: dict[int, int] = {}
+        for block in blocks[::-1]:
+            if block.nbytes <= self.chunk_bytes:
+                stop = runs.get(block.start + block.nbytes, block.start + block.nbytes)
+                runs[block.start] = stop
         try:
             with _messages.naming(path), self._storage.open(path) as read_into:
-                yield _Chunks(
-                    read_into, self.access, path, file, nbytes, self._chunk_bytes, self._buffer
-                )
+                yield _File(path, read_into, runs, self.access.window_bytes)
         except FileNotFoundError as error:
             raise CheckpointError(f"{path} is missing. {_REMEDY}") from error
+
+    def chunks(self, file: _File, block: index.Block, itemsize: int) -> _Chunks:
+        needed = min(max(self.access.window_bytes, itemsize) + 2 * self.chunk_bytes, block.nbytes)
+        if len(self._buffer) < needed:
+            self._buffer = memory.bytes_of(np.empty(needed, np.uint8))
+        return _Chunks(file, block, self.access, self.chunk_bytes, self._buffer)
 
 
 class Stored(Dataset):
     """One array of a checkpoint. With ``opaque``, ml_dtypes' types are void."""
 
     def __init__(
-        self, reader: Reader, key: Key, array: manifest.Array, *, opaque: bool = False
+        self, reader: Reader, key: Key, array: index.Array, *, opaque: bool = False
     ) -> None:
-        self._reader, self._key, self._array = reader, key, array
+        self._reader, self._key, self._array, self._tiling = reader, key, array, array.tiling
         self.shape, self.dtype = array.shape, dtype_of(key, array, opaque=opaque)
         if array.long_double not in (None, long_doubles.NATIVE):
             raise CheckpointError(
@@ -76,70 +93,80 @@ class Stored(Dataset):
             )
 
     def fill(self, out: Array, box: Box) -> None:
-        for hit, shape, overlap, local in self._overlaps(box):
-            with self._open(hit, shape) as chunks:
-                part = out[(*tiles.within(overlap, box), ...)]
-                ranges.read_box(part, chunks, shape, local, self.dtype)
-        self._check_long_doubles(out)
+        self.fill_all([(self, out, box)])
+
+    @classmethod
+    def fill_all(cls, reads: Sequence[tuple[Stored, Array, Box]]) -> None:
+        """Each file is opened once, and read forwards."""
+        reader = reads[0][0]._reader
+        by_file: dict[index.File, list[tuple[index.Block, int, Box, Stored, Array, Box]]] = {}
+        for stored, out, box in reads:
+            for at, overlap in stored._tiling.overlaps(box):
+                block = stored._array.block(at, reader.chunk_bytes)
+                by_file.setdefault(block.file, []).append((block, at, overlap, stored, out, box))
+        for parts in by_file.values():
+            parts.sort(key=lambda part: part[0].start)
+            with reader.open([part[0] for part in parts]) as file:
+                for block, at, overlap, stored, out, box in parts:
+                    chunks = reader.chunks(file, block, stored.dtype.itemsize)
+                    part = out if overlap == box else out[(*tiles.within(overlap, box), ...)]
+                    held = stored._tiling.boxes[at]
+                    if overlap == held and chunks.is_short and memory.is_flat(part, stored.dtype):
+                        chunks.read_whole(memory.bytes_of(part), 0)
+                    else:
+                        local = tiles.relative(overlap, held)
+                        ranges.read_box(part, chunks, tiles.shape_of(held), local, stored.dtype)
+        for stored, out, _ in reads:
+            stored._check_long_doubles(out)
 
     def cost(self, box: Box) -> int:
+        if tiles.shape_of(box) == self.shape:
+            return self.nbytes
         itemsize, request_bytes = self.dtype.itemsize, self._reader.access.skip_bytes
-        found = self._overlaps(box)
-        return sum(ranges.cost(shape, part, itemsize, request_bytes) for _, shape, _, part in found)
+        return sum(
+            [ranges.strided_cost(*each, itemsize, request_bytes) for each in self._parts(box)]
+        )
 
     def tiles(self, nbytes: int) -> Table:
-        tables = [
-            tiles.slabs((stops - starts).tolist(), nbytes // self.dtype.itemsize) + starts[:, None]
-            for starts, stops in self._array.boxes.transpose(0, 2, 1)
-        ]
-        return np.concatenate(tables)
+        most, corners = nbytes // self.dtype.itemsize, self._tiling.table[..., :1]
+        pairs = zip(self._tiling.shapes, corners, strict=True)
+        return np.concatenate([tiles.slabs(shape, most) + corner for shape, corner in pairs])
 
     def can_map(self, box: Box) -> bool:
-        itemsize = self.dtype.itemsize
         return self._reader.is_local and all(
-            ranges.is_worth_mapping(
-                tiles.shape_of(part), tiles.byte_strides(shape, itemsize), itemsize
-            )
-            for _, shape, _, part in self._overlaps(box)
+            ranges.is_worth_mapping(*each, self.dtype.itemsize) for each in self._parts(box)
         )
 
     def fill_mapped(self, out: Array, box: Box, rank: int, size: int) -> None:
-        """The ranks check the files' slabs in turn, and each copies its part of every slab."""
-        itemsize, turn = self.dtype.itemsize, 0
-        for index, (starts, stops) in enumerate(self._array.boxes.transpose(0, 2, 1)):
-            shape = tuple((stops - starts).tolist())
+        """The ranks check the blocks' slabs in turn, and each copies its part of every slab."""
+        reader, itemsize, turn = self._reader, self.dtype.itemsize, 0
+        for number, shape in enumerate(self._tiling.shapes):
             strides = np.array(tiles.byte_strides(shape, itemsize), np.int64)
             slabs = tiles.slabs(shape, _SLAB_BYTES // itemsize)
             edges = [*(slabs[..., 0] @ strides).tolist(), int(strides[0]) * shape[0]]
-            hits, overlaps = intersect(slabs + starts[:, None], box)
+            slabs += self._tiling.table[number, :, :1]
+            hits, overlaps = intersect(slabs, box)
             parts = dict(zip(hits.tolist(), tiles.boxes_in(overlaps), strict=True))
             checked = range((rank - turn) % size, len(slabs), size)
             turn += len(slabs)
             if not parts and not checked:
                 continue
-            with self._open(index, shape) as chunks:
+            with reader.open([block := self._array.block(number, reader.chunk_bytes)]) as file:
+                chunks = reader.chunks(file, block, itemsize)
                 for at in sorted({*parts, *checked}):
                     slab = chunks.map(edges[at], edges[at + 1], check=at in checked)
                     if at in parts:
-                        held = tiles.box_at(slabs[at, None] + starts[:, None], 0)
+                        held = tiles.box_at(slabs, at)
                         items = np.ndarray(tiles.shape_of(held), self.dtype, slab)
                         part = tiles.within(parts[at], box)
                         memory.copy(out[part], items[tiles.within(parts[at], held)])
         self._check_long_doubles(out)
 
-    def _overlaps(self, box: Box) -> Iterator[tuple[int, tuple[int, ...], Box, Box]]:
-        """Each file that meets the box: its index, its shape, and their overlap in both frames."""
-        hits, overlaps = intersect(self._array.boxes, box)
-        files = self._array.boxes[hits]
-        shapes = map(tiles.shape_of, tiles.boxes_in(files))
-        local = tiles.boxes_in(overlaps - files[..., :1])
-        return zip(hits.tolist(), shapes, tiles.boxes_in(overlaps), local, strict=True)
-
-    def _open(
-        self, index: int, shape: tuple[int, ...]
-    ) -> contextlib.AbstractContextManager[_Chunks]:
-        itemsize = self.dtype.itemsize
-        return self._reader.open(self._array.files[index], math.prod(shape) * itemsize, itemsize)
+    def _parts(self, box: Box) -> Iterator[tuple[tuple[int, ...], list[int]]]:
+        """The shape of the box's part in each block that it meets, and that block's strides."""
+        for at, overlap in self._tiling.overlaps(box):
+            strides = tiles.byte_strides(self._tiling.shapes[at], self.dtype.itemsize)
+            yield tiles.shape_of(overlap), strides
 
     def _check_long_doubles(self, out: Array) -> None:
         """For manifests that do not name their format."""
@@ -153,38 +180,71 @@ class Stored(Dataset):
                 )
 
 
-def dtype_of(key: Key, array: manifest.Array, *, opaque: bool = False) -> dtypes.DType:
+def dtype_of(key: Key, array: index.Array, *, opaque: bool = False) -> dtypes.DType:
     try:
         return dtypes.decode(array.dtype, opaque=opaque)
     except (ImportError, TypeError, ValueError) as error:
         raise CheckpointError(f"{key} cannot be read: {error}") from error
 
 
+class _File:
+    """Short blocks that follow one another are fetched together.
+
+    ``runs`` has, by the start of each short block that is wanted, the end of its run.
+    """
+
+    def __init__(
+        self, path: str, read_into: ranges.ReadInto, runs: dict[int, int], window_bytes: int
+    ) -> None:
+        self.path, self._read_into = path, read_into
+        self._runs, self._window_bytes = runs, window_bytes
+        self._start, self._held = 0, memoryview(b"")
+
+    def read(self, into: memoryview, start: int) -> None:
+        stop = start + len(into)
+        if not self._start <= start < stop <= self._start + len(self._held):
+            if (ahead := min(self._runs.get(start, 0) - start, self._window_bytes)) <= len(into):
+                return self._require(self._read_into(into, start), len(into), start)
+            room = memoryview(bytearray(ahead))
+            self._start, self._held = start, room[: self._read_into(room, start)]
+            self._require(len(self._held), len(into), start)
+        into[:] = self._held[start - self._start : stop - self._start]
+
+    def map(self, start: int, stop: int) -> memoryview:
+        assert isinstance(self._read_into, ranges.File)
+        data = self._read_into.view(start, stop)
+        self._require(len(data), stop - start, start)
+        return data
+
+    def damaged(self, start: int, count: int) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path} is damaged: bytes {start} to {start + count - 1} do not match "
+            f"their checksum. {_REMEDY}"
+        )
+
+    def _require(self, found: int, wanted: int, start: int) -> None:
+        if found < wanted:
+            raise CheckpointError(
+                f"{self.path} is cut short: it should have at least {start + wanted} bytes. "
+                f"{_REMEDY}"
+            )
+
+
 class _Chunks:
-    """One file's checked data, for requests that move forwards. Offsets leave out the header."""
+    """One block's checked data, for requests that move forwards."""
 
     def __init__(
         self,
-        read_into: ranges.ReadInto,
+        file: _File,
+        block: index.Block,
         access: ranges.Access,
-        path: str,
-        file: manifest.File,
-        nbytes: int,
         chunk_bytes: int,
         buffer: memoryview,
     ) -> None:
-        self.path, self.access = path, access
-        self._read_into = read_into
-        self._offset = file.offset
-        self._nbytes = nbytes
-        self._chunk = chunk_bytes
-        self._buffer = buffer
+        self.access, self.is_short = access, block.nbytes <= chunk_bytes
+        self._file, self._chunk, self._buffer = file, chunk_bytes, buffer
+        _, self._offset, self._nbytes, self._checksums = block
         self._start = self._stop = 0  # What the buffer holds.
-        expected, *self._checksums = np.frombuffer(file.checksums, "<u4").tolist()
-        header = memoryview(bytearray(file.offset))
-        self._read_raw(header, 0)
-        if crc32c(header) != expected:
-            raise self._damaged(0, file.offset)
 
     def view(self, start: int, stop: int) -> memoryview:
         """These bytes, in the buffer."""
@@ -193,7 +253,7 @@ class _Chunks:
             last = min(stop + -stop % self._chunk, self._nbytes)
             if kept := max(self._stop - first, 0):
                 self._buffer[:kept] = self._buffer[first - self._start : self._stop - self._start]
-            self._read_whole(self._buffer[kept : last - first], first + kept)
+            self.read_whole(self._buffer[kept : last - first], first + kept)
             self._start, self._stop = first, last
         return self._buffer[start - self._start : stop - self._start]
 
@@ -206,42 +266,26 @@ class _Chunks:
             into[: first - start] = self.view(start, first)
         step = max(self.access.window_bytes // self._chunk, 1) * self._chunk
         for at in range(first, last, step):
-            self._read_whole(into[at - start : min(at + step, last) - start], at)
+            self.read_whole(into[at - start : min(at + step, last) - start], at)
         if last < stop:
             into[last - start :] = self.view(last, stop)
 
     def map(self, start: int, stop: int, *, check: bool) -> memoryview:
         """These bytes of a local file, in place. ``check`` is for the chunks that begin in them."""
-        assert isinstance(self._read_into, ranges.File)
         last = min(stop + -stop % self._chunk, self._nbytes)
-        data = self._read_into.view(self._offset + start, self._offset + last)
-        if len(data) < last - start:
-            raise self._cut_short()
+        data = self._file.map(self._offset + start, self._offset + last)
         if check:
             ragged = -start % self._chunk
             self._check(data[ragged:], start + ragged)
         return data[: stop - start]
 
-    def _read_whole(self, into: memoryview, start: int) -> None:
-        self._read_raw(into, self._offset + start)
+    def read_whole(self, into: memoryview, start: int) -> None:
+        """Chunks, from the start of one."""
+        self._file.read(into, self._offset + start)
         self._check(into, start)
 
     def _check(self, data: memoryview, start: int) -> None:
-        for index, at in enumerate(range(0, len(data), self._chunk), start // self._chunk):
+        for number, at in enumerate(range(0, len(data), self._chunk), start // self._chunk):
             chunk = data[at : at + self._chunk]
-            if crc32c(chunk) != self._checksums[index]:
-                raise self._damaged(self._offset + start + at, len(chunk))
-
-    def _read_raw(self, into: memoryview, position: int) -> None:
-        if self._read_into(into, position) < len(into):
-            raise self._cut_short()
-
-    def _cut_short(self) -> CheckpointError:
-        size = self._offset + self._nbytes
-        return CheckpointError(f"{self.path} is cut short: it should have {size} bytes. {_REMEDY}")
-
-    def _damaged(self, position: int, count: int) -> CheckpointError:
-        return CheckpointError(
-            f"{self.path} is damaged: bytes {position} to {position + count - 1} do not match "
-            f"their checksum. {_REMEDY}"
-        )
+            if crc32c(chunk, 0, 0) != _CHECKSUM.unpack_from(self._checksums, 4 * number)[0]:
+                raise self._file.damaged(self._offset + start + at, len(chunk))

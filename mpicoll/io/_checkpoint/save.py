@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-import numpy as np
-
 from mpicoll._base import collective_errors, unfinished
-from mpicoll._layout import Table
 from mpicoll._runtime.handles import Handle
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _fs
-from mpicoll.io._arrays import dtypes, joining, long_doubles, memory, plain
+from mpicoll.io._arrays import dtypes, joining, long_doubles, memory, plain, tiles
 from mpicoll.io._arrays.plain import Key
 from mpicoll.io._arrays.values import REMEDY, Values
-from mpicoll.io._checkpoint import background, folder, manifest, plan, writer
+from mpicoll.io._checkpoint import background, folder, index, manifest, plan, writer
 from mpicoll.io._storage import locate
 
 if TYPE_CHECKING:
@@ -25,7 +23,8 @@ if TYPE_CHECKING:
 
 _CALL = "save"
 
-_Written = dict[Key, manifest.File]
+# For each array of the plan, the offset and the checksums of this rank's block, if it has one.
+_Written = list[tuple[int, bytes] | None]
 
 
 @overload
@@ -102,7 +101,7 @@ class _Save:
         wait: bool,
     ) -> None:
         self._rank, size = collective_errors.place(comm)
-        self._boxes: dict[Key, Table] = {}  # On rank 0.
+        self._joined: dict[Key, joining.Joined] = {}  # On rank 0.
         self._has_tried = False  # To commit, on rank 0.
 
         def check() -> collective_errors.Opening:
@@ -111,28 +110,29 @@ class _Save:
             self._values = Values(_CALL, values, self._rank, size)
             settings = {"path": self.path, "keep": self._keep, "wait": wait}
             return collective_errors.opening(
-                _CALL, settings | self._values.settings, self._values.parts
+                _CALL, settings | self._values.settings, self._values.summary()
             )
 
         def conclude(openings: list[collective_errors.Opening]) -> plan.Plan:
             collective_errors.compare(openings, REMEDY)
-            made, self._boxes = plan.make(joining.join(openings, self._values), size)
-            for key, table in self._boxes.items():
-                cells = np.diff(table).prod(axis=(1, 2)).max(initial=0)
-                self._storage.check_size(int(cells) * made.arrays[key].dtype.itemsize)
-            return made
+            self._joined = joining.join(openings, self._values)
+            return plan.make(self._joined, size)
 
         self._plan = collective_errors.decide(comm, _CALL, check, conclude)
+        #: The blocks that this rank writes, by their place in the plan.
         self._mine = {
-            key: self._values.arrays[key]
-            for key, planned in self._plan.arrays.items()
-            if self._rank in planned.writers
+            at: (x, dtype)
+            for at, (key, dtype, writer) in enumerate(self._plan.arrays)
+            if writer in (None, self._rank) and (x := self._values.arrays[key]).nbytes
         }
-        self._values.arrays.clear()
+        self._values.release()
+        self._nbytes = sum([x.nbytes for x, _ in self._mine.values()])
+        if self._storage.holds_objects:
+            collective_errors.run(comm, _CALL, lambda: self._storage.check_size(self._nbytes))
 
     def snapshot(self) -> None:
-        for key, x in self._mine.items():
-            self._mine[key] = memory.snapshot(x, self._plan.arrays[key].dtype)
+        for at, (x, dtype) in self._mine.items():
+            self._mine[at] = memory.snapshot(x, dtype), dtype
 
     def finish(self, comm: Communicator | None, window_bytes: int) -> None:
         storage, path = self._storage, self.path
@@ -162,45 +162,62 @@ class _Save:
         storage.refresh(path)
 
     def _write(self, subfolder: str, window_bytes: int) -> _Written:
-        if self._mine:
+        written: _Written = [None] * len(self._plan.arrays)
+        if places := list(self._mine):
             folder.check_claim(self._storage, self.path, subfolder)
-        written = {}
-        for key in list(self._mine):
-            planned = self._plan.arrays[key]
-            file = f"{subfolder}/{planned.stem}.{self._rank}.npy"
-            offset, checksums = writer.write(
+            offsets = [0, *itertools.accumulate([x.nbytes for x, _ in self._mine.values()])]
+            checksums = writer.write(
                 self._storage,
-                posixpath.join(self.path, file),
-                self._mine.pop(key),  # Frees a snapshot as it goes.
-                planned.dtype,
+                posixpath.join(self.path, index.file_of(subfolder, self._rank).path),
+                map(self._mine.pop, places),  # Frees the snapshots as it goes.
+                self._nbytes,
                 self._plan.chunk_bytes,
                 window_bytes,
             )
-            written[key] = manifest.File(file, offset, checksums)
+            for at, offset, sums in zip(places, offsets, checksums, strict=False):
+                written[at] = offset, sums
         return written
 
     def _commit(self, begun: folder.Begun, written: list[_Written]) -> folder.Garbage:
         storage, path = self._storage, self.path
+        files = [index.file_of(begun.subfolder, rank) for rank in range(len(written))]
+        arrays = self._index(written, files)
         values = {
-            name: plain.map_arrays(outline, Key(name), lambda key, _: self._entry(key, written))
+            name: plain.map_arrays(outline, Key(name), lambda key, _: arrays[key])
             for name, outline in self._values.outlines.items()
         }
         completed = folder.completion(storage, path)
         content = manifest.Manifest(completed, self._plan.chunk_bytes, values)
         self._has_tried = True
-        folder.commit(storage, path, begun.subfolder, content)
+        folder.commit(
+            storage, path, begun.subfolder, manifest.dump(content, begun.subfolder, files)
+        )
         return folder.retire(storage, path, begun, completed, self._keep)
 
-    def _entry(self, key: Key, written: list[_Written]) -> manifest.Array:
-        planned = self._plan.arrays[key]
-        return manifest.Array(
-            dtypes.encode(planned.dtype),
-            planned.shape,
-            self._values.parts[key].kind == "scalar",
-            self._boxes[key],
-            [written[rank][key] for rank in planned.writers],
-            long_doubles.NATIVE if long_doubles.occur_in(planned.dtype) else None,
-        )
+    def _index(self, written: list[_Written], files: list[index.File]) -> dict[Key, index.Array]:
+        arrays = {}
+        tilings: dict[Hashable, index.Tiling] = {}
+        for (key, joined), *by_rank in zip(self._joined.items(), *written, strict=True):
+            shape, dtype, table, _ = joined
+            ranks = [rank for rank, block in enumerate(by_rank) if block]
+            # Arrays that are cut alike share their table.
+            if not (tiling := tilings.get(cut := (shape, id(table), *ranks))):
+                boxes = None if table is None else list(tiles.boxes_in(table))
+                tiling = tilings[cut] = index.Tiling(
+                    [boxes[rank] if boxes else tiles.whole(shape) for rank in ranks],
+                    [files[rank] for rank in ranks],
+                )
+            arrays[key] = index.Array(
+                dtypes.encode(dtype),
+                dtype.itemsize,
+                shape,
+                self._values.parts[key].kind == "scalar",
+                tiling,
+                [by_rank[rank][0] for rank in ranks],
+                b"".join([by_rank[rank][1] for rank in ranks]),
+                long_doubles.NATIVE if long_doubles.occur_in(dtype) else None,
+            )
+        return arrays
 
 
 def _checked_keep(keep: Any) -> int | None:

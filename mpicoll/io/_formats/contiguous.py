@@ -73,9 +73,9 @@ class Contiguous(FileArray):
         return ranges.strided_cost(lengths, self._strides, self.dtype.itemsize, skip_bytes)
 
     def can_map(self, box: Box) -> bool:
-        return self.data.source.file is not None and ranges.is_worth_mapping(
-            tiles.shape_of(box), self._strides, self.dtype.itemsize
-        )
+        if self.data.source.file is None or self.nbytes < _SMALLEST_MAP:
+            return False
+        return ranges.is_worth_mapping(tiles.shape_of(box), self._strides, self.dtype.itemsize)
 
     def fill_mapped(self, out: Array, box: Box, rank: int, size: int) -> None:
         self._fill(out, box, _Mapped(self.data) if out.nbytes >= _SMALLEST_MAP else self.data)

@@ -79,7 +79,7 @@ class Series:
             self._time_attrs = clock.given(time_units, time)
             self._fixed = Variables("Series", self._form, {}, fixed, attrs, self._place)
             settings = {"path": self._path, "time_units": labels.spell(self._time_attrs)}
-            parts = self._fixed.values.parts
+            parts = self._fixed.values.summary()
             return collective_errors.opening("Series", settings | self._fixed.settings, parts)
 
         def find(openings: list[collective_errors.Opening]) -> tuple[Any, File | None, list[float]]:
@@ -99,7 +99,7 @@ class Series:
         if isinstance(self._storage, _storage.Remote):
             _fs.note_written(self._path)
         self._coords = self._fixed.held(self._joined)
-        self._fixed.values.arrays.clear()
+        self._fixed.values.release()
         if self._file:
             self._check_coords(path, fs)
             self._coords = {}
@@ -245,7 +245,7 @@ class Series:
             if isinstance(values, Mapping):
                 given = {name: _as_array(name, value) for name, value in values.items()}
             own.append(Variables("append", self._form, given, None, None, self._place))
-            return collective_errors.opening("append", own[0].settings, own[0].values.parts)
+            return collective_errors.opening("append", own[0].settings, own[0].values.summary())
 
         def conclude(openings: list[collective_errors.Opening]) -> dict[str, Joined]:
             joined = own[0].join(openings)

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from crc32c import crc32c
 
 from mpicoll._base.arrays import Array
 from mpicoll._layout import Layout
@@ -45,18 +44,12 @@ def glance(values: Any) -> Glance | None:
         if type(x) is not np.ndarray or x.dtype.hasobject:
             return None
         if not is_block:
-            checksum, place = _checksum(x, checksum), None
+            checksum, place = memory.fingerprint(x, checksum), None
         elif (place := _place(value)) is None:
             return None
         form.append((name, x.shape, x.dtype, place))
         arrays.append(x)
     return Glance(form, checksum, arrays)
-
-
-def _checksum(x: Array, checksum: int) -> int:
-    for piece in memory.stream(x, x.dtype):
-        checksum = crc32c(piece, checksum)
-    return checksum
 
 
 def _place(block: Block) -> bytes | None:

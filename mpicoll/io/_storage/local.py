@@ -84,7 +84,7 @@ class Local:
 
     def make_claim(self, path: str) -> None:
         """An empty file."""
-        self.allocate(path, 0)
+        FileIO(path, "x").close()
 
     def allocate(self, path: str, size: int) -> None:
         """A new file that has its final size on the server, before another node opens it.

@@ -123,7 +123,7 @@ def _is_real(value: Any) -> bool:
 
 
 def _only_arrays(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple) and not isinstance(value, Key):
         parts = value.values() if isinstance(value, dict) else value
         return bool(value) and all(map(_only_arrays, parts))
     return isinstance(value, Key)

@@ -10,7 +10,7 @@ from mpicoll._base import collective_errors, units
 from mpicoll.io._arrays import joining, labels
 from mpicoll.io._arrays.joining import Joined
 from mpicoll.io._arrays.plain import Key
-from mpicoll.io._arrays.values import REMEDY, Block, Values
+from mpicoll.io._arrays.values import REMEDY, Block, Values, dims_and_attrs
 from mpicoll.io._writers import names
 from mpicoll.io._writers.content import Held
 
@@ -54,10 +54,10 @@ class Variables:
 
     def _label(self, key: Key, form: str, extra: Mapping[str, Any] | None) -> None:
         part = self.values.parts[key]
-        dims, attrs = self.values.labels[key]
+        dims, attrs = dims_and_attrs(self.values.given[key])
         found = labels.checked(str(key), dims, attrs)
         attrs = {**found.attrs, **(extra or {})}
-        if part.unit and part.unit.key:
+        if part.unit:
             attrs.setdefault("units", part.unit.text)
         spelled = {names.check_attribute(name, form): x for name, x in attrs.items()}
         dims = found.dims and tuple(names.check_dimension(dim, form) for dim in found.dims)

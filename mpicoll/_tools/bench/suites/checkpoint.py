@@ -1,6 +1,7 @@
 """Saving and loading checkpoints, beside each rank's own np.save and np.load.
 
-Sizes are of the whole array. Saves include fsync, and loads come from the page cache.
+Short arrays are beside np.savez. Sizes are of all ranks' data. Saves include fsync, and loads come
+from the page cache.
 """
 
 from __future__ import annotations
@@ -25,6 +26,11 @@ _LOADS = [
     ("load on axis 1 of 3", 3, 1),
     ("load on axis 2 of 3", 3, 2),
 ]
+_SHORT = {
+    "1 short array": [100],
+    "500 short arrays": [100] * 500,
+    "500 short arrays of 500 shapes": list(range(1, 501)),
+}
 
 
 def cases(bench: Bench) -> Iterator[Case]:
@@ -37,6 +43,10 @@ def cases(bench: Bench) -> Iterator[Case]:
             yield Case(name, nbytes, partial(load, for_memory=False))
             measured = partial(load, for_memory=True)
             yield Case(f"{name}, extra memory", nbytes, measured, meter=EXTRA_MEMORY)
+    for name, lengths in _SHORT.items():
+        for verb in "save", "load":
+            setup = partial(_short, bench, lengths[:: 25 if bench.quick else 1], verb)
+            yield Case(f"{verb} {name}", 8 * sum(lengths) * bench.size, setup)
 
 
 class _Field(Field):
@@ -152,4 +162,45 @@ def _load(
             torch.save()
             contenders.append(contender(_TORCH, torch.load))
         yield contenders
+    field.clear()
+
+
+def _short(bench: Bench, lengths: list[int], verb: str) -> Iterator[list[Contender]]:
+    field = Field(bench, 8, 1)
+    path, file = field.folder / "mpicoll", field.folder / f"{bench.rank}.npz"
+    own: dict[str, Any] = {f"x{at}": np.zeros(length) for at, length in enumerate(lengths)}
+    blocks, axes = {name: io.Block(x) for name, x in own.items()}, dict.fromkeys(own, 0)
+
+    def savez() -> None:
+        with open(file, "wb") as stream:
+            np.savez(stream, **own)
+            stream.flush()
+            os.fsync(stream.fileno())
+
+    def loadz() -> dict[str, Any]:
+        with np.load(file) as archive:
+            return dict(archive)
+
+    def is_own(found: dict[str, Any]) -> bool:
+        return found.keys() == own.keys() and all(np.array_equal(found[n], own[n]) for n in own)
+
+    def prepare(span: int) -> None:
+        for at, x in enumerate(own.values()):
+            x[:] = span + at + bench.rank / 2
+        field.clear()
+
+    save, load = (
+        partial(io.save, bench.comm, path, blocks),
+        partial(io.load, bench.comm, path, axes),
+    )
+    if verb == "save":
+        yield [
+            Contender("mpicoll", save, lambda _: is_own(load()), prepare),
+            Contender("np.savez and fsync", savez, lambda _: is_own(loadz()), prepare),
+        ]
+    else:
+        prepare(1)
+        save()
+        savez()
+        yield [Contender("mpicoll", load, is_own), Contender("np.load", loadz, is_own)]
     field.clear()
