@@ -377,7 +377,6 @@ def channel_for(comm: MPI.Intracomm) -> Channel:
     preloaded.ignore(channel.comm)
     if not channels:
         shield_ompio()
-        preloaded.connect(MPI)
         if preloaded.is_unaware() and not channel.rank:
             reports.say("mpicoll: waits in compiled code are not watched: MPI was started unseen")
         with pacing.priority():  # Which starts a thread.

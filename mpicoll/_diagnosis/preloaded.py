@@ -47,6 +47,7 @@ def is_unaware() -> bool:
     return is_loaded() and not _function("saw_start", ctypes.c_bool)()
 
 
+@functools.cache
 def connect(mpi: Any) -> None:
     """Tells it which calls are mpi4py's, and how to see the engine's progress."""
     if is_loaded():

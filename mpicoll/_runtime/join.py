@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from mpicoll._base import clock, collective_errors, shutdown
 from mpicoll._base.pacing import pause
-from mpicoll._diagnosis import deadlocks, notebooks
+from mpicoll._diagnosis import deadlocks, notebooks, preloaded
 from mpicoll._diagnosis.channel import channel_for
 from mpicoll._launch import hooks
 from mpicoll._launch.settings import Settings
@@ -42,6 +42,7 @@ def join(
     parent = MPI.COMM_WORLD if parent is None else parent
     if not isinstance(parent, MPI.Intracomm) or not parent:
         raise TypeError(f"init: mpi_comm must be an mpi4py intracommunicator, not {parent!r:.80}")
+    preloaded.connect(MPI)
     private = _duplicate(parent, settings.init_timeout)
     with bounded(settings.init_timeout, "mpicoll's set-up"):
         _agree(private, settings, refusal)
