@@ -288,3 +288,19 @@ def test_a_killed_job_shows_the_call_that_it_was_in(tmp_path, report):
     jobs.mpiexec(2, "-m", "mpicoll", "run", "--trace", "trace", path, cwd=tmp_path, check=False)
     pending = {each["rank"]: each["pending"] for each in report(tmp_path / "trace")["ranks"]}
     assert pending == {0: None, 1: f"Bcast at {path}:8"}
+
+
+def test_calls_from_compiled_code_count_as_unchecked(tmp_path, capsys):
+    source = """
+        import ctypes
+        from mpi4py import MPI
+        comm = MPI.COMM_WORLD
+        comm.Ibarrier().Wait()
+        for _ in range(3):
+            ctypes.CDLL(None).MPI_Barrier(ctypes.c_void_p(comm.handle))
+    """
+    path = jobs.script(tmp_path, source)
+    jobs.mpiexec(2, "-m", "mpicoll", "run", "--trace", "trace", path, cwd=tmp_path)
+    assert main(["trace", str(tmp_path / "trace")]) == 0
+    told = "25% of the MPI calls were checked. The rest count as compute: 6 MPI_Barrier."
+    assert told in capsys.readouterr().out

@@ -12,6 +12,7 @@ from pathlib import Path
 from mpicoll._algorithms.select import ALGORITHMS
 from mpicoll._base import helper_threads, locations, shutdown
 from mpicoll._core import engine
+from mpicoll._diagnosis import preloaded
 from mpicoll._diagnosis.channel import waiting_in
 from mpicoll._runtime import trace_format
 from mpicoll.errors import LaunchError
@@ -55,6 +56,7 @@ class Recorder:
         self._new_sites: list[tuple[str, str, int, str]] = []
         self.native = engine.Trace(self._site, self.flush, _BATCH)
         self._broken = False
+        self._unchecked: dict[str, int] | None = None  # As last written.
         header = {
             "format": trace_format.NAME,
             "version": trace_format.VERSION,
@@ -90,12 +92,15 @@ class Recorder:
         with self._lock:
             data = self.native.take()
             sites, self._new_sites = self._new_sites, []
-            if self._broken or not (data or sites or waits):
+            unchecked = preloaded.mpi_calls()
+            if self._broken or not (data or sites or waits or unchecked != self._unchecked):
                 return
             count = len(data) // trace_format.RECORD.itemsize
             opening = {"sites": sites, "count": count, "crc32": trace_format.checksum(data)}
             if waits:
                 opening["waits"] = waits
+            if unchecked != self._unchecked:
+                opening["unchecked"] = self._unchecked = unchecked
             try:
                 self._write(json.dumps(opening).encode() + b"\n" + data)
             except OSError as error:

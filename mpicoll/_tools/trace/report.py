@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from mpicoll._tools.trace.summary import LineCost, RankCost, Summary
 
 PARTS = "compute", "waiting", "transfer"
 _COLOURS = "blue", "yellow", "green"
+_MOVES_NOTHING = re.compile("init$|[Ww]ait")  # Nor are such calls among the unchecked.
 _WIDTH, _BAR = 80, 36
 _NOTABLE = 0.1  # A smaller share of the waiting is not pointed out.
 
@@ -45,7 +47,6 @@ def findings(summary: Summary) -> Iterator[str]:
 
 def _coverage(summary: Summary) -> Iterator[str]:
     """What the trace does not hold."""
-    calls = sum(rank.calls for rank in summary.ranks)
     if any(cost.pending for cost in summary.ranks):
         rows = sorted((cost.rank, (_short(cost.pending or "no call"),)) for cost in summary.ranks)
         yield f"The trace ends while ranks wait. They were last seen in:\n{rank_sets.table(rows)}"
@@ -53,6 +54,7 @@ def _coverage(summary: Summary) -> Iterator[str]:
     if summary.unchecked is None:
         yield "Only checked calls were counted. `mpicoll run` also counts MPI's other calls."
     elif unchecked := sum(summary.unchecked.values()):
+        calls = sum(cost.calls for cost in summary.lines if not _MOVES_NOTHING.match(cost.call))
         most = itertools.islice(summary.unchecked.items(), 3)
         names = ", ".join(f"{count:,} {name}" for name, count in most)
         share = 1000 * calls // (calls + unchecked) / 10  # Never rounded up to 100.
