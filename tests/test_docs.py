@@ -64,7 +64,7 @@ def run_samples(page, tmp_path):
 
 
 def test_the_sample_collective_works(job):
-    (sample,) = blocks(jobs.ROOT / "CONTRIBUTING.md", "python")
+    (sample,) = blocks(jobs.ROOT / "docs/architecture.md", "python")
     program = """
 import numpy as np, mpicoll
 comm = mpicoll.init()

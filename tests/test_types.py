@@ -13,7 +13,7 @@ from mpicoll._api import methods
 STUB = ast.parse((jobs.ROOT / "mpicoll/_api/methods.pyi").read_text())
 CLASSES = {node.name: node.body for node in STUB.body if isinstance(node, ast.ClassDef)}
 EXAMPLES = "cg fem fft heat kmeans ocean particles softmax"
-PAGES = "collectives irregular-data exact-sums split-tensors pitfalls"
+PAGES = "collectives irregular-data exact-sums split-tensors tracing"
 
 # Both checkers report a comment that ignores no error.
 USES = """
