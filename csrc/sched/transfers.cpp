@@ -108,7 +108,10 @@ void Sender::offer() {
     const int shift = log2_up(outgoing_.streams);
     if (!link.near()) {
         std::size_t chunk = std::max(chunk_budget >> shift, least_chunk);
-        if (outgoing_.trails) chunk = std::min(chunk, trailing_chunk);
+        // A pipeline through all ranks takes a chunk's time for each to fill.
+        const std::size_t share = std::size_t{1} << log2_up(data.size() / owner_.group->size + 1);
+        if (outgoing_.trails)
+            chunk = std::min({chunk, trailing_chunk, std::max(share, least_chunk)});
         auto stream = std::make_unique<MpiSend>(*endpoint.mpi, link.rank, link.tags, data, chunk);
         const FarOffer offer{number_, stream->offer};
         acknowledges_ = offer.offer.needs_acknowledgement;

@@ -133,10 +133,11 @@ TABLE: Mapping[str, Sequence[Row]] = {
     ],
     "scan": [
         Row("chain", _always, lambda j: math.inf if j.in_order or j.domains == 1 else 0),
+        # A chain moves each byte once, but takes a chunk's time for each node to fill.
         Row(
             "doubling",
             _unordered,
-            lambda j: math.inf if j.nodes > 4 else j.ranks * 4 * KIB * (j.ranks > 4),
+            lambda j: j.nodes * 16 * KIB if j.nodes > 4 else j.ranks * 4 * KIB * (j.ranks > 4),
         ),
         Row("chain", _always, _always),
     ],

@@ -50,6 +50,7 @@ struct Mpi {
         return request;
     }
     // Claims the next message of packets, from any rank. It also lets MPI progress.
+    // A wildcard receive that is posted ahead would save a call, but that hung under MPICH on UCX.
     bool probe(Probed& probed) const {
         Status status;
         int found = 0;
