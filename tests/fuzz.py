@@ -185,6 +185,13 @@ def fuzz_trace(rng, folder):
     shutil.copytree(DATA / "trace-v1", folder, dirs_exist_ok=True)
     path = folder / f"rank-0000{rng.randrange(2)}.trace"
     header, opening, data = path.read_bytes().split(b"\n", 2)
+    if (version := rng.choice(list(RECORDS))) > 1:
+        batch = json.loads(opening) | {"waits": [[0, 1e6, 2e6]], "unchecked": {"MPI_Send": 1}}
+        records = np.zeros(batch["count"], RECORDS[version])
+        records[list(RECORDS[1].names)] = np.frombuffer(data, RECORDS[1], batch["count"])
+        header = json.dumps(json.loads(header) | {"version": version}).encode()
+        opening = json.dumps(batch | {"crc32": zlib.crc32(records)}).encode()
+        path.write_bytes(b"\n".join([header, opening, data := records.tobytes()]))
     match rng.randrange(4):
         case 0:
             path.write_bytes(damaged_bytes(rng, path.read_bytes()))
@@ -196,8 +203,8 @@ def fuzz_trace(rng, folder):
             path.write_bytes(b"\n".join([header, opening, data]))
         case 3:
             batch = json.loads(opening)
-            records = np.frombuffer(data, RECORDS[1], batch["count"]).copy()
-            field = records[rng.choice(RECORDS[1].names)]
+            records = np.frombuffer(data, RECORDS[version], batch["count"]).copy()
+            field = records[rng.choice(records.dtype.names)]
             odd = rng.choice(FLOATS if field.dtype.kind == "f" else INTEGERS[:-2])
             field[rng.randrange(len(field)) :] = np.array(odd).astype(field.dtype)
             opening = spelled(rng, {**batch, "crc32": zlib.crc32(records)})
