@@ -1,6 +1,8 @@
 """mpicoll in whole programs: alone, without an MPI, and inside a host that runs MPI itself."""
 
+import site
 import sys
+import venv
 
 import jobs
 import pytest
@@ -50,6 +52,72 @@ def test_without_an_mpi_init_says_how_to_get_one(python, tmp_path):
     """
     done = python(source, env={"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")})
     assert "pip install" in done.stdout and "mpich" in done.stdout
+
+
+WITHOUT_MPI = """
+    import gc, os, signal, sys
+    import numpy as np
+    import mpicoll
+    from mpicoll import io, params
+
+    def refuses(kind, words, call):
+        try:
+            call()
+        except kind as error:
+            return words in str(error) or sys.exit(str(error))
+        sys.exit(f"no {kind}")
+
+    comm, x = mpicoll.init(), np.arange(12.0).reshape(4, 3)
+    layout = mpicoll.Layout(x.shape, (1, 1))
+    with comm.split("a") as child, child.guard(), mpicoll.init() as second:
+        assert (child.rank, child.size, second.node_count) == (0, 1, 1)
+        for call in child.allreduce, child.allgather, child.alltoall, child.share:
+            assert np.array_equal(call(x), x)
+        assert np.array_equal(child.start.broadcast(x).wait(), child.sendrecv(x, 0, 0))
+        assert child.exact_sum(x) == 66 and child.allgather_object("a") == ["a"]
+        assert child.halo(layout, periodic=True).forward(np.pad(x, 1))[0, 0] == 11
+        assert child.shared_empty(3).shape == (3,)
+        assert not child.watch_signal(signal.SIGUSR1).requested()
+    io.write(comm, "x.npy", io.Block(x, layout))
+    assert np.array_equal(io.read(comm, "x.npy"), x)
+    io.save(comm, "first", {"x": io.Block(x, layout)})
+    io.save(comm, "second", {"x": io.Block(x, layout)}, wait=False).wait()
+    assert np.array_equal(io.load(comm, "second")["x"], x)
+    program = params.Program(w=params.Variable((4, 3), "f8", update="add"))
+    with params.open(comm, program, servers=0) as store:
+        store.send("w", x)
+        assert np.array_equal(store.get("w").wait(), x)
+    refuses(mpicoll.LaunchError, "mpicoll[mpich]", lambda: comm.mpi)
+    refuses(ValueError, "timeout", lambda: mpicoll.init(timeout=-1))
+    joins = lambda: mpicoll.init(address="localhost:1", rank=0, size=2)
+    refuses(mpicoll.LaunchError, "library", joins)
+    refuses(mpicoll.Error, "recv", lambda: comm.recv(0, timeout=0.3))
+    assert "mpi4py.MPI" not in sys.modules and "libmpi" not in open("/proc/self/maps").read()
+    print("done")
+"""
+
+
+def test_one_process_needs_no_mpi_library(tmp_path):
+    """The environment has this one's packages, but none of the libraries in its prefix."""
+    venv.create(tmp_path / "env", symlinks=True)
+    [packages] = (tmp_path / "env").glob("lib/*/site-packages")
+    (packages / "ours.pth").write_text(
+        f"import site; site.addsitedir({site.getsitepackages()[0]!r})"
+    )
+
+    def run(*arguments, **variables):
+        env = {"LD_LIBRARY_PATH": "", **variables}
+        command = [tmp_path / "env/bin/python", *arguments]
+        return jobs.run(command, env=env, cwd=tmp_path, check=False)
+
+    if not run("-c", "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI").returncode:
+        pytest.skip("the system has an MPI library")
+    done = run(jobs.script(tmp_path, WITHOUT_MPI), MPICOLL_TRACE="trace")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")
+    assert list((tmp_path / "trace").iterdir())
+    for variables in {"PMI_RANK": "0", "PMI_SIZE": "2"}, {"PMIX_RANK": "0"}:
+        done = run("-c", "import mpicoll; mpicoll.init()", **variables)
+        assert "LaunchError: init: mpi4py cannot load an MPI library" in done.stderr
 
 
 def test_variables_set_options_and_arguments_win(job):

@@ -31,8 +31,9 @@ def init(
 ) -> Communicator:
     """A communicator over a private duplicate of ``mpi_comm``, by default the world.
 
-    It is collective and repeatable, and starts MPI unless the program has. A keyword that is left
-    out comes from the variable ``MPICOLL_<NAME>``, or else has the default given here.
+    It is collective and repeatable, and starts MPI unless the program has. With no MPI library and
+    no launcher, it gives a communicator of one rank. A keyword that is left out comes from the
+    variable ``MPICOLL_<NAME>``, or else has the default given here.
 
     timeout: the seconds that a call may wait (1800). None waits for ever.
     init_timeout: the seconds that start-up may take, MPI's own included (300).

@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mpi4py import MPI
-
 from mpicoll._base import clock, collective_errors, helper_threads
 from mpicoll._core import engine
 from mpicoll._diagnosis.channel import Group, threaded
 from mpicoll._diagnosis.stalls import Waiting, Watch
 from mpicoll._launch import hooks
 from mpicoll._launch.library import function_address
+from mpicoll._launch.mpi import MPI
 from mpicoll._schedule.instructions import MPI_DATATYPES, MPI_OPS
 from mpicoll._schedule.topology import Topology
 from mpicoll.errors import CommTimeout, Error, _summary

@@ -15,12 +15,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from mpi4py import MPI
-
 from mpicoll._base import clock, helper_threads, locations, pacing, rank_sets
 from mpicoll._core import _process, engine
 from mpicoll._diagnosis import history, preloaded, reports, threads
 from mpicoll._launch.library import shield_ompio
+from mpicoll._launch.mpi import MPI
 
 _SERVICE_PERIOD = 0.1  # Seconds between looks at the channels. Each one disturbs a busy core.
 _DEPARTURES_KEPT = 1024

@@ -2,11 +2,10 @@
 
 import os
 
-from mpi4py import MPI
-
 from mpicoll._base import collective_errors
 from mpicoll._core import engine
 from mpicoll._core.engine import FaultKind
+from mpicoll._launch.mpi import MPI
 from mpicoll.errors import Error, MismatchError, PeerError
 
 _NOW_CLOSED = "\nThe communicator is now closed."

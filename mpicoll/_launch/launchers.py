@@ -25,6 +25,7 @@ _OF_MPIEXEC = (
     *("OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix", "OMPI_UNIVERSE_SIZE", "OMPI_APP_CTX_"),
 )
 _OF_LAUNCHERS = (*_OF_MPIEXEC, "PMI_", "PMIX_", "I_MPI_PMI_LIBRARY", "SLURM_STEP")
+_OF_RANKS = {*_PLACE, "PMI_FD", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK"}
 
 
 class Launcher(NamedTuple):
@@ -54,6 +55,11 @@ def find_launcher() -> Launcher | None:
     if size := count("PMI_SIZE"):
         return Launcher("a PMI launcher", size, count("PMI_RANK"))
     return None
+
+
+def is_launched() -> bool:
+    """Whether any launcher has given this process a rank, even one whose size it cannot tell."""
+    return find_launcher() is not None or bool(_OF_RANKS & os.environ.keys() - inherited())
 
 
 def inherited() -> set[str]:

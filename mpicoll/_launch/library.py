@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from mpicoll._core import engine
+from mpicoll._launch import serial
 from mpicoll.errors import LaunchError
 
 _OMPIO = (
@@ -23,8 +24,23 @@ _OMPIO = (
 )
 
 
-def load_mpi() -> ModuleType:
-    """``mpi4py.MPI``, which after this call can be imported without starting MPI."""
+NO_LIBRARY = (
+    "mpi4py cannot load an MPI library. On a cluster, load the site's MPI (as in `module load "
+    "openmpi`) or set MPI4PY_LIBMPI to its libmpi.so. On a workstation, run "
+    '`pip install "mpicoll[mpich]"`.'
+)
+
+_is_serial = False
+
+
+def load_mpi(or_serial: bool = False) -> ModuleType:
+    """``mpi4py.MPI``, which after this call can be imported without starting MPI.
+
+    With ``or_serial``, a process that has no library does without one, from then on.
+    """
+    global _is_serial
+    if _is_serial:
+        return serial
     if "mpi4py.MPI" in sys.modules:
         return sys.modules["mpi4py.MPI"]
     try:
@@ -37,11 +53,15 @@ def load_mpi() -> ModuleType:
         finally:
             mpi4py.rc.initialize, mpi4py.rc.finalize = before
     except (ImportError, RuntimeError) as error:
-        raise LaunchError(
-            "init: mpi4py cannot load an MPI library. On a cluster, load the site's MPI (as in "
-            "`module load openmpi`) or set MPI4PY_LIBMPI to its libmpi.so. On a workstation, run "
-            '`pip install "mpicoll[mpich]"`.'
-        ) from error
+        if not or_serial:
+            raise LaunchError(f"init: {NO_LIBRARY}") from error
+    _is_serial = True
+    return serial
+
+
+def is_serial() -> bool:
+    """Whether this process does without MPI."""
+    return _is_serial
 
 
 def library_name() -> str:
@@ -140,7 +160,7 @@ def is_open_mpi() -> bool:
 
 def shield_ompio() -> None:
     """Keeps our threads from crashing Open MPI's file I/O: see ``csrc/transport/mpi/ompio.h``."""
-    if not is_open_mpi() or not (path := library_path()):
+    if _is_serial or not is_open_mpi() or not (path := library_path()):
         return
     # Before version 5, that is a library of its own, which is loaded with the first file.
     for file in path, *sorted(Path(path).parent.glob("libmca_common_ompio.so*")):

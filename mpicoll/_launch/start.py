@@ -10,8 +10,10 @@ from mpicoll._base import clock, shutdown
 from mpicoll._core import _process
 from mpicoll._launch import hooks, launchers
 from mpicoll._launch.library import (
+    NO_LIBRARY,
     avoid_refused_reads,
     function_address,
+    is_serial,
     limit_ucx_backlog,
     load_mpi,
     unlink_mpi_memory,
@@ -21,8 +23,6 @@ from mpicoll._launch.settings import Settings, switch
 from mpicoll._launch.slurm import short_pmi_values
 from mpicoll._launch.watchdog import bounded
 from mpicoll.errors import LaunchError
-
-__all__ = ["bounded", "start_mpi"]
 
 _FINALIZING = "Finalized", "Finalize"
 
@@ -34,7 +34,8 @@ _started_with: Settings | None = None  # None unless mpicoll started MPI
 def start_mpi(settings: Settings, world: bool) -> bool:
     """Makes sure that MPI is running, and tells whether mpicoll started it, now or earlier.
 
-    With ``world``, the caller is going to use COMM_WORLD, so that must be what was launched.
+    With ``world``, the caller is going to use COMM_WORLD, so that must be what was launched. A
+    process that nothing has launched needs no MPI library.
     """
     global _pid
     if _pid not in (None, os.getpid()):
@@ -46,7 +47,14 @@ def start_mpi(settings: Settings, world: bool) -> bool:
         independent = switch(launchers.INDEPENDENT)
         if settings.iface is not None:
             use_interface(settings.iface)
-        mpi = load_mpi()
+        # Whoever names a library, a communicator or peers expects MPI.
+        alone = world and settings.address is None and not os.environ.get("MPI4PY_LIBMPI")
+        mpi = load_mpi(or_serial=alone and (independent or not launchers.is_launched()))
+        if is_serial():
+            if not alone:
+                raise LaunchError(f"init: {NO_LIBRARY}")
+            _pid = os.getpid()
+            return False
         if mpi.Is_finalized():
             raise LaunchError("init: MPI has been finalised, and a process can start it only once.")
         if mpi.Is_initialized():

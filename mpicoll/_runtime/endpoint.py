@@ -13,14 +13,14 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from mpi4py import MPI
 
 from mpicoll._algorithms import select
 from mpicoll._base import locations
 from mpicoll._calls import agreements
 from mpicoll._core import engine
 from mpicoll._diagnosis.channel import Channel, threaded
-from mpicoll._launch.library import function_address
+from mpicoll._launch.library import function_address, is_serial
+from mpicoll._launch.mpi import MPI
 from mpicoll._runtime import segment
 from mpicoll._runtime.placement import Placement
 from mpicoll._runtime.setup_calls import SetupCalls, Terms
@@ -225,7 +225,9 @@ def runtime() -> engine.Runtime:
     )
 
 
-def _library(comm: MPI.Intracomm) -> engine.Mpi:
+def _library(comm: MPI.Intracomm) -> engine.Mpi | None:
+    if is_serial():
+        return None
     addresses = [function_address(name) for name in _FUNCTIONS]
     status, mark = MPI.Status(), 0x5A17C0DE
     status.Set_source(mark)

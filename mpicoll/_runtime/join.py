@@ -6,13 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mpi4py import MPI
-
 from mpicoll._base import clock, collective_errors, shutdown
 from mpicoll._base.pacing import pause
 from mpicoll._diagnosis import deadlocks, notebooks, preloaded
 from mpicoll._diagnosis.channel import channel_for
 from mpicoll._launch import hooks
+from mpicoll._launch.mpi import MPI
 from mpicoll._launch.settings import Settings
 from mpicoll._launch.watchdog import bounded
 from mpicoll._runtime import placement, setup_calls

@@ -7,12 +7,11 @@ where it can still tell those that need it that it has left.
 import sys
 from collections.abc import Callable
 
-from mpi4py import MPI
-
 from mpicoll._base import clock
 from mpicoll._base.pacing import pause
 from mpicoll._diagnosis import deadlocks, preloaded
 from mpicoll._diagnosis.channel import channels, stop_service
+from mpicoll._launch.mpi import MPI
 from mpicoll._runtime.endpoint import endpoints, runtime
 from mpicoll.errors import _summary
 

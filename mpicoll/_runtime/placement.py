@@ -4,9 +4,9 @@ import os
 from typing import NamedTuple
 
 import numpy as np
-from mpi4py import MPI
 
 from mpicoll._base import cpus
+from mpicoll._launch.mpi import MPI
 
 
 class Placement(NamedTuple):

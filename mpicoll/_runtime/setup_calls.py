@@ -5,8 +5,8 @@ import secrets
 from typing import Any, NamedTuple
 
 import numpy as np
-from mpi4py import MPI
 
+from mpicoll._launch.mpi import MPI
 from mpicoll._schedule.topology import Topology
 
 Terms = tuple[int, int, int]  # Of an offer: the two numbers that name a board, and a spare's id.

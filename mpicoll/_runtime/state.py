@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mpi4py import MPI
 from numpy.typing import NDArray
 
 from mpicoll._backends.mpi import Connection
@@ -24,6 +23,8 @@ from mpicoll._core import engine
 from mpicoll._diagnosis import faults, notebooks
 from mpicoll._diagnosis.channel import Cause, Group, Origin, threaded
 from mpicoll._diagnosis.stalls import Watcher
+from mpicoll._launch.library import NO_LIBRARY, is_serial
+from mpicoll._launch.mpi import MPI
 from mpicoll._launch.settings import Settings, seconds
 from mpicoll._runtime import heap
 from mpicoll._runtime.endpoint import Endpoint, Offer, Spare, plans
@@ -31,7 +32,7 @@ from mpicoll._runtime.tracing import Recorder, recorder
 from mpicoll._runtime.turn import Turn
 from mpicoll._schedule.plan import Plan
 from mpicoll._schedule.turn import Settled
-from mpicoll.errors import Error, _summary
+from mpicoll.errors import Error, LaunchError, _summary
 
 open_states: dict["CommState", None] = {}
 _NO_COMM = MPI.Intracomm()
@@ -97,6 +98,8 @@ class CommState:
 
     @property
     def public(self) -> MPI.Intracomm:
+        if is_serial():
+            raise LaunchError(f"mpi: {NO_LIBRARY}")
         self._shown = True
         return self._public
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from mpi4py import MPI
 
 from mpicoll._base import clock, rank_sets
 from mpicoll._core import engine
+from mpicoll._launch.mpi import MPI
 from mpicoll._runtime.handles import Handle, seconds
 from mpicoll.errors import CommTimeout, Error
 from mpicoll.params import _tuning, _waiting, _wire

@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from mpi4py import MPI
-
 from mpicoll._base import helper_threads, shutdown
 from mpicoll._core import engine
 from mpicoll._launch import hooks
+from mpicoll._launch.mpi import MPI
 from mpicoll.errors import Error, PeerError
 from mpicoll.params import _checkpoint, _tuning, _waiting, _wire
 from mpicoll.params._client import Client

@@ -76,6 +76,7 @@ def _seconds(text: str) -> float:
 
 def run(args: argparse.Namespace) -> int:
     try:
+        load_mpi()  # The peers need it.
         comm = mpicoll.init()
     except mpicoll.LaunchError as error:
         print(f"mpicoll bench: {error}", file=sys.stderr)

@@ -148,7 +148,7 @@ def _verify(
     right.append(np.array_equal(arrived, np.arange(size) * size + rank))
 
     # The verdict goes round the transport that is under suspicion.
-    if wrong := [r for r, ok in enumerate(comm.mpi.allgather(all(right))) if not ok]:
+    if wrong := [r for r, ok in enumerate(comm.allgather_object(all(right))) if not ok]:
         return Finding(
             topic,
             "problem",

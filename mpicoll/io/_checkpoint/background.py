@@ -124,7 +124,7 @@ def is_possible(comm: Communicator | None, call: str) -> bool:
     """Whether every rank's MPI allows a second thread. Collective."""
 
     def has_threads() -> bool:
-        from mpi4py import MPI
+        from mpicoll._launch.mpi import MPI
 
         return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
