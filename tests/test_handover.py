@@ -76,3 +76,23 @@ def test_the_trace_names_the_algorithm(tmp_path, forced, expected):
     events = json.loads((tmp_path / "t" / "timeline.json").read_text())["traceEvents"]
     calls = [event for event in events if event["name"] == "allreduce"]
     assert [call["args"]["algorithm"] for call in calls] == [expected] * 2
+
+
+def test_a_rank_that_stops_while_mpi_makes_a_communicator_ends_the_job(job):
+    source = """
+        import time
+        import mpicoll
+
+        comm = mpicoll.init()
+        from mpicoll._backends import mpi
+        from mpicoll._runtime.endpoint import Endpoint
+
+        mpi._LEAST_TO_MAKE = 0
+        if comm.rank:
+            Endpoint.public = lambda *_: time.sleep(600)
+        comm.barrier()
+        comm.timeout = 2
+        comm.split(0)
+    """
+    done = job(2, source, check=False)
+    assert done.returncode and "a rank stopped while MPI made a communicator" in done.stderr

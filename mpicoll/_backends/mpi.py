@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import math
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from mpicoll._base import clock, collective_errors, helper_threads
@@ -29,6 +29,7 @@ _LEAST_TO_MAKE = 30  # Seconds that MPI gets for a communicator, however short t
 _PERIOD = 0.25  # Seconds between the watchdog's looks.
 
 _connected: set["Connection"] = set()
+_deadlines: dict[int, tuple[float, str]] = {}  # By thread, with what it is doing.
 
 
 class Connection:
@@ -37,7 +38,6 @@ class Connection:
     def __init__(self, group: Group) -> None:
         self._group, self._comms = group, list[MPI.Intracomm]()
         self._seen: tuple[int, int] | None = None
-        self._made_by = math.inf  # The deadline while MPI makes them.
 
     def open(
         self,
@@ -55,13 +55,9 @@ class Connection:
             calls.barrier()  # A rank that came late learns here that another has given up.
             _connected.add(self)
             _start_watchdog()
-            self._made_by = clock.now() + max(context.timeout, _LEAST_TO_MAKE)
-            try:
-                with contextlib.suppress(Error):  # MPI has run out of them.
-                    for team in teams:
-                        self._comms.append(make(team))
-            finally:
-                self._made_by = math.inf
+            with contextlib.suppress(Error):  # MPI has run out of them.
+                for team in teams:
+                    self._comms.append(make(team))
             if calls.allreduce(len(self._comms) == len(teams), "and"):
                 handles = self._comms[0].handle, self._comms[-1].handle
                 library = engine.MpiCollectives(*_library(), *handles)
@@ -75,8 +71,6 @@ class Connection:
 
     def look(self) -> None:
         """Raises if this rank is in a collective of MPI's that will not finish."""
-        if clock.now() > self._made_by:
-            raise CommTimeout("a rank stopped while MPI made a communicator for a long collective")
         if (call := self._group.context.committed()) is None:
             return
         name, (number, timeout, peers, moves) = call
@@ -87,6 +81,21 @@ class Connection:
             self._watch.check(Waiting(peers, False, moves))
         elif clock.now() > self._watch.deadline:
             raise CommTimeout(f"{name} (collective {number}) timed out after {timeout:g} s")
+
+
+@contextlib.contextmanager
+def deadline(timeout: float, doing: str) -> Iterator[None]:
+    """Ends the job if a blocking call of MPI's in the block waits for a rank that has stopped.
+
+    The ranks meet twice before it, so that one that came late has learnt who has given up.
+    """
+    _start_watchdog()
+    thread = threading.get_ident()
+    _deadlines[thread] = clock.now() + max(timeout, _LEAST_TO_MAKE), doing
+    try:
+        yield
+    finally:
+        del _deadlines[thread]
 
 
 @functools.cache
@@ -112,6 +121,9 @@ def _keep_watch() -> None:
             time.sleep(_PERIOD)
             for connection in list(_connected):
                 connection.look()
+            for limit, doing in list(_deadlines.values()):
+                if clock.now() > limit:
+                    raise CommTimeout(f"a rank stopped while {doing}")
     except Error as error:
         if collective_errors.is_duplicate(error):
             time.sleep(2)  # For the rank that has the first report.

@@ -39,6 +39,8 @@ def split(plan: Plan) -> None:
     record = plan.made(_split_record, ["color", "key", "board"], objects.BYTES)
     out, _ = gathers.gather_data(plan, record, 0, None)
     assert out
+    # MPI's part cannot be broken off, so a rank that came late must first learn who has given up.
+    plan.agree()
     plan.result = results.of_bytes(out, bytes)
 
 

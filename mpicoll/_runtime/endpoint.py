@@ -3,10 +3,12 @@
 An endpoint lasts as long as its process, so a new communicator costs little more than its id.
 """
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import logging
+import math
 import struct
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mpicoll._algorithms import select
+from mpicoll._backends.mpi import deadline
 from mpicoll._base import locations
 from mpicoll._calls import agreements
 from mpicoll._core import engine
@@ -91,11 +94,15 @@ class Endpoint:
     def expecting(self) -> "Offer":
         return Offer(self)
 
-    def public(self, members: Sequence[int], id: int) -> MPI.Intracomm:
+    def public(self, members: Sequence[int], id: int, timeout: float) -> MPI.Intracomm:
         """A new MPI communicator. Collective over its members."""
         group = self._everyone.Incl(members)
+        waits = len(members) > 1 and timeout < math.inf
         try:
-            return MPI.Intracomm(self._parent.Create_group(group, id % 32768))
+            with (
+                deadline(timeout, "MPI made a communicator") if waits else contextlib.nullcontext()
+            ):
+                return MPI.Intracomm(self._parent.Create_group(group, id % 32768))
         except MPI.Exception as error:
             raise Error(
                 "MPI cannot make another communicator. Close those that are no longer needed; each "
@@ -177,13 +184,15 @@ class Offer:
         self._board = endpoint.runtime.expect_group(endpoint.native)
         self.terms: Terms = (*self._board, self._spare.id if self._spare else 0)
 
-    def public(self, members: tuple[int, ...], id: int, same_spare: bool) -> MPI.Intracomm:
+    def public(
+        self, members: tuple[int, ...], id: int, same_spare: bool, timeout: float
+    ) -> MPI.Intracomm:
         """Collective. The spare serves again if it is of these ranks, and all still have it."""
         spare = self._spare
         if spare and spare.members == members and same_spare:
             self._spare = None
             return spare.comm
-        return self._endpoint.public(members, id)
+        return self._endpoint.public(members, id, timeout)
 
     def __enter__(self) -> Self:
         return self

@@ -35,7 +35,6 @@ from mpicoll._schedule.turn import Settled
 from mpicoll.errors import Error, LaunchError, _summary
 
 open_states: dict["CommState", None] = {}
-_NO_COMM = MPI.Intracomm()
 
 
 class CommState:
@@ -45,6 +44,7 @@ class CommState:
     recorder: Recorder | None
     splits = 0
     _mpi: Connection | None = None  # Once a call has wanted MPI's own collectives.
+    _public = MPI.Intracomm()
     _shown = False  # The program has had its MPI communicator.
 
     def __init__(
@@ -80,10 +80,13 @@ class CommState:
         self._exited = False
         self._shutting = threading.RLock()
 
-    def open(self, offer: Offer, board: tuple[int, int], same_spare: bool) -> None:
+    def open(
+        self, offer: Offer, board: tuple[int, int], same_spare: bool, timeout: float = math.inf
+    ) -> None:
         """Collective. ``board`` is the one that this node's first rank has offered."""
         local, entered = self.site.topology.local, time.monotonic()
-        self._public = _NO_COMM if self.bare else offer.public(self._members, self.id, same_spare)
+        if not self.bare:
+            self._public = offer.public(self._members, self.id, same_spare, timeout)
         self.context.open(board)
         offer.board_taken = local[0] == self.rank and len(local) > 1
         endpoint = self.endpoint
@@ -133,7 +136,7 @@ class CommState:
             child = CommState(self.endpoint, members, id, self.settings, self._calls, self)
             child.timeout, child.origin = self.timeout, (self.origin, "split", color, self.splits)
             board = agreements.board_of(records, ranks[child.site.topology.local[0]])
-            child.open(offer, board, same_spare)
+            child.open(offer, board, same_spare, self.context.timeout)
             return child
 
     def shared_empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
@@ -248,7 +251,8 @@ class CommState:
 
     def connect(self, call: engine.Call, _: None) -> None:
         def make(ranks: Sequence[int]) -> MPI.Intracomm:
-            return self.endpoint.public([self._members[rank] for rank in ranks], self.id)
+            members = [self._members[rank] for rank in ranks]
+            return self.endpoint.public(members, self.id, self.context.timeout)
 
         in_background = call.started or (call.nested and devices.this_thread.is_ours)
         possible = not self.bare and (threaded() or not in_background)

@@ -46,6 +46,18 @@ def play(comm, call, x, meet, frozen):
     meet()
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_rank_that_comes_late_to_a_split_hears_who_has_given_up(open_comm, meet, way):
+    comm = open_comm(*WAYS[way])
+    comm.timeout = 0.1 if RANK < SIZE - 1 else 20
+    if RANK == SIZE - 1:
+        meet()
+    with pytest.raises(mpicoll.PeerError if RANK == SIZE - 1 else mpicoll.Error, match="split"):
+        comm.split(0, -RANK)  # No earlier communicator has these ranks in this order.
+    if RANK < SIZE - 1:
+        meet()
+
+
 COLLECTIVES = {
     "broadcast": lambda comm, x: comm.broadcast(x),
     "allreduce": lambda comm, x: comm.allreduce(x),
