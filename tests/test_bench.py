@@ -127,7 +127,8 @@ def test_a_run_shows_progress_and_leaves_only_the_files_asked_for(toy):
 def test_every_suite_runs(tmp_path):
     bench(tmp_path, 2, "--suite", "all", "--quick", "--json", "all.json", *BRIEFLY)
     ran = {row.suite for row in Results.load(tmp_path / "all.json").rows}
-    assert ran == {name for name in suites.names() if suites.device(suites.load(name)) == "cpu"}
+    on_cpu = {name for name in suites.names() if suites.device(suites.load(name)) == "cpu"}
+    assert ran == on_cpu - {"watched"}  # Which needs `mpicoll run`.
 
 
 def test_filters_on_ranks_that_do_not_divide_the_sizes(tmp_path):
