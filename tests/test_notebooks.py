@@ -119,6 +119,8 @@ def test_under_ipyparallel(tmp_path):
 
             run("import mpicoll; comm = mpicoll.init()").get()
             errors = run("1 / comm.rank; comm.allreduce(1)").get(return_exceptions=True)
+            stuck = run("comm.split(0).recv(1 - comm.rank)").get(return_exceptions=True)
+            assert "DeadlockError" in [error.ename for error in stuck]
             run("total = comm.allreduce(100)").get()
             print([error.ename for error in errors], client[:]["total"])
     """

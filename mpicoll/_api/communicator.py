@@ -114,6 +114,8 @@ class Communicator(Methods):
             engine.cancel(look, False)
         self._state.end_daemon()
         found: Message | None = look.wait()
+        if found is None:
+            self._state.note_probe(source, tag)
         return found
 
     def shared_empty(

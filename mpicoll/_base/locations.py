@@ -5,9 +5,10 @@ import itertools
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
@@ -36,7 +37,10 @@ def of_thread(thread: int) -> str:
     frame = sys._current_frames().get(thread)
     if frame is None:
         return "its thread has ended"
-    return spell([_place(each) for each, _ in traceback.walk_stack(frame)])
+    stack, main = [_place(each) for each, _ in traceback.walk_stack(frame)], threading.main_thread()
+    if thread == main.ident or any(map(_is_the_programs, stack)):
+        return spell(stack)
+    return f"another thread, with the main one at {of_thread(main.ident or 0)}"
 
 
 def spell(stack: Sequence[Place]) -> str:
@@ -47,24 +51,26 @@ def spell(stack: Sequence[Place]) -> str:
     if not stack:
         return ""
     inner = next((place for place in stack if not place.file.startswith(OURS)), stack[-1])
-    own = (place for place in stack if not place.file.startswith(OURS + _LIBRARIES + _COMMANDS))
+    own = filter(_is_the_programs, stack)
     first, *callers = list(itertools.islice(own, 1 + _CALLERS)) or [inner]
     text = str(first) if first is inner else f"{first}, inside {inner}"
     return text + "".join(f", from {each}" for each in callers)
 
 
-def public_call(name: str) -> str:
-    """What the program has called, such as ``io.save``, if that is now making the call ``name``."""
-    outermost = None
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if not frame.f_code.co_filename.startswith(OURS):
-            break
-        outermost = frame if frame.f_code.co_filename != contextlib.__file__ else outermost
-    package = outermost.f_globals["__name__"].split(".")[1] if outermost else None
-    if outermost is None or package not in ("io", "params"):
-        return name
-    called = outermost.f_code.co_qualname.removesuffix(".__init__")
-    return f"{package}.{called}"
+def public_call() -> str | None:
+    """The function, such as ``io.save``, for which this thread is making a communicator's call."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = itertools.takewhile(lambda frame: frame.f_code.co_filename.startswith(OURS), frames)
+    names = [public_name(frame.f_code) for frame in ours]
+    return next(filter(None, reversed(names)), None)
+
+
+def public_name(code: CodeType) -> str | None:
+    """Of a function of ``mpicoll.io`` or ``mpicoll.params``, or of the one that it is nested in."""
+    package = code.co_filename.removeprefix(OURS[0]).partition(os.sep)[0]
+    name = code.co_qualname.partition(".<locals>")[0].partition("._")[0]
+    exported = getattr(sys.modules.get(f"mpicoll.{package}"), "__all__", ())
+    return f"{package}.{name}" if name.partition(".")[0] in exported else None
 
 
 def is_at_prompt() -> bool:
@@ -73,6 +79,10 @@ def is_at_prompt() -> bool:
         return False
     stacks = map(traceback.walk_stack, sys._current_frames().values())
     return any(frame.f_code.co_qualname in _PROMPTS for stack in stacks for frame, _ in stack)
+
+
+def _is_the_programs(place: Place) -> bool:
+    return not place.file.startswith(OURS + _LIBRARIES + _COMMANDS)
 
 
 def _outside(frame: FrameType, prefixes: tuple[str, ...]) -> FrameType:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import CodeType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -354,7 +355,7 @@ class Trace:
 
 note_call: object
 
-def history() -> list[tuple[str, int, int, int, int, _Place, int]]: ...
+def history() -> list[tuple[str, int, int, int, int, _Place, int, CodeType | None]]: ...
 def pass_over(prefixes: tuple[str, ...], /) -> None: ...
 def take_priority() -> None: ...
 def drop_priority() -> None: ...

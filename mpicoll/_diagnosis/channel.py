@@ -393,8 +393,12 @@ def stop_service() -> None:
 
 
 def _serve_all() -> None:
+    rank, has_paused = MPI.COMM_WORLD.Get_rank(), False
     while not _stopping.wait(_SERVICE_PERIOD):
         paused = locations.is_at_prompt()
+        if paused and rank and not has_paused:  # Launchers give their input to rank 0.
+            reports.say(f"mpicoll: rank {rank} is at a debugger's prompt, and the job waits for it")
+        has_paused |= paused
         for channel in channels:
             if paused:
                 channel._on_paused(channel.rank, channel.rank, time.monotonic())

@@ -1,17 +1,22 @@
 """Gathers the calls of one wait, which the end of any one of them ends, for the table of waits."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpicoll._core import engine
-from mpicoll._diagnosis.channel import Group
-from mpicoll._diagnosis.deadlocks import Wait
 from mpicoll._diagnosis.wait_graph import Holdup, Need
 
+if TYPE_CHECKING:
+    from mpicoll._diagnosis.channel import Group
+    from mpicoll._diagnosis.deadlocks import Wait
+
 _MOST_SHOWN = 3
+_PERIOD = 0.02  # Seconds.
 
 
 class Awaited(NamedTuple):
@@ -32,13 +37,20 @@ class Choice:
         self._count, self._began = count, time.monotonic()
         self._calls: dict[int, Awaited] = {}
         self._wait: Wait | None = None
+        self._looked = self._began
+
+    def is_due(self) -> bool:
+        """For a caller that polls too often to offer a call each time."""
+        return time.monotonic() - self._looked > _PERIOD
 
     def offer(self, call: object, awaited: Awaited) -> None:
         """Follows each poll in vain. Once all calls have come, it may raise ``DeadlockError``."""
         self._calls[id(call)] = awaited
         if len(self._calls) < self._count:
             return
-        calls, self._calls = list(self._calls.values()), {}
+        from mpicoll._diagnosis.deadlocks import Wait  # It needs MPI, which this may come before.
+
+        calls, self._calls, self._looked = list(self._calls.values()), {}, time.monotonic()
         wait = self._wait = self._wait or Wait(awaited.group.channel, self._began)
         needs = [each.need if each.group.channel is wait.channel else None for each in calls]
         wait.holdups = {
@@ -83,11 +95,11 @@ def leave(choice: Choice) -> None:
 
 
 @contextlib.contextmanager
-def among(count: int) -> Iterator[Choice]:
+def among(count: int) -> Iterator[None]:
     """The block polls so many calls, and only the end of one of them ends it."""
     outer, _thread.in_python = _thread.in_python, Choice(count)
     try:
-        yield _thread.in_python
+        yield
     finally:
         _thread.in_python.end()
         _thread.in_python = outer

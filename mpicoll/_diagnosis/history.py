@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 
-from mpicoll._base import rank_sets
+from mpicoll._base import locations, rank_sets
 from mpicoll._core import engine
 
 ANYONE, NOBODY = -1, -2  # As a peer. The first also as a tag.
@@ -19,14 +19,19 @@ def spell_call(name: str, dest: int, source: int, tag: int, comm: str) -> str:
 
 def last_calls(name_of: Callable[[int], str], before: str | None) -> str:
     """Oldest first. ``before`` names the call that a report is about, which is left out."""
-    calls = engine.history()
-    if calls and calls[-1][0] == before:
-        *last, times = calls.pop()
-        calls += [(*last, times - 1)] * (times > 1)  # type: ignore[list-item]
-    return "; ".join(
-        counted(f"{spell_call(name, dest, source, tag, name_of(key))} at {_line(place)}", times)
-        for name, key, dest, source, tag, place, times in calls[-_CALLS_SHOWN:]
-    )
+    calls: list[tuple[str, int]] = []
+    current = None
+    for name, key, dest, source, tag, place, times, through in engine.history():
+        public = through and locations.public_name(through)
+        peers = (NOBODY, NOBODY) if public else (dest, source)
+        call = f"{spell_call(public or name, *peers, tag, name_of(key))} at {_line(place)}"
+        if not (public and calls and calls[-1][0] == call):  # That is many of a communicator's.
+            calls.append((call, 1 if public else times))
+        current = name
+    if calls and current == before:
+        call, times = calls.pop()
+        calls += [(call, times - 1)] * (times > 1)
+    return "; ".join(counted(*each) for each in calls[-_CALLS_SHOWN:])
 
 
 def counted(call: str, times: int) -> str:
@@ -37,7 +42,7 @@ def sends() -> dict[tuple[int, int, int], str]:
     """The lines of the latest sends, by communicator, destination and tag."""
     return {
         (key, dest, tag): _line(place)
-        for _, key, dest, _, tag, place, _ in engine.history()
+        for _, key, dest, _, tag, place, *_ in engine.history()
         if dest >= 0
     }
 

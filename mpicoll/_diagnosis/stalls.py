@@ -58,7 +58,7 @@ class Watcher:
         """Raises if the call cannot finish. ``awaited`` are the peers of a callback."""
         name, number, peers, either, moves = call.holdup()
         if self._watched != (name, number, timed):
-            self._shown = locations.public_call((number < 0 and self._title) or name)
+            self._shown = locations.public_call() or (number < 0 and self._title) or name
             error = call.arguments.get("error")
             timeout, raised = call.timeout if timed else math.inf, error and _summary(error)
             self._watch = Watch(

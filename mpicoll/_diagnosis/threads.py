@@ -22,11 +22,15 @@ _PRIVATE, _COMMAND, _WAITS = 128, 127, (0, 9)
 _ALARM_SOON = 30.0  # Seconds. A later one is taken for a watchdog.
 
 # Threads are known by a function on their stack: the last two parts of its file's path, and its
-# name. These wake by themselves, but only to draw a progress bar or to serve a store.
+# name. These wake by themselves, but only for a progress bar, a store or a notebook.
 _NEVER_SEND = {
     ("tqdm/_monitor.py", "run"),
     ("rich/live.py", "run"),
     ("rich/progress.py", "run"),
+    *((f"ipykernel/{name}.py", "run") for name in ("heartbeat", "parentpoller", "thread")),
+    ("ipykernel/iostream.py", "_thread_main"),
+    ("ipykernel/iostream.py", "_watch_pipe_fd"),
+    ("devices/basedevice.py", "run"),  # ZeroMQ's, which is an ipyparallel engine's heartbeat.
     ("params/_session.py", "_serve"),
     ("params/_session.py", "_refill"),
 }

@@ -1,5 +1,7 @@
 """Handles of calls that have been started and may not have finished."""
 
+import contextlib
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -7,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from mpicoll._base.pacing import pause
 from mpicoll._core import engine
+from mpicoll._diagnosis import choices
 from mpicoll._launch.settings import seconds as seconds
 
 if TYPE_CHECKING:
@@ -47,19 +50,29 @@ def wait_any(handles: Iterable[Handle], timeout: float | None = None) -> int:
         raise ValueError("wait_any: handles is empty, so none can finish")
     limit = seconds(timeout, "wait_any")
     places = [index for index, handle in enumerate(handles) if isinstance(handle, engine.Request)]
-    requests, mixed = [handles[index] for index in places], len(places) < len(handles)
-    began = time.monotonic()
-    while True:
-        if mixed and (done := next((i for i, h in enumerate(handles) if h.done()), -1)) >= 0:
-            return done
+    if len(places) == len(handles):
+        done = engine.wait_any(handles, limit, False)
+    else:
+        with choices.among(len(handles)) if math.isinf(limit) else contextlib.nullcontext():
+            done = _poll_any(handles, places, limit)
+    if done < 0:
+        raise TimeoutError(f"wait_any: none of {len(handles)} calls finished in {limit:g} s")
+    return done
+
+
+def _poll_any(handles: list[Handle], places: list[int], limit: float) -> int:
+    """``places`` are those of the engine's handles. Gives -1 after ``limit`` seconds."""
+    requests, began = [handles[index] for index in places], time.monotonic()
+    others = sorted(set(range(len(handles))) - set(places))
+    while (done := next((index for index in others if handles[index].done()), -1)) < 0:
         waited = time.monotonic() - began
-        left = max(limit - waited, 0)
         if not requests:
             pause(waited)
-        elif (done := engine.wait_any(requests, min(left, _SLICE) if mixed else left, False)) >= 0:
-            return places[done]
+        elif (found := engine.wait_any(requests, min(max(limit - waited, 0), _SLICE), False)) >= 0:
+            return places[found]
         if time.monotonic() - began >= limit:
-            raise TimeoutError(f"wait_any: none of {len(handles)} calls finished in {limit:g} s")
+            break
+    return done
 
 
 def wait_all(handles: Iterable[Handle[_T]], timeout: float | None = None) -> list[_T]:

@@ -20,7 +20,7 @@ from mpicoll._backends.mpi import Connection
 from mpicoll._base import devices, locations
 from mpicoll._calls import agreements
 from mpicoll._core import engine
-from mpicoll._diagnosis import faults, notebooks
+from mpicoll._diagnosis import deadlocks, faults, notebooks
 from mpicoll._diagnosis.channel import Cause, Group, Origin, threaded
 from mpicoll._diagnosis.stalls import Watcher
 from mpicoll._launch.library import NO_LIBRARY, is_serial
@@ -190,6 +190,10 @@ class CommState:
         self._raise_doom()
         if self.closed:
             raise Error(f"{name}: the communicator is closed, because {self.closed}")
+
+    def note_probe(self, source: Any, tag: Any) -> None:
+        """It has found nothing."""
+        deadlocks.note_poll(self.group, f"probe(source={source!r}, tag={tag!r})", "probe")
 
     def arbitrate(self, turn: Turn) -> Any:
         """The result of a call whose ranks have not simply agreed."""

@@ -165,7 +165,7 @@ class Turn:
         with contextlib.suppress(Exception):  # The cached plan was made for other shapes.
             terms = self._state.run_planner(self.call).terms
         outer = self._outermost
-        shown = mismatches.show(outer.name, outer.arguments)
+        shown = locations.public_call() or mismatches.show(outer.name, outer.arguments)
         return self.everyone(self.statement(canonical(terms), shown, refusal))
 
     def statement(

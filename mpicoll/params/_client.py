@@ -12,9 +12,10 @@ import numpy as np
 
 from mpicoll._base import clock, rank_sets
 from mpicoll._core import engine
+from mpicoll._diagnosis import choices
 from mpicoll._launch.mpi import MPI
 from mpicoll._runtime.handles import Handle, seconds
-from mpicoll.errors import CommTimeout, Error
+from mpicoll.errors import CommTimeout, DeadlockError, Error
 from mpicoll.params import _tuning, _waiting, _wire
 from mpicoll.params._exchanges import Exchange
 from mpicoll.params._link import Link
@@ -35,6 +36,7 @@ class Operation(Handle):
         self.call = call
         self.name = name
         self.limit = limit
+        self.meetings = client.meetings  # It comes after so many barriers and saves.
         self.deadline = clock.now() + limit
         exchanges, self.result, self.then = transfer
         self.remaining = len(exchanges)
@@ -43,6 +45,8 @@ class Operation(Handle):
     def done(self) -> bool:
         if self.remaining:
             self.client.nudge()
+            if (wait := choices.current()) and wait.is_due():
+                self.client.offer(wait, self)
         return not self.remaining
 
     def wait(self, timeout: float | None = None) -> Any:
@@ -85,13 +89,15 @@ class Client:
         comm: Communicator,
         wire: _wire.Wire,
         hosts: Iterable[int],
-        workers: int,
+        attendance: _waiting.Attendance,
         own_host: Host | None,
     ) -> None:
+        workers = len(attendance.workers)
         window = max(1, min(_tuning.WINDOW_BYTES, _tuning.HOST_WINDOW_BYTES // workers))
         self._comm = comm
         self._wire = wire
         self._host = own_host
+        self._attendance, self.meetings = attendance, 0
         # The one thread that may call MPI, or 0 if any may.
         self._owner = threading.get_ident() if MPI.Query_thread() < MPI.THREAD_SERIALIZED else 0
         self._lock = threading.Lock()
@@ -121,6 +127,8 @@ class Client:
         """Joins the other workers at a barrier or a save."""
         with self._lock:
             self._admit(_wire.MEETINGS[kind])
+            self.meetings += 1
+            self._attendance.come_to(self.meetings)
             return self._tell_all(kind, _wire.MEETINGS[kind], limit, note)
 
     def leave(self, limit: float) -> Operation | None:
@@ -130,6 +138,7 @@ class Client:
                 return None
             self._admit("close")
             self._left = True
+            self._attendance.come_to(self._attendance.FOR_GOOD)
             return self._tell_all(_wire.CLOSE, "close", limit)
 
     def abandon(self) -> None:
@@ -167,21 +176,34 @@ class Client:
 
     def drive(self, operation: Operation, limit: float) -> bool:
         """Makes progress until the operation is done, and says whether that was in time."""
-        deadline = clock.now() + limit
-        while True:
-            moved = self.nudge()
-            if not operation.remaining:
-                return True
-            if (now := clock.now()) > deadline:
-                return False
-            if not moved:
-                awaited = self._awaited() + (self._host.awaited() if self._host else [])
-                overdue = self._earliest <= now
-                end = now + _tuning.CATCH_UP_SECONDS if overdue else self._earliest
-                if awaited and operation.remaining:
-                    engine.wait_any(
-                        awaited, min(deadline, end, now + _tuning.WATCH_SECONDS) - now, False
-                    )
+        deadline, wait = clock.now() + limit, None
+        try:
+            while True:
+                moved = self.nudge()
+                if not operation.remaining:
+                    return True
+                if (now := clock.now()) > deadline:
+                    return False
+                if not moved and not self._sleep(operation, now, deadline) and math.isinf(limit):
+                    self.offer(wait := wait or choices.Choice(1), operation)
+        finally:
+            if wait:
+                wait.end()
+
+    def offer(self, wait: choices.Choice, operation: Operation) -> None:
+        """Says whom the operation needs, and fails if it is proved that they will never come."""
+        with self._lock:
+            needed = [
+                link.host for link in self._busy if any(e.operation is operation for e in link)
+            ]
+            if any(each.call in _wire.MEETINGS.values() for each in self._operations()):
+                needed += self._attendance.workers
+        call = str(operation), needed, operation.meetings, operation.deadline
+        try:
+            wait.offer(operation, self._attendance.awaited(*call))
+        except DeadlockError as error:
+            with self._lock:
+                self._fail(error.with_traceback(None))
 
     def nudge(self) -> bool:
         """Makes what progress it can, minds the deadlines, and says whether anything moved."""
@@ -205,6 +227,15 @@ class Client:
                 with self._lock:
                     self._poll()
         engine.drop_priority()
+
+    def _sleep(self, operation: Operation, now: float, deadline: float) -> bool:
+        """Until a message comes, which gives True, or for a short while."""
+        awaited = self._awaited() + (self._host.awaited() if self._host else [])
+        if not (awaited and operation.remaining):
+            return True
+        end = now + _tuning.CATCH_UP_SECONDS if self._earliest <= now else self._earliest
+        seconds = min(deadline, end, now + _tuning.WATCH_SECONDS) - now
+        return engine.wait_any(awaited, seconds, False) >= 0
 
     def _awaited(self) -> list[Any]:
         with self._lock:
@@ -315,6 +346,7 @@ class Client:
         told = self._left and intact
         self.failure, self._left, self._busy = error, True, []
         self.unseen[error] = None
+        self._attendance.come_to(self._attendance.FOR_GOOD)
         try:
             for link in self._links.values():
                 link.give_up(None if told and not link.waiting else last_words, intact)

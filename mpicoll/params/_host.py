@@ -14,7 +14,8 @@ from mpicoll._base import clock, rank_sets
 from mpicoll._base.arrays import Array
 from mpicoll._base.wildcard import ANY
 from mpicoll._core import engine
-from mpicoll.errors import CommTimeout, Error, MismatchError, PeerError
+from mpicoll._diagnosis.choices import Choice
+from mpicoll.errors import CommTimeout, DeadlockError, Error, MismatchError, PeerError
 from mpicoll.params import _tuning, _waiting, _wire
 from mpicoll.params._exchanges import as_bytes
 from mpicoll.params._holdings import Holdings
@@ -46,7 +47,7 @@ class Host:
         comm: Communicator,
         wire: _wire.Wire,
         hosts: Collection[int],
-        workers: Collection[int],
+        attendance: _waiting.Attendance,
         variables: Mapping[str, Placed],
         shards: Mapping[int, Shard],
         sync: bool,
@@ -54,6 +55,7 @@ class Host:
     ) -> None:
         self._comm = comm
         self._wire = wire
+        self._attendance, workers = attendance, attendance.workers
         self._others = [host for host in hosts if host != comm.rank]
         # What a get may ask for, by its header: a shard, a range of it, and the shape of that.
         self._pieces: dict[bytes, tuple[Any, ...]] = {
@@ -114,15 +116,23 @@ class Host:
 
     def serve(self, call: str, limit: float) -> None:
         """Steps until all workers have closed, or none has been heard for ``limit`` seconds."""
-        self._last_heard = clock.now()
-        while not self.finished:
-            if self.step():
-                continue
-            if (
-                engine.wait_any(self.awaited(), _tuning.WATCH_SECONDS, False) < 0
-                and self._silence() > limit
-            ):
-                self._check_silence(call, limit)
+        self._last_heard, attendance, wait = clock.now(), self._attendance, Choice(1)
+        attendance.come_to(attendance.FOR_GOOD)
+        try:
+            while not self.finished:
+                if (
+                    self.step()
+                    or engine.wait_any(self.awaited(), _tuning.WATCH_SECONDS, False) >= 0
+                ):
+                    continue
+                if self._silence() > limit:
+                    self._check_silence(call, limit)
+                closing = attendance.workers, attendance.FOR_GOOD, self._last_heard + limit
+                wait.offer(self, attendance.awaited(f"store.{call}()", *closing))
+        except DeadlockError as error:
+            self.stop(error.with_traceback(None))
+        finally:
+            wait.end()
         if self.failure is not None:
             raise _waiting.located(self._comm, self.failure)
 

@@ -48,13 +48,14 @@ class Session:
         self._hosts = comm.split(0 if hosts_blocks else None)
         self._wire = wire = _wire.Wire(comm)
 
+        self._attendance = attendance = _waiting.Attendance(wire, workers)
         self.host = self.client = None
         self._threads: list[threading.Thread] = []
         if self._hosts is not None:
             save = partial(_checkpoint.save, self._hosts, hosts, variables, shards)
-            self.host = Host(comm, wire, hosts, workers, variables, shards, sync, save)
+            self.host = Host(comm, wire, hosts, attendance, variables, shards, sync, save)
         if works:
-            self.client = Client(comm, wire, hosts, len(workers), self.host)
+            self.client = Client(comm, wire, hosts, attendance, self.host)
             if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
                 self._start_thread(partial(self._refill, self.client))
             if self.host:
@@ -91,6 +92,7 @@ class Session:
             how = "before its workers" if error is None else f"with {error!r:.400}"
             self.host.stop(PeerError(f"the server on rank {self._rank} left the store {how}"))
         self._closed = True
+        self._attendance.forget()
         self._close_role(error)
         host = self.host
         if host and not _waiting.wait_until(lambda: host.finished, _tuning.LEAVE_SECONDS):

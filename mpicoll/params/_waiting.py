@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mpicoll._base import clock, collective_errors, rank_sets
 from mpicoll._base.pacing import pause
 from mpicoll._core import engine
-from mpicoll.errors import CommTimeout, PeerError
+from mpicoll._diagnosis.choices import Awaited
+from mpicoll._diagnosis.wait_graph import Holdup, Kind, Need
+from mpicoll.errors import CommTimeout, DeadlockError, PeerError
 from mpicoll.params import _tuning, _wire
 
 if TYPE_CHECKING:
@@ -32,6 +34,35 @@ def finish(handles: Iterable[Any], seconds: float) -> bool:
     """Waits for messages, and says whether all were done in time."""
     deadline = clock.now() + seconds
     return all(engine.wait_any([h], max(deadline - clock.now(), 0), False) == 0 for h in handles)
+
+
+class Attendance:
+    """Enters a store's waits in the table of waits, as if they were collectives.
+
+    A worker has come as far as the barriers and saves that it has begun. A server has not come at
+    all until it serves. One that serves, and a worker that has closed, hold nobody up any more.
+    """
+
+    FOR_GOOD = 1 << 62
+
+    def __init__(self, wire: _wire.Wire, workers: Collection[int]) -> None:
+        self._group, self._first = wire.state.group, wire.state.site.topology.local[0]
+        self._key, self.workers = self._group.key ^ 1, workers  # No communicator's.
+        self.come_to(0 if wire.rank in workers else -1)
+
+    def come_to(self, number: int) -> None:
+        self._group.channel.arrivals[self._key] = number
+
+    def forget(self) -> None:
+        """A process that tells nothing is taken to have come."""
+        self._group.channel.arrivals.pop(self._key, None)
+
+    def awaited(self, call: str, ranks: Iterable[int], number: int, deadline: float) -> Awaited:
+        """A call that cannot end until these ranks have come so far."""
+        processes = tuple(sorted(self._group.members[rank] for rank in set(ranks)))
+        need = Need(Kind.ARRIVAL, self._key, processes, number)
+        holdup = Holdup(processes, ())
+        return Awaited(self._group, self._first, need, "", call, 0, deadline, holdup)
 
 
 class Departures:
@@ -86,7 +117,7 @@ def ask(wire: _wire.Wire, hosts: Collection[int], step: Callable[[], object]) ->
 
 def located(comm: Communicator, error: Exception) -> Exception:
     """Adds to a timeout, after its first line, where each missing rank is now. This takes time."""
-    if isinstance(error, CommTimeout):
+    if isinstance(error, CommTimeout) and not isinstance(error, DeadlockError):
         first, _, rest = str(error).partition("\n")
         error.args = (f"{first}\n{_places(comm, error.missing)}{rest}",)
     return error

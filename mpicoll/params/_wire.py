@@ -20,7 +20,7 @@ import numpy as np
 from mpicoll._base import collective_errors
 from mpicoll._base.wildcard import ANY
 from mpicoll._core import engine
-from mpicoll.errors import CommTimeout, Error
+from mpicoll.errors import CommTimeout, DeadlockError, Error
 
 if TYPE_CHECKING:
     from mpicoll import Communicator
@@ -78,15 +78,16 @@ class Fault(NamedTuple):
     def of(cls, error: BaseException) -> Fault:
         kind, text = type(error), str(error)[:_LONGEST_NOTE]
         if isinstance(error, CommTimeout):
-            return cls(CommTimeout, text, tuple(error.missing))
+            proved = isinstance(error, DeadlockError)
+            return cls(DeadlockError if proved else CommTimeout, text, tuple(error.missing))
         for base in kind.__mro__:
             if issubclass(base, Error) and base.__module__ == "mpicoll" and not base.__bases__[1:]:
                 return cls(base, text)
         return cls(Error, f"{kind.__name__}: {text}")
 
     def error(self, rank: int) -> Error:
-        timeout = self.kind is CommTimeout
-        error = CommTimeout(self.text, self.missing) if timeout else self.kind(self.text)
+        kind = self.kind
+        error = kind(self.text, self.missing) if issubclass(kind, CommTimeout) else kind(self.text)
         return collective_errors.duplicate(error, self.reporter not in (None, rank))
 
 
@@ -96,8 +97,8 @@ class Wire:
     def __init__(self, comm: Communicator) -> None:
         own = comm.split(0)
         assert own is not None
-        self.rank, self._state = own.rank, own._state
-        self.start = self._state.calls(starts=True, quiet=True)
+        self.rank, self.state = own.rank, own._state
+        self.start = self.state.calls(starts=True, quiet=True)
 
     def take(self, tag: int) -> Any:
         """An object that has come with this tag, or None."""
@@ -107,4 +108,4 @@ class Wire:
         return handle.wait()
 
     def close(self) -> None:
-        self._state.close("closed the store", reported=True)
+        self.state.close("closed the store", reported=True)

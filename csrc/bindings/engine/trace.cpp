@@ -19,7 +19,7 @@ bool is_outside(PyCodeObject* code) {
 
 // A call that is repeated with nothing in between has one entry.
 struct Past {
-    PyObject *name, *code;
+    PyObject *name, *code, *through;
     int offset, dest, source;
     std::uint64_t group;
     std::int64_t tag;
@@ -36,7 +36,7 @@ nb::list history() {
         if (!each.name) continue;
         calls.append(nb::make_tuple(nb::handle(each.name), each.group, each.dest, each.source,
                                     each.tag, Place{nb::borrow(each.code), each.offset}.describe(),
-                                    each.times));
+                                    each.times, nb::handle(each.through ? each.through : Py_None)));
     }
     return calls;
 }
@@ -44,23 +44,33 @@ nb::list history() {
 }  // namespace
 
 void note_call(PyObject* name, std::uint64_t group, int dest, int source, std::int64_t tag) {
-    Place place = Place::of_caller();
+    nb::object through;
+    Place place = Place::of_caller(&through);
     if (Past& last = past[latest]; last.offset == place.offset && last.code == place.code.ptr() &&
                                    last.name == name && last.group == group && last.dest == dest &&
                                    last.source == source && last.tag == tag)
         return void(++last.times);
     Past& next = past[latest = (latest + 1) % most_past];
-    const nb::object forgotten = nb::steal(next.code);
-    next = {name, place.code.release().ptr(), place.offset, dest, source, group, tag, 1};
+    const nb::object forgotten[] = {nb::steal(next.code), nb::steal(next.through)};
+    next = {name,
+            place.code.release().ptr(),
+            through.release().ptr(),
+            place.offset,
+            dest,
+            source,
+            group,
+            tag,
+            1};
 }
 
-Place Place::of_caller() {
+Place Place::of_caller(nb::object* through) {
     Place place;
     for (nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())); held;) {
         auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
         PyCodeObject* code = PyFrame_GetCode(frame);
         place = {nb::steal(reinterpret_cast<PyObject*>(code)), PyFrame_GetLasti(frame)};
         if (is_outside(code)) break;
+        if (through) *through = place.code;
         held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
     }
     return place;

@@ -14,8 +14,9 @@ namespace mpicoll {
 
 // Finding the line takes long, so a place is an instruction until somebody asks.
 struct Place {
-    // The innermost frame that is not mpicoll's.
-    static Place of_caller();
+    // The innermost frame that is not mpicoll's. `through` gets the code that it has called, if
+    // any.
+    static Place of_caller(nb::object* through = nullptr);
     nb::object describe() const;   // As (file, line, function).
     std::uint64_t digest() const;  // Of the file's name and the line, the same in every process.
 
