@@ -70,7 +70,7 @@ def same(found: Any, expected: Any, rounded: bool = False) -> bool:
             and found.keys() == expected.keys()
             and all(same(found[key], expected[key], rounded) for key in expected)
         )
-    if isinstance(expected, tuple) and isinstance(found, tuple):
+    if isinstance(expected, tuple | list) and isinstance(found, type(expected)):
         return len(found) == len(expected) and all(map(same, found, expected))
     if not isinstance(expected, np.ndarray):
         return type(found) is type(expected) and bool(found == expected)
@@ -349,7 +349,7 @@ class Draw:
         return Call("send", (self.input(x), dest if self.at_root else None), {"tag": tag}, None)
 
     def objects(self) -> Call:
-        values = [(rank, x.tobytes()) for rank, x in enumerate(self.arrays(REAL))]
+        values = [(rank, x) for rank, x in enumerate(self.arrays(REAL))]
         mine, root = values[self.rank], {"root": self.root}
         choices = [
             ("allgather_object", (mine,), {}, values),
@@ -369,7 +369,9 @@ class Draw:
         dtype = np.dtype(self.rng.choice(["f4", "f8"]))
         xs = self.uneven(self.shape(dtype), dtype, 0)
         x, whole = self.input(xs[self.rank]), np.concatenate(xs, dtype=np.float64)
-        if self.rng.random() < 0.5:
+        if (choice := self.rng.random()) < 0.2:
+            return Call("exact_sum", (x, 0), {}, np.asarray(whole.sum(0)))
+        if choice < 0.6:
             return Call("exact_sum", (x,), {}, float(whole.sum()))
         return Call("exact_dot", (x, x), {}, float((whole * whole).sum()))
 
@@ -391,6 +393,38 @@ class Draw:
         if choice < 0.75:
             return self.make("assemble", mine, whole, src)
         return self.make("distribute", whole if self.at_root else None, mine, src, root=self.root)
+
+    def part(self) -> Call:
+        """``assemble`` with an index."""
+        whole = self.arrays(MOVABLE)[0]
+        layout, rng = self._layout(whole.shape), self.rng
+
+        def entry(n: int) -> int | slice:
+            if n and rng.random() < 0.3:
+                return rng.randrange(-n, n)
+            ends = (rng.choice([None, rng.randint(-n, n)]) for _ in range(2))
+            return slice(*ends, rng.choice([None, 2, -1, -3]))
+
+        index, root = (*map(entry, whole.shape), ...), rng.choice([None, self.root])
+        expected = whole[index] if root in (None, self.rank) else None
+        mine = whole[layout.slices(self.rank)]
+        return self.make("assemble", mine, expected, layout, root=root, index=index)
+
+    def reduce_axes(self) -> Call:
+        dtype, op = np.dtype(self.rng.choice(["f8", "i4", "u1"])), self.rng.choice([np.sum, np.max])
+        whole = self.array(self.shape(dtype, least=1), dtype)
+        layout = self._layout(whole.shape)
+        axes = tuple(self.rng.sample(range(whole.ndim), self.rng.randint(1, whole.ndim)))
+        mine = self.input(whole[layout.slices(self.rank)])
+        return Call("reduce_axes", (mine, layout, axes, op.__name__), {}, op(whole, axes))
+
+    def partition(self) -> Call:
+        """Points on a line, as many for each rank, which so go to the ranks in their order."""
+        each = self.rng.randint(1, 500)
+        places = np.array(self.rng.sample(range(each * self.size), each * self.size))
+        mine = self.piece(places, 0, self.sizes(len(places)))
+        points = self.input(np.outer(mine, [3.0, 1.0][: self.rng.randint(1, 2)]))
+        return Call("partition", (points,), {}, mine // each)
 
     def halo(self) -> Call:
         dtype, width = self.rng.choice(NUMERIC), self.rng.randint(1, 2)
@@ -504,6 +538,9 @@ WEIGHTS = {
     "share": 1,
     "exact": 2,
     "blocks": 3,
+    "part": 1,
+    "reduce_axes": 1,
+    "partition": 1,
     "halo": 1,
     "function": 1,
     "route": 3,

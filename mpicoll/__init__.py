@@ -5,8 +5,8 @@ import typing as _typing
 
 from mpicoll import strided
 from mpicoll._api.communicator import Communicator
+from mpicoll._api.init import init
 from mpicoll._api.patterns import Ghosts, Halo
-from mpicoll._api.start_up import init
 from mpicoll._base.wildcard import ANY
 from mpicoll._layout import Layout
 from mpicoll._mpi4py import wrap

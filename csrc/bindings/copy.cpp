@@ -11,6 +11,7 @@
 #include <new>
 #include <utility>
 
+#include "bindings/without_gil.h"
 #include "kernels/copy/join.h"
 #include "kernels/copy/kernels.h"
 #include "kernels/copy/tiling.h"
@@ -107,17 +108,6 @@ bool describe(PyObject* target, PyObject* parts, int axis, Join& join, std::vect
     return !left && !join.parts.empty();
 }
 
-class WithoutGil {
-  public:
-    explicit WithoutGil(bool release) : state_(release ? PyEval_SaveThread() : nullptr) {}
-    ~WithoutGil() {
-        if (state_) PyEval_RestoreThread(state_);
-    }
-
-  private:
-    PyThreadState* state_;
-};
-
 PyObject* join(PyObject*, PyObject* args) try {
     PyObject *dst, *parts;
     int axis, streaming, threads;
@@ -152,7 +142,7 @@ std::pair<const char*, const char*> bounds(PyArrayObject* array) {
     return {low, high};
 }
 
-// A bare array of the model's dtype and number of axes. Records may have holes, and so are not.
+// An exact ndarray of the model's dtype and number of axes. Records may have holes, and so are not.
 bool is_plain(PyObject* object, PyObject* model) {
     if (!PyArray_CheckExact(object)) return false;
     PyArray_Descr *own = PyArray_DESCR(as_array(object)), *like = PyArray_DESCR(as_array(model));

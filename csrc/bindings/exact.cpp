@@ -8,6 +8,7 @@
 #include <cfenv>
 #include <new>
 
+#include "bindings/without_gil.h"
 #include "kernels/exact/bounds.h"
 
 namespace mpicoll::exact {
@@ -92,12 +93,11 @@ struct Terms {
             const auto run = [&](int i) { return Run{reading_of(arrays[i]).element, data[i]}; };
             const bool keep_gil = NpyIter_GetIterSize(iterator) < kLeastWithoutGil ||
                                   NpyIter_IterationNeedsAPI(iterator);
-            PyThreadState* thread = keep_gil ? nullptr : PyEval_SaveThread();
+            const WithoutGil released(!keep_gil);
             do {
                 const Run y = run(arrays[1] ? 1 : 0);
                 add(run(0), arrays[1] ? &y : nullptr, *count);
             } while (next(iterator));
-            if (thread) PyEval_RestoreThread(thread);
         }
         return NpyIter_Deallocate(iterator) == NPY_SUCCEED && !PyErr_Occurred();
     }

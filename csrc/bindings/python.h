@@ -3,7 +3,6 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <nanobind/nanobind.h>
-#include <unistd.h>
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
@@ -13,27 +12,11 @@
 #endif
 #include <numpy/arrayobject.h>
 
+#include "bindings/without_gil.h"
+
 namespace mpicoll {
 
 namespace nb = nanobind;
-
-class WithoutGil {
-  public:
-    explicit WithoutGil(bool release = true) : state_(release ? PyEval_SaveThread() : nullptr) {}
-    WithoutGil(const WithoutGil&) = delete;
-    // Before 3.14, Python ends a daemon thread that wakes during shutdown by unwinding it, which
-    // would free its callers' objects without the GIL. It is parked instead, as 3.14 does.
-    ~WithoutGil() {
-        try {
-            if (state_) PyEval_RestoreThread(state_);
-        } catch (...) {
-            for (;;) pause();
-        }
-    }
-
-  private:
-    PyThreadState* state_;
-};
 
 // The new reference that a call of Python's API gave, or its error.
 template <class Object>

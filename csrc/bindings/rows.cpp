@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <new>
 
+#include "bindings/without_gil.h"
 #include "kernels/rows/directory.h"
 #include "kernels/rows/rows.h"
 
@@ -17,18 +18,9 @@ using mpicoll::Rows;
 // Getting the GIL back can take milliseconds, so it is kept during short work.
 constexpr std::size_t least_bytes_without_gil = 64 << 10;
 
-class WithoutGil {
-  public:
-    explicit WithoutGil(std::size_t bytes)
-        : state_(bytes >= least_bytes_without_gil ? PyEval_SaveThread() : nullptr) {}
-    WithoutGil(const WithoutGil&) = delete;
-    ~WithoutGil() {
-        if (state_) PyEval_RestoreThread(state_);
-    }
-
-  private:
-    PyThreadState* state_;
-};
+mpicoll::WithoutGil released_for(std::size_t bytes) {
+    return mpicoll::WithoutGil(bytes >= least_bytes_without_gil);
+}
 
 bool fail(PyObject* type, const char* message) {
     PyErr_SetString(type, message);
@@ -93,7 +85,7 @@ struct Move {
 
     void run(mpicoll::RowKernel kernel) const {
         const std::size_t row_bytes = PyArray_DIM(table, 1) * PyArray_ITEMSIZE(table);
-        WithoutGil released(count * row_bytes);
+        const auto released = released_for(count * row_bytes);
         if (row_bytes) kernel(dst, src, count, row_bytes);
     }
 };
@@ -141,7 +133,7 @@ PyObject* route(PyObject*, PyObject* args) {
     mpicoll::Route found;
     std::ptrdiff_t fault;
     try {
-        WithoutGil released(ids.count * sizeof(std::int64_t));
+        const auto released = released_for(ids.count * sizeof(std::int64_t));
         fault = mpicoll::route(ids.data, ids.count, {edges.data, edges.data + edges.count}, found);
     } catch (const std::bad_alloc&) {
         return PyErr_NoMemory();
@@ -169,7 +161,7 @@ PyObject* homes(PyObject*, PyObject* args) {
         return nullptr;
     PyObject* found = PyArray_SimpleNew(1, &ids.count, NPY_UINT32);
     if (!found) return nullptr;
-    WithoutGil released(ids.count * sizeof(std::int64_t));
+    const auto released = released_for(ids.count * sizeof(std::int64_t));
     mpicoll::find_homes(as_unsigned(ids), ids.count, ranks, data_of<std::uint32_t>(found));
     return found;
 }
@@ -190,7 +182,7 @@ PyObject* owners(PyObject*, PyObject* args) {
     PyObject* found = PyArray_SimpleNew(outer, PyArray_DIMS(cells), NPY_INT64);
     if (!found) return nullptr;
     const npy_intp count = PyArray_MultiplyList(PyArray_DIMS(cells), outer);
-    if (WithoutGil released(PyArray_NBYTES(cells));
+    if (const auto released = released_for(PyArray_NBYTES(cells));
         mpicoll::find_owners(static_cast<std::int64_t*>(PyArray_DATA(cells)), count,
                              reinterpret_cast<const mpicoll::GridAxis*>(axes.data), axes.count / 3,
                              data_of<std::int64_t>(found))) {
@@ -214,7 +206,7 @@ PyObject* look_up(PyObject*, PyObject* args) {
     if (!found) return nullptr;
     std::ptrdiff_t repeat;
     try {
-        WithoutGil released((known.count + asked.count) * sizeof(std::int64_t));
+        const auto released = released_for((known.count + asked.count) * sizeof(std::int64_t));
         repeat = mpicoll::look_up(as_unsigned(known), known.count, as_unsigned(asked), asked.count,
                                   data_of<std::int64_t>(found));
     } catch (const std::bad_alloc&) {

@@ -1,6 +1,7 @@
 """Copies the root's data to all ranks. It enters each node once."""
 
 from mpicoll._algorithms import gpu, mpi, select
+from mpicoll._base import trees
 from mpicoll._core.engine import Collective
 from mpicoll._schedule.data import Data
 from mpicoll._schedule.plan import Plan
@@ -29,10 +30,10 @@ def by_tree(plan: Plan, data: Data, out: Data | None, root: int) -> None:
         if plan.rank != speaker(place):
             plan.receive(data, speaker(place))
             return
-        after = plan.receive(data, speaker((place - 1) // 2)) if place else -1
-        children = [speaker(child) for child in (2 * place + 1, 2 * place + 2) if child < count]
+        parent, children = trees.binary(place, count)
+        after = -1 if parent is None else plan.receive(data, speaker(parent))
         neighbors = [rank for rank in topology.local if rank != plan.rank]
-        plan.send(data, *children, *neighbors, after=after)
+        plan.send(data, *map(speaker, children), *neighbors, after=after)
         if out and out is not data:
             plan.copy(out, data)
 

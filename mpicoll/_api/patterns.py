@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, overload
 
 from mpicoll._api.planned import ARRAY, DEST, OP, OPAQUE, SOURCE, TAG, planned
 from mpicoll._base import collective_errors, locations, rank_sets
-from mpicoll._calls import composed, messages, neighbors, patterns
+from mpicoll._calls import composed, messages, neighbors, star_forest
 from mpicoll._core import engine
 from mpicoll._diagnosis import mismatches
 from mpicoll._schedule.dtypes import canonical
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _REPORT_TIME = 10.0  # Seconds for a neighbour's side of a mismatch, if it is held up by a third.
 
 
-class _Statement(NamedTuple):
+class _Side(NamedTuple):
     terms: mismatches.Terms
     shown: str
     place: str
@@ -51,12 +51,14 @@ class _Reports(engine.Caller):
     def recv(self, source: int, tag: int) -> Any: ...
 
 
-class _State:
+class _Hooks:
     """The hooks of one pattern's calls. Those that it lacks are the communicator's."""
 
-    def __init__(self, comm: CommState, pattern: patterns.Pattern, kind: str, number: int) -> None:
+    def __init__(
+        self, comm: CommState, pattern: star_forest.Pattern, kind: str, number: int
+    ) -> None:
         self.comm, self.kind, self.number = comm, kind, number
-        self.pattern: patterns.Pattern | None = pattern
+        self.pattern: star_forest.Pattern | None = pattern
         made = locations.caller()
         self._origin = f"(plan from {os.path.basename(made.file)}:{made.line})"
         self.neighbors = tuple(peer for peer in neighbors.peers(pattern) if peer != comm.rank)
@@ -92,7 +94,7 @@ class _State:
         if call.source.device or call.source is self.comm.refusal.source:
             return self.comm.callback(call, None)  # On a GPU it is a collective.
         name = f"{self.kind}.{call.method.planner.__name__}"
-        own = _Statement(
+        own = _Side(
             canonical([("call", name), *call.source.terms]),
             mismatches.show(name, call.arguments),
             str(locations.Place(*call.place)),
@@ -109,7 +111,7 @@ class _State:
             try:
                 statements[peer] = pickle.loads(answer.wait(_REPORT_TIME)[1])
             except TimeoutError:
-                statements[peer] = _Statement((), "gave no answer", "", None)
+                statements[peer] = _Side((), "gave no answer", "", None)
         raise self._verdict(name, dict(sorted(statements.items())))
 
     @cached_property
@@ -117,7 +119,7 @@ class _State:
         comm = self.comm
         return _Reports(comm, comm.context, starts=True, quiet=True, channel=2 * self.number + 1)
 
-    def _open(self) -> patterns.Pattern:
+    def _open(self) -> star_forest.Pattern:
         if self.pattern is None:
             raise Error(f"this plan from comm.{self.kind} is closed")
         return self.pattern
@@ -127,7 +129,7 @@ class _State:
             plan.same("plan", self.number)
         return plan.compile()
 
-    def _verdict(self, name: str, statements: dict[int, _Statement]) -> Error:
+    def _verdict(self, name: str, statements: dict[int, _Side]) -> Error:
         rank, title = self.comm.rank, f"{name} {self._origin}"
         rows = {peer: (each.shown, each.place) for peer, each in statements.items()}
         if refusals := {peer: each.refusal for peer, each in statements.items() if each.refusal}:
@@ -142,13 +144,13 @@ class _State:
         return collective_errors.duplicate(error, rank != min(statements))
 
 
-class _Calls(engine.Caller):
-    def __init__(self, state: _State, starts: bool = False) -> None:
+class _Caller(engine.Caller):
+    def __init__(self, state: _Hooks, starts: bool = False) -> None:
         context, channel = state.comm.context, 2 * state.number
         super().__init__(state, context, starts, plans=state.plans, channel=channel)
 
 
-class _Plan(_Calls):
+class _Persistent(_Caller):
     @property
     def neighbors(self) -> tuple[int, ...]:
         """The other ranks that this one sends to or receives from, in rising order."""
@@ -179,7 +181,7 @@ class _Plan(_Calls):
         )
 
 
-class GhostCalls(_Calls):
+class GhostCalls(_Caller):
     @planned(neighbors.forward, x=ARRAY, out=ARRAY, exact_shapes=True)
     def forward(self, x: Any, *, out: Any = None) -> Any:
         """``whole[wanted]``, from each rank's own rows ``x``, which may be a dict of arrays."""
@@ -192,7 +194,7 @@ class GhostCalls(_Calls):
         """
 
 
-class HaloCalls(_Calls):
+class HaloCalls(_Caller):
     @planned(neighbors.forward, x=ARRAY, exact_shapes=True)
     def forward(self, x: Any) -> Any:
         """Fills the halo of ``x``, this rank's padded block or a dict of them, and gives ``x``."""
@@ -220,7 +222,7 @@ class HaloStarter(HaloCalls):
         def reverse(self, x: _T, op: _Ops = "sum") -> Handle[_T]: ...
 
 
-class Ghosts(GhostCalls, _Plan):
+class Ghosts(GhostCalls, _Persistent):
     """Copies of rows that other ranks own. It comes from ``comm.ghosts``."""
 
     __module__ = "mpicoll"
@@ -228,7 +230,7 @@ class Ghosts(GhostCalls, _Plan):
     start: GhostStarter
     """``ghosts.start.forward(x)`` and ``ghosts.start.reverse(...)`` give a ``Handle`` at once."""
 
-    def __init__(self, state: _State) -> None:
+    def __init__(self, state: _Hooks) -> None:
         super().__init__(state)
         self.start = GhostStarter(state, starts=True)
 
@@ -242,7 +244,7 @@ class Ghosts(GhostCalls, _Plan):
         def reverse(self, values: object, x: _T, op: _Ops = "sum") -> _T: ...
 
 
-class Halo(HaloCalls, _Plan):
+class Halo(HaloCalls, _Persistent):
     """The cells around each rank's block. It comes from ``comm.halo``."""
 
     __module__ = "mpicoll"
@@ -250,7 +252,7 @@ class Halo(HaloCalls, _Plan):
     start: HaloStarter
     """``halo.start.forward(x)`` and ``halo.start.reverse(x)`` give a ``Handle`` at once."""
 
-    def __init__(self, state: _State) -> None:
+    def __init__(self, state: _Hooks) -> None:
         super().__init__(state)
         self.start = HaloStarter(state, starts=True)
 
@@ -261,17 +263,17 @@ class Halo(HaloCalls, _Plan):
 
 
 def ghosts(plan: Plan, owned: Any, wanted: Any) -> None:
-    composed.in_python(plan, lambda turn: Ghosts(_state(turn, patterns.find_ghosts(turn))))
+    composed.in_python(plan, lambda turn: Ghosts(_state(turn, star_forest.find_ghosts(turn))))
 
 
 def halo(plan: Plan, layout: Any, width: Any, periodic: Any, corners: Any, boundary: Any) -> None:
-    pattern = patterns.find_halo(plan, layout, width, periodic, corners, boundary)
+    pattern = star_forest.find_halo(plan, layout, width, periodic, corners, boundary)
     composed.in_python(plan, partial(_make_halo, pattern))
 
 
-def _make_halo(pattern: patterns.HaloPattern, turn: Turn) -> Halo:
+def _make_halo(pattern: star_forest.HaloPattern, turn: Turn) -> Halo:
     return Halo(_state(turn, pattern))
 
 
-def _state(turn: Turn, pattern: patterns.Pattern) -> _State:
-    return _State(turn.comm._hooks, pattern, turn.name, turn.call.number)
+def _state(turn: Turn, pattern: star_forest.Pattern) -> _Hooks:
+    return _Hooks(turn.comm._hooks, pattern, turn.name, turn.call.number)

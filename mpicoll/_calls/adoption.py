@@ -1,4 +1,4 @@
-"""Pieces that differ among ranks and may yet be joined, since an empty one has no say.
+"""Pieces that differ among ranks and may yet be joined, since an empty one fits any.
 
 ``np.array([])`` takes on the others' dtype, unit, labels and shape. Scalars are promoted as in
 NumPy.
@@ -20,10 +20,10 @@ from mpicoll._schedule.values import Value, Values
 _SHAPELESS = (0,)
 
 
-class _Piece(NamedTuple):
+class _Description(NamedTuple):
     filled: bool
     dtype: DType
-    kind: scalars.Kind | None
+    kind: scalars.ScalarKind | None
     unit: units.Unit
     labels: Digests
     shape: tuple[int, ...]  # Where it is joined on an axis, with 0 for the length there.
@@ -37,7 +37,7 @@ def adopt(turn: Turn, values: Values, joined: int | None = None, shapes: bool = 
     Where they are ``joined`` on an axis, that goes for their labels too, and for their ``shapes``.
     """
     axis = joined if shapes else None
-    told = turn.distinct([_piece(value, joined, axis) for value in values])
+    told = turn.distinct([_describe(value, joined, axis) for value in values])
     columns = list(zip(*told, strict=True))
     wholes = [_whole(turn, value, column) for value, column in zip(values, columns, strict=True)]
     empties = [
@@ -53,23 +53,25 @@ def adopt(turn: Turn, values: Values, joined: int | None = None, shapes: bool = 
     return turn.confirm(convert)
 
 
-def _piece(value: Value, joined: int | None, axis: int | None) -> _Piece:
+def _describe(value: Value, joined: int | None, axis: int | None) -> _Description:
     shape = list(value.array.shape) if axis is not None else []
     if axis is not None and -len(shape) <= axis < len(shape):
         shape[axis] = 0
     filled, shapeless = bool(value.array.size), value.array.shape == _SHAPELESS
     kind = scalars.kind_of(value)
     labelled = () if joined is None else labels.shared(value.axes, [joined])
-    return _Piece(filled, value.dtype, kind, value.unit, labelled, tuple(shape), axis, shapeless)
+    return _Description(
+        filled, value.dtype, kind, value.unit, labelled, tuple(shape), axis, shapeless
+    )
 
 
-def _whole(turn: Turn, value: Value, column: Sequence[_Piece]) -> tuple[DType, units.Unit]:
-    first, *rest = voters = [piece for piece in column if piece.filled] or [
+def _whole(turn: Turn, value: Value, column: Sequence[_Description]) -> tuple[DType, units.Unit]:
+    first, *rest = deciding = [piece for piece in column if piece.filled] or [
         next((piece for piece in column if not piece.shapeless), column[0])
     ]
     dtype: DType | None = first.dtype
     if any(piece.dtype != dtype for piece in rest):
-        dtype = scalars.common_dtype(piece.kind for piece in voters)
+        dtype = scalars.common_dtype(piece.kind for piece in deciding)
     if dtype is None:
         raise turn.dispute(value.term("dtype"))
     if any(piece.unit != first.unit for piece in rest):
@@ -79,7 +81,9 @@ def _whole(turn: Turn, value: Value, column: Sequence[_Piece]) -> tuple[DType, u
     return dtype, first.unit
 
 
-def _shape(turn: Turn, value: Value, column: Sequence[_Piece], axis: int) -> tuple[int, ...] | None:
+def _shape(
+    turn: Turn, value: Value, column: Sequence[_Description], axis: int
+) -> tuple[int, ...] | None:
     """That of an empty piece, if some rank needs one."""
     model = next((piece.shape for piece in column if not piece.shapeless), _SHAPELESS)
     shapes = [model if piece.shapeless else piece.shape for piece in column]

@@ -23,7 +23,7 @@ from mpicoll._schedule.values import ARRAY, NUMPY_SCALAR, Value, Values
 _EXTREMES = {np.minimum: True, np.fmin: True, np.maximum: False, np.fmax: False}  # Is it the least?
 
 
-class _Recipe(NamedTuple):
+class _AxisReduction(NamedTuple):
     """How one array is reduced."""
 
     how: ops.Reduction  # Of the ranks' partial results.
@@ -87,8 +87,8 @@ def reduce_axes(plan: Plan, x: Any, layout: Any, axis: Any, op: Any) -> None:
 
     kinds = tuple([ARRAY if each.shape else NUMPY_SCALAR for each in recipes])
     form = values.form()._replace(dtypes=tuple(each.how.wire for each in recipes), kinds=kinds)
-    bare = type(x) is np.ndarray
-    reduce = recipes[0].partial_result if bare else partial(_partial_results, recipes)
+    plain = type(x) is np.ndarray
+    reduce = recipes[0].partial_result if plain else partial(_partial_results, recipes)
     partials = plan.made(reduce, ["x"], form)
     totals = plan.provide(None, partials, form)
     reductions.reduce_data(plan, partials, totals, [each.how for each in recipes], None)
@@ -99,7 +99,7 @@ def reduce_axes(plan: Plan, x: Any, layout: Any, axis: Any, op: Any) -> None:
         plan.result = results.arrays(totals, form, then=recipes[0].finish)
 
 
-def _recipe(plan: Plan, value: Value, layout: Layout, axis: Any, op: Any) -> _Recipe:
+def _recipe(plan: Plan, value: Value, layout: Layout, axis: Any, op: Any) -> _AxisReduction:
     block = value.array.shape
     leading = block[: len(block) - len(layout.shape)]
     whole, box = leading + layout.shape, (slice(None),) * len(leading) + layout.slices(plan.rank)
@@ -119,7 +119,7 @@ def _recipe(plan: Plan, value: Value, layout: Layout, axis: Any, op: Any) -> _Re
     place = (*(box[each] for each in kept), ...) if value.array.size else None
     covers = place is not None and all(block[each] == whole[each] for each in kept)
     identity = None if covers else _identity(how.ufunc, how.wire)
-    return _Recipe(how, axes, shape, place, identity, count if op == "mean" else None, dtype)
+    return _AxisReduction(how, axes, shape, place, identity, count if op == "mean" else None, dtype)
 
 
 def _reduction(call: str, op: Any, value: Value) -> tuple[ops.Reduction, DType]:
@@ -155,19 +155,19 @@ def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
     return np.array(np.iinfo(dtype).max if least else np.iinfo(dtype).min, dtype)
 
 
-def _partial_results(recipes: list[_Recipe], x: Any) -> dict[int, Array]:
+def _partial_results(recipes: list[_AxisReduction], x: Any) -> dict[int, Array]:
     values = Values.read("reduce_axes", "x", x, dicts=True)
     return {at: recipes[at].partial_result(value.array) for at, value in enumerate(values)}
 
 
-def _finish_each(recipes: dict[Any, _Recipe], totals: dict[Any, Array]) -> dict[Any, Array]:
+def _finish_each(recipes: dict[Any, _AxisReduction], totals: dict[Any, Array]) -> dict[Any, Array]:
     return {key: recipes[key].finish(total) for key, total in totals.items()}
 
 
-def _on_gpu(recipes: list[_Recipe], turn: Turn) -> Any:
+def _on_gpu(recipes: list[_AxisReduction], turn: Turn) -> Any:
     values = Values.read(turn.name, "x", turn.arguments["x"], dicts=True)
 
-    def reduce(value: Value, recipe: _Recipe) -> Array:
+    def reduce(value: Value, recipe: _AxisReduction) -> Array:
         return (recipe.partial_result_on_gpu if value.device else recipe.partial_result)(
             value.array
         )

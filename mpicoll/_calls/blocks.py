@@ -12,8 +12,8 @@ from mpicoll._base.arrays import as_array
 from mpicoll._base.labels import Axis
 from mpicoll._calls import composed
 from mpicoll._layout import Layout, halo, redistribution
-from mpicoll._layout.plans import Transfers
 from mpicoll._layout.selection import Selection, select
+from mpicoll._layout.transfers import Transfers
 from mpicoll._schedule import results
 from mpicoll._schedule.data import Data
 from mpicoll._schedule.plan import CONSTANT, Plan
@@ -168,7 +168,7 @@ def _assemble_part(
     if values.keys is not None or values[0].device:
         return composed.in_python(plan, partial(_assemble_each, blocks, shape), values)
     [(smaller, within)], form = blocks, values.form().of_arrays()
-    x = plan.made(lambda x: as_array(x, "")[within], ["x"], form)
+    x = plan.made(lambda x: as_array(x, "")[within].astype(*form.dtypes, copy=False), ["x"], form)
     whole = _assemble(plan, x, smaller, root, None, form)
     if root in (None, plan.rank):
         plan.result = results.arrays(whole, form, then=partial(shape, 0))

@@ -64,8 +64,8 @@ def _exactly(plan: Plan, axis: Any, conjugate: bool = False, **operands: Any) ->
             plan.same(f"labels of {name}", labels.shared(own, [operator.index(axis)]))
         return composed.in_python(plan, partial(_along_axis, conjugate), values)
     plan.same("axis", None)
-    bare = len(operands) == 1 and type(operands["x"]) is np.ndarray
-    accumulate: Any = exact.accumulate if bare else partial(_accumulate, plan.name, conjugate)
+    plain = len(operands) == 1 and type(operands["x"]) is np.ndarray
+    accumulate: Any = exact.accumulate if plain else partial(_accumulate, plan.name, conjugate)
     x = plan.made(accumulate, list(operands), _LIMBS)
     total = plan.provide(None, x, _LIMBS)
     reductions.reduce_data(plan, x, total, [reduction(plan.name, "sum", _LIMBS.dtypes[0])], None)

@@ -22,7 +22,7 @@ _AT_ONCE = 256 << 10  # Up to this many bytes, from idle streams, are fetched by
 _latest = threading.local()
 
 
-class _Message(NamedTuple):
+class _Download(NamedTuple):
     pairs: Sequence[tuple[Array, Value]]  # Room on the host, and what is to go there.
     events: dict[int, Any]  # By device, behind the work that writes it.
     progress: Array
@@ -44,7 +44,7 @@ def begin(x: Any) -> Array | dict[int, Array]:
             events[device] = stream.record()
     if busy or sum(room.nbytes for room, _ in pairs) > _AT_ONCE:
         _latest.progress = np.full(1, Progress.PENDING, np.int64)
-        _fetcher().put(_Message(pairs, events, _latest.progress))
+        _fetcher().put(_Download(pairs, events, _latest.progress))
     else:
         _latest.progress = np.full(1, Progress.READY, np.int64)
         for room, value in pairs:
@@ -58,17 +58,17 @@ def progress() -> Array:
 
 
 @functools.cache
-def _fetcher() -> queue.SimpleQueue[_Message]:
+def _fetcher() -> queue.SimpleQueue[_Download]:
     """The queue of the thread that fetches all messages."""
-    coming: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+    coming: queue.SimpleQueue[_Download] = queue.SimpleQueue()
     threading.Thread(target=_serve, args=[coming], name="mpicoll-fetch", daemon=True).start()
     return coming
 
 
-def _serve(coming: queue.SimpleQueue[_Message]) -> None:
+def _serve(coming: queue.SimpleQueue[_Download]) -> None:
     """It blocks on no message, whose stream may be waiting for the answer to another."""
     devices.adopt_thread()
-    waiting: list[_Message] = []
+    waiting: list[_Download] = []
     while True:
         while not (waiting and coming.empty()):
             waiting.append(coming.get())
@@ -77,7 +77,7 @@ def _serve(coming: queue.SimpleQueue[_Message]) -> None:
             pacing.pause(time.monotonic() - latest)
 
 
-def _fetch(message: _Message) -> bool:
+def _fetch(message: _Download) -> bool:
     """Whether it is done with. It keeps off the caller's stream, for the same reason."""
     try:
         for device, event in message.events.items():

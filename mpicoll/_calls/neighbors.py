@@ -17,8 +17,8 @@ from mpicoll._algorithms import gpu
 from mpicoll._base import labels, units
 from mpicoll._base.arrays import Array
 from mpicoll._calls import blocks, functions, objects, routing
-from mpicoll._calls.patterns import GhostPattern, HaloPattern, PaddedBlock, Pattern
-from mpicoll._layout.plans import Transfers
+from mpicoll._calls.star_forest import GhostPattern, HaloPattern, PaddedBlock, Pattern
+from mpicoll._layout.transfers import Transfers
 from mpicoll._schedule import ops, results
 from mpicoll._schedule.data import NOTHING, Data, joined
 from mpicoll._schedule.dtypes import item_bytes

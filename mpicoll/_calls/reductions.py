@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mpicoll._algorithms import exchange
-from mpicoll._algorithms import reduce as reducing
-from mpicoll._algorithms import scan as scanning
+from mpicoll._algorithms import reduce as reduce_algorithms
+from mpicoll._algorithms import scan as scan_algorithms
 from mpicoll._base.arrays import DType, as_array
 from mpicoll._base.pieces import checked_axis, checked_sizes
 from mpicoll._calls import composed, functions, gathers, scalars
@@ -55,7 +55,7 @@ def scan(plan: Plan, x: Any, op: Any, exclusive: Any, out: Any) -> None:
     with plan.otherwise():
         plan.detach(x, out, (x, out))
         for each in sections:
-            scanning.scan(plan, each.x, each.out, each.how, exclusive)
+            scan_algorithms.scan(plan, each.x, each.out, each.how, exclusive)
     for index, first in enumerate(() if count else firsts):
         plan.fill(out.arrays(index, index + 1), first)
 
@@ -100,7 +100,7 @@ def reduce_scatter(plan: Plan, x: Any, op: Any, axis: Any, sizes: Any, out: Any)
     def after_the_agreement() -> None:
         plan.detach(x, out, (x.piece(cut, plan.rank), out))
         for each, its_pieces in zip(sections, pieces, strict=True):
-            reducing.reduce_scatter(plan, each.x, its_pieces, each.out, each.how, flat)
+            reduce_algorithms.reduce_scatter(plan, each.x, its_pieces, each.out, each.how, flat)
 
     if early or not pieces or plan.device or any(how.in_order for how in hows):
         plan.agree(early=early)
@@ -131,24 +131,24 @@ def reduce_data(
     with plan.otherwise():
         if out:
             plan.detach(x, out, (x, out))
-        reducing.reduce(plan, sections, root)
+        reduce_algorithms.reduce(plan, sections, root)
 
 
 def _sections(x: Data, out: Data | None, hows: Sequence[Reduction]) -> list[Any]:
     """Neighbours that are reduced alike go together."""
     if len(hows) == 1:
-        return [reducing.Operands(x, out, hows[0])]
+        return [reduce_algorithms.Operands(x, out, hows[0])]
     sections, start = [], 0
     for how, run in itertools.groupby(hows):
         stop = start + len(list(run))
         sections.append(
-            reducing.Operands(x.arrays(start, stop), out and out.arrays(start, stop), how)
+            reduce_algorithms.Operands(x.arrays(start, stop), out and out.arrays(start, stop), how)
         )
         start = stop
     return sections
 
 
-def _combined(sections: Sequence[reducing.Operands], ranks: int) -> list[Section]:
+def _combined(sections: Sequence[reduce_algorithms.Operands], ranks: int) -> list[Section]:
     return [Section(out, how.reducer, ranks if how.mean else 1) for _, out, how in sections if out]
 
 
@@ -183,14 +183,16 @@ def _operands(
     plan: Plan, values: Values, ops: Mapping[str, Op], out: Any, wanted: bool = True
 ) -> tuple[Data, Any, list[Reduction]]:
     """The input, the room for a result of its shape, and how each array is reduced."""
-    loose = {value.name for value in values if scalars.is_loose(value)}
+    promotable = {value.name for value in values if scalars.is_promotable(value)}
     plan.same("keys", values.names())
     for value in values:
         plan.same_shape(value)
-        plan.same_kind(value, scalars.TERM if value.name in loose else None)
+        plan.same_kind(value, scalars.TERM if value.name in promotable else None)
         plan.same(value.term("op") if len(set(ops.values())) > 1 else "op", ops[value.name])
     # Arrays of one dtype go together. Ranks may differ in those of scalars, which so come last.
-    values.sort(key=lambda value: (value.name in loose, value.dtype.name, str(ops[value.name])))
+    values.sort(
+        key=lambda value: (value.name in promotable, value.dtype.name, str(ops[value.name]))
+    )
     hows = _reductions(plan, values, ops)
     wires = [how.wire for how in hows]
     outs = values.outputs(plan.name, out) if wanted else None
@@ -201,10 +203,12 @@ def _operands(
     x = plan.input(values, wires)
     room = plan.provide(outs, x, form, wires) if wanted else None
     plan.sign_shapes(x)
-    if loose:
-        plan.opinion(FORM, [(value.name, value.dtype) for value in values if value.name in loose])
+    if promotable:
+        plan.opinion(
+            FORM, [(value.name, value.dtype) for value in values if value.name in promotable]
+        )
         (by_name := values.emptied()).sort(key=lambda value: value.name)
-        bits = [scalars.bit_of(v, outs is not None) if v.name in loose else 0 for v in by_name]
+        bits = [scalars.bit_of(v, outs is not None) if v.name in promotable else 0 for v in by_name]
         plan.reconcile = partial(_reconcile, by_name, np.array(bits), ops, wanted)
         if any(scalars.may_overflow(value, ops[value.name], plan.size) for value in values):
             plan.flag(IRREGULAR)

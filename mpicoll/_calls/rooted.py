@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._algorithms import broadcast as broadcasting
+from mpicoll._algorithms import broadcast as broadcast_algorithms
 from mpicoll._algorithms import exchange
 from mpicoll._base import labels, units
 from mpicoll._base.arrays import as_array, on_device
@@ -46,7 +46,7 @@ def send_broadcast(plan: Plan, x: Data, out: Data | None) -> None:
     with plan.otherwise():
         if out:
             plan.detach(x, out, (x, out))
-        broadcasting.broadcast(plan, x, out, plan.rank)
+        broadcast_algorithms.broadcast(plan, x, out, plan.rank)
 
 
 def receive_broadcast(plan: Plan, root: int, outs: Values | None = None) -> Data:
@@ -57,7 +57,7 @@ def receive_broadcast(plan: Plan, root: int, outs: Values | None = None) -> Data
     with plan.when(INLINED):
         plan.unpack(out, root)
     with plan.otherwise():
-        broadcasting.broadcast(plan, None, out, root)
+        broadcast_algorithms.broadcast(plan, None, out, root)
     return out
 
 

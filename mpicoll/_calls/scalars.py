@@ -39,35 +39,35 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-class Kind(NamedTuple):
+class ScalarKind(NamedTuple):
     dtype: DType
     python: bool
     fixed: bool  # It cannot be widened, being an array or having an `out`.
 
 
 _KINDS = [
-    Kind(np.dtype(code), python, fixed)
+    ScalarKind(np.dtype(code), python, fixed)
     for python, codes in ((False, "?bBhHiIqQefdgFDG"), (True, "?qdD"))
     for code in codes
     for fixed in (False, True)
 ]
 
 
-def is_loose(value: Value) -> bool:
+def is_promotable(value: Value) -> bool:
     number = value.dtype.kind in "biufc" and value.dtype.isbuiltin != 2
     return number and not value.array.ndim and not value.device
 
 
-def kind_of(value: Value) -> Kind | None:
-    if not is_loose(value):
+def kind_of(value: Value) -> ScalarKind | None:
+    if not is_promotable(value):
         return None
-    return Kind(value.dtype, value.kind == PYTHON_SCALAR, False)
+    return ScalarKind(value.dtype, value.kind == PYTHON_SCALAR, False)
 
 
 def bit_of(value: Value, has_out: bool) -> int:
     """A set of the kinds of scalars to be reduced is these bits, or-ed together."""
     fixed = value.kind == ARRAY or has_out
-    return 1 << _KINDS.index(Kind(value.dtype, value.kind == PYTHON_SCALAR, fixed))
+    return 1 << _KINDS.index(ScalarKind(value.dtype, value.kind == PYTHON_SCALAR, fixed))
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,14 +77,17 @@ def meeting(bits: int) -> tuple[DType | None, bool]:
     return common_dtype(kinds), not any(kind.python for kind in kinds)
 
 
-def common_dtype(kinds: Iterable[Kind | None]) -> DType | None:
-    """The dtype in which these scalars meet, if they are all loose and can."""
+def common_dtype(kinds: Iterable[ScalarKind | None]) -> DType | None:
+    """The dtype in which these scalars meet, if they are all promotable and can."""
     distinct = set(kinds)
-    loose = [kind for kind in distinct if kind]
-    if len(loose) < len(distinct) or len({kind.dtype for kind in loose if not kind.python}) > 1:
+    promotable = [kind for kind in distinct if kind]
+    if (
+        len(promotable) < len(distinct)
+        or len({kind.dtype for kind in promotable if not kind.python}) > 1
+    ):
         return None
-    common = np.result_type(*(k.dtype.type().item() if k.python else k.dtype for k in loose))
-    return None if any(kind.fixed and kind.dtype != common for kind in loose) else common
+    common = np.result_type(*(k.dtype.type().item() if k.python else k.dtype for k in promotable))
+    return None if any(kind.fixed and kind.dtype != common for kind in promotable) else common
 
 
 def may_overflow(value: Value, op: Op, size: int) -> bool:

@@ -3,13 +3,13 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mpicoll import strided
+from mpicoll._base import trees
 from mpicoll._calls import composed, rooted
 from mpicoll._schedule.plan import Plan
 from mpicoll._schedule.turn import Turn
@@ -50,21 +50,17 @@ def _share(turn: Turn) -> Any:
     if private:
         turn.comm.broadcast(memory if turn.rank == root else None, root=root, out=memory)
     else:
-        holders = [node[0] for node in turn.nodes.nodes]
-        del holders[turn.nodes.node_of[root]]
-        if turn.rank == root or turn.rank in holders:
-            _down_a_tree(turn, memory, [root, *holders])
+        home = turn.nodes.node_of[root]
+        holders = [root, *(node[0] for at, node in enumerate(turn.nodes.nodes) if at != home)]
+        if turn.rank in holders:
+            parent, children = trees.binary(holders.index(turn.rank), len(holders))
+            if parent is not None:
+                turn.comm.recv(holders[parent], out=memory)
+            for child in children:
+                turn.comm.send(memory, holders[child])
         turn.comm.barrier()
 
     shared = arrays_in(np.frombuffer(memory.data.toreadonly(), np.uint8))
     if form.keys is None:
         return shared[0]
     return {key: shared[index] for key, index in zip(form.keys, form.order, strict=True)}
-
-
-def _down_a_tree(turn: Turn, array: Any, ranks: Sequence[int]) -> None:
-    place = ranks.index(turn.rank)
-    if place:
-        turn.comm.recv(ranks[(place - 1) // 2], out=array)
-    for child in ranks[2 * place + 1 : 2 * place + 3]:
-        turn.comm.send(array, child)

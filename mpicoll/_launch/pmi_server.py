@@ -72,7 +72,7 @@ def process_mapping(nodes: list[str]) -> str:
 
 
 @dataclasses.dataclass
-class _Rank:
+class _Client:
     number: int
     where: str
     node: str
@@ -81,14 +81,14 @@ class _Rank:
     finished: bool = False
 
 
-class _Job:
+class _PmiJob:
     def __init__(self, size: int, token: str, owner: str, listening: str) -> None:
         self.name = f"mpicoll_{secrets.token_hex(8)}"  # MPI names shared memory after it
         self.size = size
         self.token = token
         self.owner = owner  # the process that started the server, and so the true rank 0
         self.listening = listening
-        self.ranks: dict[int, _Rank] = {}
+        self.ranks: dict[int, _Client] = {}
         self.running = set(range(size))
         self.arrivals = 0
         self.strangers = 0  # connections with the wrong token
@@ -152,7 +152,7 @@ class _Job:
     async def hold_lifeline(
         self, hello: dict[str, Any], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        rank = _Rank(
+        rank = _Client(
             int(hello["rank"]), str(hello["where"]), str(hello["node"]), hello["key"], writer
         )
         asyncio.get_running_loop().call_later(min(hello["patience"], 1e9), self.give_up)
@@ -190,7 +190,7 @@ class _Job:
             rank.lifeline.write(encode(self.refusal))
         asyncio.get_running_loop().call_later(0 if details else _LINGER, self.over.set)
 
-    def end(self, status: int, reason: str, culprit: _Rank | None = None) -> None:
+    def end(self, status: int, reason: str, culprit: _Client | None = None) -> None:
         """Fails a running job."""
         if self.over.is_set():
             return
@@ -201,7 +201,7 @@ class _Job:
                 self.dismiss(rank, status, "" if rank is culprit else text)
         self.over.set()
 
-    def finish(self, rank: _Rank) -> None:
+    def finish(self, rank: _Client) -> None:
         self.dismiss(rank, 0, "")
         self.running.discard(rank.number)
         self.note_who_runs()
@@ -213,7 +213,7 @@ class _Job:
             with contextlib.suppress(OSError):
                 os.write(sys.stdout.fileno(), b"\n")
 
-    def dismiss(self, rank: _Rank, status: int, text: str) -> None:
+    def dismiss(self, rank: _Client, status: int, text: str) -> None:
         rank.finished = True
         rank.lifeline.write(bytes([status]) + text.encode(errors="replace"))
         rank.lifeline.close()
@@ -221,7 +221,7 @@ class _Job:
     # PMI-1
 
     async def serve_pmi(
-        self, rank: _Rank, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, rank: _Client, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         while line := await reader.readline():
             words = (word.partition("=") for word in line.decode(errors="replace").split())
@@ -269,7 +269,7 @@ class _Job:
 
 async def _serve(fd: int, size: int, token: str, owner: str) -> None:
     listener = socket.socket(fileno=fd)
-    job = _Job(size, token, owner, listener.getsockname()[0])
+    job = _PmiJob(size, token, owner, listener.getsockname()[0])
     loop = asyncio.get_running_loop()
 
     def rank_0_left() -> None:

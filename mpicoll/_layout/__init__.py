@@ -10,12 +10,12 @@ from mpicoll._layout.boxes import (
     table_of,
 )
 from mpicoll._layout.layout import Layout
-from mpicoll._layout.plans import Plan, halo, redistribution
+from mpicoll._layout.transfers import Moves, halo, redistribution
 
 __all__ = [
     "Box",
     "Layout",
-    "Plan",
+    "Moves",
     "Table",
     "check_tiling",
     "checked_shape",

@@ -82,11 +82,11 @@ class Endpoint:
             file, why = segment.on_each_node(calls, nodes, _FIRST_BYTES, engine.SharedFile)
             self.no_shm = why and f"shared memory cannot be had ({why})"
         self.file = file if len(nodes.local) > 1 else None
-        seats = [-1] * size
-        for seat, member in enumerate(nodes.local if self.file else ()):
-            seats[member] = seat
+        local_ranks = [-1] * size
+        for local_rank, member in enumerate(nodes.local if self.file else ()):
+            local_ranks[member] = local_rank
         self.native = engine.endpoint(
-            rank, seats, self.file, _library(self._packets), places.oversubscribed
+            rank, local_ranks, self.file, _library(self._packets), places.oversubscribed
         )
         if _heap:
             self.runtime.declare_heap(self.native, *_heap)

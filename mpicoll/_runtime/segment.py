@@ -10,17 +10,18 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mpicoll._base import trees
 from mpicoll._core import _process
 from mpicoll._schedule.topology import Topology
 
 
-class Ticket(NamedTuple):
+class Location(NamedTuple):
     path: str
     # In another namespace the same path can mean another file.
     identity: tuple[int, int]
 
 
-def create(nbytes: int, named: bool, cleanup: contextlib.ExitStack) -> Ticket:
+def create(nbytes: int, named: bool, cleanup: contextlib.ExitStack) -> Location:
     """A file that can be attached until ``cleanup`` ends."""
     if named:
         fd, path = tempfile.mkstemp(prefix="mpicoll-", dir="/dev/shm")
@@ -32,7 +33,7 @@ def create(nbytes: int, named: bool, cleanup: contextlib.ExitStack) -> Ticket:
         fd = private_file(nbytes)
         cleanup.callback(os.close, fd)
         path = f"/proc/{os.getpid()}/fd/{fd}"
-    return Ticket(path, _identity(os.fstat(fd)))
+    return Location(path, _identity(os.fstat(fd)))
 
 
 def private_file(nbytes: int) -> int:
@@ -46,11 +47,11 @@ def private_file(nbytes: int) -> int:
     return fd
 
 
-def attach(ticket: Ticket, use: Callable[[int], Any]) -> Any:
+def attach(location: Location, use: Callable[[int], Any]) -> Any:
     """``use`` of a descriptor of the file."""
-    if _identity(os.stat(ticket.path)) != ticket.identity:
-        raise OSError(f"{ticket.path} is not the file that the node's first rank made")
-    with open(ticket.path, "r+b", buffering=0) as file:
+    if _identity(os.stat(location.path)) != location.identity:
+        raise OSError(f"{location.path} is not the file that the node's first rank made")
+    with open(location.path, "r+b", buffering=0) as file:
         return use(file.fileno())
 
 
@@ -61,32 +62,27 @@ def on_each_node(
 
     It is collective over ``comm``, of which it needs the calls in ``SetupCalls``.
     """
+    parent, children = trees.binary(nodes.local_rank, len(nodes.local))
     for named in (False, True):
         with contextlib.ExitStack() as cleanup:
-            ticket = found = trouble = None
+            location = found = trouble = None
             try:
                 if nodes.local_rank == 0:
-                    ticket = create(nbytes, named, cleanup)
+                    location = create(nbytes, named, cleanup)
             except OSError as error:
                 trouble = str(error)
-            ticket = _from_first_rank(comm, nodes, ticket)
+            if parent is not None:
+                location = comm.recv_object(nodes.local[parent])
+            for child in children:
+                comm.send_object(location, nodes.local[child])
             try:
-                found = ticket and attach(ticket, use)
+                found = location and attach(location, use)
             except OSError as error:
                 trouble = str(error)
             first = int(comm.allreduce(nodes.size if trouble is None else nodes.rank, "min"))
         if first == nodes.size:
             return found, ""
     return None, f"rank {first}: {comm.broadcast_object(trouble, root=first)}"
-
-
-def _from_first_rank(comm: Any, nodes: Topology, ticket: Ticket | None) -> Ticket | None:
-    """Down a binary tree of the node's ranks."""
-    if place := nodes.local_rank:
-        ticket = comm.recv_object(nodes.local[(place - 1) // 2])
-    for child in nodes.local[2 * place + 1 : 2 * place + 3]:
-        comm.send_object(ticket, child)
-    return ticket
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from mpicoll._core import _copy
 
 
-class Axis(NamedTuple):
+class CopyAxis(NamedTuple):
     """A length of at least 2, and a stride in bytes on each side."""
 
     length: int
@@ -14,7 +14,7 @@ class Axis(NamedTuple):
     src: int
 
 
-class Plan(NamedTuple):
+class CopyPlan(NamedTuple):
     """A strided copy in canonical form.
 
     ``item`` is the longest run of bytes that is contiguous on both sides, or 0 if there is nothing
@@ -32,14 +32,14 @@ class Plan(NamedTuple):
     item: int
     dst_offset: int
     src_offset: int
-    axes: tuple[Axis, ...]
+    axes: tuple[CopyAxis, ...]
 
 
 def plan(
     shape: Sequence[int], itemsize: int, dst_strides: Sequence[int], src_strides: Sequence[int]
-) -> Plan:
+) -> CopyPlan:
     """Plans a copy from its geometry alone. Strides are in bytes."""
     method, item, dst_offset, src_offset, axes = _copy.plan(
         shape, itemsize, dst_strides, src_strides
     )
-    return Plan(method, item, dst_offset, src_offset, tuple(map(Axis._make, axes)))
+    return CopyPlan(method, item, dst_offset, src_offset, tuple(map(CopyAxis._make, axes)))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
-from mpicoll.strided._plan import Axis, plan
+from mpicoll.strided._plan import CopyAxis, plan
 
 THREADS = 512
 TILE_BYTES = 24 << 10
@@ -93,7 +93,7 @@ def recipe(geometry: Geometry, alignment: int) -> Recipe:
     word = math.gcd(alignment, item, *strides)
     items = math.prod(axis.length for axis in axes)
     count = items * item // word
-    by_word = (Axis(item // word, word, word), *axes) if item > word or not axes else axes
+    by_word = (CopyAxis(item // word, word, word), *axes) if item > word or not axes else axes
 
     how = None
     if item // word >= _LONG_RUN and word < _VECTOR:
@@ -125,13 +125,13 @@ def _divisor(length: int) -> tuple[int, int, int]:
     return length, magic - (1 << 64), shift  # Its top bit is set, and the table's words are signed.
 
 
-def _axis_list(axes: Sequence[Axis]) -> Iterator[int]:
+def _axis_list(axes: Sequence[CopyAxis]) -> Iterator[int]:
     yield len(axes)
     for axis in axes:
         yield from (*_divisor(axis.length), axis.dst, axis.src)
 
 
-def _source_order(axes: Sequence[Axis]) -> list[int]:
+def _source_order(axes: Sequence[CopyAxis]) -> list[int]:
     """The axes from the source's fastest to its slowest, with those that it repeats last."""
     return sorted(range(len(axes)), key=lambda k: abs(axes[k].src) or math.inf)
 
@@ -161,7 +161,7 @@ class _Leg(NamedTuple):
     slot: int
 
 
-def _tiles(axes: Sequence[Axis], word: int, packable: bool) -> Recipe | None:
+def _tiles(axes: Sequence[CopyAxis], word: int, packable: bool) -> Recipe | None:
     """Prefers packs of words to single ones, and a padded tile to a plain one."""
     orders = (_source_order(axes), list(range(len(axes))))
     for pack in (4 // word, 1) if packable else (1,):
@@ -190,7 +190,7 @@ def _tiles(axes: Sequence[Axis], word: int, packable: bool) -> Recipe | None:
     return None
 
 
-def _box(axes: Sequence[Axis], orders: Sequence[list[int]], most: int, pack: int) -> list[int]:
+def _box(axes: Sequence[CopyAxis], orders: Sequence[list[int]], most: int, pack: int) -> list[int]:
     """A tile's lengths, doubled in turn for the side whose unbroken stretch is shorter."""
     box, wishes = [1] * len(axes), [1] * len(axes)
     while True:

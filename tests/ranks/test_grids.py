@@ -387,3 +387,10 @@ def test_files_take_staggered_layouts(comm, shared_path):
     assert_same(loaded["u"], block(comm, wholes["u"], u))
     assert_same(loaded["v"], block(comm, wholes["v"], v))
     assert_same(io.read(comm, shared_path / "u.npy", u), block(comm, wholes["u"], u))
+
+
+def test_an_index_of_blocks_in_either_byte_order(comm):
+    whole = np.arange(6.0 * comm.size).reshape(-1, 3)
+    layout = mpicoll.Layout(whole.shape, (comm.size, 1))
+    x = whole[layout.slices(comm.rank)].astype("<f8" if comm.rank else ">f8")
+    assert_same(comm.assemble(x, layout, index=np.s_[:, 1]), whole[:, 1])

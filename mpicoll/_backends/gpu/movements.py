@@ -17,7 +17,7 @@ from mpicoll._backends.gpu.reducing import Item
 from mpicoll._backends.gpu.transport import Transport
 from mpicoll._base import subnormals
 from mpicoll._base.arrays import Array, cupy, on_device, same_elements
-from mpicoll._calls.patterns import GhostPattern
+from mpicoll._calls.star_forest import GhostPattern
 from mpicoll._schedule import ops
 from mpicoll._schedule.data import Data, Rows
 from mpicoll.strided import _rows

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpicoll._layout import Layout, Plan, halo, redistribution
+from mpicoll._layout import Layout, Moves, halo, redistribution
 from mpicoll._tools.bench import EXTRA_MEMORY, Bench, Case, Contender, KiB, MiB, Skip
 
 _Contest = Iterator[Sequence[Contender]]
@@ -87,7 +87,7 @@ def _redistribute(
 
 
 def _alltoallw(
-    bench: Bench, stack: contextlib.ExitStack, x: _Block, out: _Block, plan: Plan
+    bench: Bench, stack: contextlib.ExitStack, x: _Block, out: _Block, plan: Moves
 ) -> Callable[[], object]:
     from mpi4py.util.dtlib import from_numpy_dtype
 
@@ -197,7 +197,7 @@ def _plan(kind: str) -> _Contest:
     """One rank's first plan, the making of the layouts included."""
     shape, rank = (4000, 4000, 4000), 5050
 
-    def plan() -> Plan:
+    def plan() -> Moves:
         pencils = Layout(shape, (*_LARGE_GRID, 1))
         if kind == "halo":
             return halo(pencils, rank, (2, 2, 2), (True, True, True))

@@ -19,11 +19,11 @@ Boundary = Literal["wrap", "edge", "reflect", "symmetric"] | complex | None
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Moves:
     """Parts of one rank's blocks by peer, in rising order of peers. The rank may be its own peer.
 
     No part is empty, and ``sends[b][i]`` on rank ``a`` goes to ``recvs[a][i]`` on rank ``b``.
-    Plans are cached and shared, so nothing may change them. They hash by identity.
+    These are cached and shared, so nothing may change them. They hash by identity.
     """
 
     sends: Transfers
@@ -31,14 +31,14 @@ class Plan:
 
 
 @lru_cache(maxsize=_PLANS_KEPT)
-def redistribution(src: Layout, dst: Layout, rank: int) -> Plan:
+def redistribution(src: Layout, dst: Layout, rank: int) -> Moves:
     """Sends index the rank's block of ``src``, and receives its block of ``dst``."""
     if src.shape != dst.shape or src.size != dst.size:
         raise ValueError(
             f"redistribute: src has shape {src.shape} on {src.size} ranks and dst has shape "
             f"{dst.shape} on {dst.size}; both layouts must cut one shape for the same ranks"
         )
-    return Plan(_overlaps(dst._table, src._box(rank)), _overlaps(src._table, dst._box(rank)))
+    return Moves(_overlaps(dst._table, src._box(rank)), _overlaps(src._table, dst._box(rank)))
 
 
 def _overlaps(table: Table, box: Box) -> Transfers:
@@ -55,7 +55,7 @@ def halo(
     periodic: tuple[bool, ...],
     corners: bool = True,
     boundary: tuple[Boundary, ...] | None = None,
-) -> Plan:
+) -> Moves:
     """Both sides index the rank's block padded by ``width``. Sends read only its own cells.
 
     Each axis has one width, or one for each side. Without ``corners``, only the cells that lie
@@ -95,7 +95,7 @@ def halo(
             collect(sends, reached, image, (padded + shift)[:, 0], shift)
         for image, shift in _images(whole, reached[rank], shape, modes):
             collect(recvs, layout._table, image - shift, (padded - shift)[:, 0], shift)
-    return Plan(dict(sorted(sends.items())), dict(sorted(recvs.items())))
+    return Moves(dict(sorted(sends.items())), dict(sorted(recvs.items())))
 
 
 def constants(

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from mpicoll._calls import blocks, routing
 from mpicoll._core import rows as kernels
-from mpicoll._layout import Layout, plans
-from mpicoll._layout.plans import Boundary, Transfers
+from mpicoll._layout import Layout, transfers
+from mpicoll._layout.transfers import Boundary, Transfers
 from mpicoll._schedule.data import Rows
 from mpicoll._schedule.plan import Plan
 from mpicoll._schedule.turn import Turn
@@ -92,7 +92,7 @@ def _padded_block(
     width = _pad_width(plan.name, width, layout)
     periodic, corners = blocks.periodic_axes(plan, periodic, layout), bool(corners)
     given = _boundaries(plan.name, boundary, layout)
-    transfers = plans.halo(layout, plan.rank, width, periodic, corners, given)
+    moves = transfers.halo(layout, plan.rank, width, periodic, corners, given)
     boundary = tuple("wrap" if wraps else each for wraps, each in zip(periodic, given, strict=True))
     for axis, mode in enumerate(boundary):
         if mode in _MODES and any(width[axis]) and not layout.shape[axis]:
@@ -104,9 +104,9 @@ def _padded_block(
     for term in *terms.items(), ("boundary", repr(boundary)):
         plan.same(*term)
     return PaddedBlock(
-        transfers.sends,
-        transfers.recvs,
-        plans.constants(layout, plan.rank, width, corners, boundary),
+        moves.sends,
+        moves.recvs,
+        transfers.constants(layout, plan.rank, width, corners, boundary),
         boundary,
         tuple(n + sum(w) for n, w in zip(layout.local_shape(plan.rank), width, strict=True)),
         blocks.cut_axes(layout),
