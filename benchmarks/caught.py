@@ -1,6 +1,6 @@
 """Counts the wrong mpi4py programs that end with an error, under python and under mpicoll run.
 
-    python benchmarks/caught.py [--limit SECONDS] [--only python|run] [NAME ...]
+    python benchmarks/caught.py [--limit SECONDS] [--only python|run|strict] [NAME ...]
 
 Its status is 1 if a correct program does not run to its end in silence.
 """
@@ -14,7 +14,8 @@ from collections import Counter
 
 import mpi4py_programs as programs
 
-WAYS = {"python": [], "run": ["-m", "mpicoll", "run"]}
+RUN = ["-m", "mpicoll", "run"]
+WAYS = {"python": [], "run": RUN, "strict": [*RUN, "--strict"]}
 
 
 def outcome(way, name, limit):
@@ -27,7 +28,7 @@ def outcome(way, name, limit):
             os.killpg(job.pid, signal.SIGTERM)
             return "error, then hang" if "Traceback" in job.communicate()[1] else "hang"
     if job.returncode:
-        return "error" if "Traceback" in errors else "crash"
+        return "error" if "Traceback" in errors or "Error: " in errors else "crash"
     return "warning" if "mpicoll" in errors else "silent"
 
 

@@ -22,7 +22,7 @@ nanobind_add_module(engine NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_D
   sched/operands.cpp sched/request.cpp sched/round.cpp sched/selection.cpp sched/transfers.cpp
   sched/handover.cpp sched/records.cpp sched/relay.cpp sched/validation.cpp
   bindings/engine/arguments.cpp bindings/engine/dtypes.cpp bindings/engine/enums.cpp
-  bindings/engine/extremes.cpp
+  bindings/engine/extremes.cpp bindings/engine/packets.cpp
   bindings/engine/gil.cpp bindings/engine/handles.cpp bindings/engine/methods.cpp
   bindings/engine/module.cpp bindings/engine/plan.cpp bindings/engine/results.cpp
   bindings/engine/runtime.cpp bindings/engine/snapshots.cpp bindings/engine/trace.cpp
@@ -40,7 +40,9 @@ mpicoll_extension(_process
   bindings/process.cpp
   process/clock.cpp process/exit_hook.cpp process/relay.cpp process/watchdog.cpp)
 mpicoll_extension(entries
-  mpi4py/buffers.cpp mpi4py/collectives.cpp mpi4py/entry.cpp mpi4py/messages.cpp)
+  mpi4py/arrays.cpp mpi4py/buffers.cpp mpi4py/collective.cpp mpi4py/entry.cpp mpi4py/log.cpp
+  mpi4py/messages.cpp mpi4py/objects.cpp mpi4py/repeats.cpp)
+set_target_properties(entries PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${MPICOLL_LTO})
 mpicoll_extension(exact bindings/exact.cpp
   kernels/exact/accumulator.cpp kernels/exact/blocks.cpp kernels/exact/bounds.cpp
   kernels/exact/kernels.cpp)

@@ -86,7 +86,183 @@ def test_an_exit_status_ends_the_job(run):
         from mpi4py import MPI
         sys.exit(3) if MPI.COMM_WORLD.rank else MPI.COMM_WORLD.recv()
     """
-    assert run(2, source, check=False).returncode == 3
+    done = run(2, source, check=False)
+    assert done.returncode == 3 and "has ended with status 3" in done.stderr
+
+
+def test_ranks_that_all_exit_with_a_status_may_finish_their_work(run, tmp_path):
+    source = """
+        import sys, time
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 0:
+            time.sleep(3)
+            open("report", "w").write("written")
+        sys.exit(1)
+    """
+    done = run(2, source, check=False)
+    assert (done.returncode, (tmp_path / "report").read_text()) == (1, "written")
+    assert "mpicoll" not in done.stderr
+
+
+def test_what_mpicoll_needs_for_itself_stays_out_of_the_programs_way(tmp_path):
+    for name in "secrets", "random", "logging":
+        jobs.script(tmp_path, "own = True", f"{name}.py")
+    source = """
+        import json, os, sys, threading, time, random
+        from mpi4py import MPI
+        import secrets, logging
+        assert secrets.own and logging.own and random is sys.modules["random"]
+        assert threading.active_count() == 1 and "numpy" not in sys.modules
+
+        node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+        os.environ["OMP_NUM_THREADS"] = str(node.allreduce(1) - 1)
+        import numpy, threadpoolctl
+        assert {pool["num_threads"] for pool in threadpoolctl.threadpool_info()} <= {1}
+
+        dumps = lambda obj, protocol=None: json.dumps(obj).encode()
+        MPI.pickle.__init__(dumps, lambda buffer: json.loads(buffer.tobytes()))
+        time.sleep(1.5 * node.rank)
+        print(node.send((1, 2), 0) if node.rank else node.recv(source=1), node.bcast((3,)))
+    """
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "")
+    done = jobs.mpiexec(2, *RUN, jobs.script(tmp_path, source), env=threads)
+    assert (sorted(done.stdout.splitlines()), done.stderr) == (["None [3]", "[1, 2] [3]"], "")
+
+
+def test_every_object_for_an_intracommunicator_is_checked(run):
+    source = """
+        import ctypes, numpy as np
+        from mpi4py import MPI
+        from mpi4py.util import pkl5
+        world, library = MPI.COMM_WORLD, ctypes.CDLL(MPI.__file__)
+
+        def compiled_dup():
+            handle = ctypes.c_void_p()
+            library.MPI_Comm_dup(ctypes.c_void_p(world.handle), ctypes.byref(handle))
+            return MPI.Comm.fromhandle(handle.value), handle
+
+        def check(comm):
+            (pkl5.Intracomm(comm) if world.rank else comm).Barrier()
+            try:
+                comm.allreduce(1) if world.rank else MPI.Comm.f2py(comm.py2f()).Barrier()
+            except Exception as error:
+                world.rank or print(type(error).__name__)
+
+        check(world)
+        for _ in range(2):  # MPI may use the handle again.
+            comm, handle = compiled_dup()
+            check(comm)
+            library.MPI_Comm_free(ctypes.byref(handle))
+        later, request = world.Idup()
+        request.Wait()
+        check(later)
+        check(world.Split(world.rank).Create_intercomm(0, world, 1 - world.rank).Merge())
+    """
+    assert run(2, source).stdout.split() == ["MismatchError"] * 5
+
+
+STARTED_IN_C = """
+    import ctypes, importlib.util, os, sys, mpi4py
+    library = ctypes.CDLL(importlib.util.find_spec("mpi4py.MPI").origin)
+"""
+
+
+def test_mpi_may_be_started_by_compiled_code(run):
+    source = """
+    mpi4py.rc.initialize = False
+    from mpi4py import MPI
+    import numpy as np
+    library.MPI_Init(None, None)
+    MPI.COMM_WORLD.Bcast(np.zeros(3, "i8" if MPI.COMM_WORLD.rank else "f8"))
+    """
+    assert "MismatchError" in run(2, STARTED_IN_C + source, check=False).stderr
+    source = """
+    library.MPI_Init(None, None)
+    assert "mpi4py.MPI" not in sys.modules
+    if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "0":
+        from mpi4py import MPI
+        print(MPI.COMM_WORLD.size, MPI.COMM_WORLD.Get_errhandler() == MPI.ERRORS_RETURN)
+    library.MPI_Finalize()
+    """
+    assert run(2, STARTED_IN_C + source).stdout == "2 True\n"
+
+
+def test_a_failure_names_the_collective_in_which_lines_differed(run):
+    source = """
+        from mpi4py import MPI
+        comm = MPI.COMM_WORLD
+        comm.bcast(0) if comm.rank else (
+            comm.bcast(0))
+        if comm.rank == 0:
+            comm.bcast("title")
+        steps = comm.bcast(10)
+        size = comm.bcast(20)
+        steps + size
+    """
+    report = run(2, source, check=False).stderr
+    rows = report.partition("lines differed in collective 2, a possible cause\n")[2].splitlines()
+    assert "TypeError" in report and "job.py:6" in rows[0] and "job.py:7" in rows[1], report
+
+
+def test_a_last_call_that_no_rank_waited_for_is_compared(run):
+    source = """
+        from mpi4py import MPI
+        for step in range(3 + MPI.COMM_WORLD.rank):
+            MPI.COMM_WORLD.gather(step)
+    """
+    done = run(2, source, check=False)
+    assert done.returncode and "ranks disagree in collective 4: call" in done.stderr
+    assert "made no more" in done.stderr and "job.py:3" in done.stderr
+
+
+@pytest.mark.parametrize("change", ['mpi4py.__version__ = "5.0.0"', "del MPI._addressof"])
+def test_an_unknown_mpi4py_runs_unchecked_and_says_so(run, change):
+    source = f"""
+        import mpi4py
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+        from mpi4py import MPI
+        {change}
+        MPI.Init()
+        print(MPI.COMM_WORLD.allreduce(1), hasattr(MPI.Comm.bcast, "original"))
+    """
+    done = run(2, source)
+    assert done.stdout == "2 False\n" * 2
+    assert done.stderr.count("mpi4py's calls are not checked") == 1
+
+
+def test_strict_finds_what_mpi_lets_pass(run):
+    source = f"""
+        import sys
+        from mpi4py import MPI
+        import mpicoll
+        sys.path.insert(0, {str(jobs.ROOT / "benchmarks")!r})
+        import mpi4py_programs as programs
+
+        for name in "tags_out_of_order null_peers short_message_in_long_buffer".split():
+            programs.CORRECT[name](MPI.COMM_WORLD)
+        for name in "other_datatype buffer_changed_before_wait".split():
+            try:
+                programs.WRONG["message_" + name](MPI.COMM_WORLD)
+            except mpicoll.Error as error:
+                print(error, flush=True)
+        comm, x = MPI.COMM_WORLD, programs.np.zeros(4)
+        comm.Irecv(x, 1 - comm.rank)
+        for buffer in x[3:], [x.copy(), 5, "d"]:
+            try:
+                comm.Send(buffer, 1 - comm.rank)
+            except mpicoll.Error as error:
+                print(error, flush=True)
+        comm.Barrier()
+    """
+    done = run(2, source, "--strict", check=False)
+    for words in (
+        "32 bytes of int64",
+        "was changed while",
+        "overlaps that of the Irecv",
+        "8 bytes past",
+    ):
+        assert words in done.stdout, done.stderr
+    assert done.returncode and "never completed\n  Irecv at job.py:15" in done.stderr
 
 
 def test_a_program_may_use_mpicoll_too(run):

@@ -50,6 +50,14 @@ std::pair<Type, Index> examine(PyObject* memory, PyObject* datatype) {
             read_index(PyTuple_GET_ITEM(static_cast<PyObject*>(told), 1))};
 }
 
+// Python looks once at each pair of an array's dtype and that of the datatype which is named for
+// it.
+void compare_types(int held, PyObject* named, PyObject* datatype) {
+    static bool seen[NPY_NTYPES_LEGACY][NPY_OBJECT];
+    if (!std::exchange(seen[held][reinterpret_cast<PyArray_Descr*>(named)->type_num], true))
+        call(library.compare_types, dtype_of(held), datatype);
+}
+
 void split_pair(PyObject* pair, PyObject*& first, PyObject*& second) {
     if (PySequence_Fast_GET_SIZE(pair) != 2) throw Unreadable{};
     first = PySequence_Fast_GET_ITEM(pair, 0), second = PySequence_Fast_GET_ITEM(pair, 1);
@@ -119,7 +127,8 @@ void Buffer::read(PyObject* specification, Form form, int blocks) {
 }
 
 // Gives the length in bytes.
-Index Buffer::read_memory(PyObject* memory, PyObject* datatype) {
+Index Buffer::read_memory(PyObject* given, PyObject* datatype) {
+    memory = given;
     if (!PyArray_Check(memory)) {
         const auto [found, length] = examine(memory, datatype);
         return type = found, writable = true, length;  // If it is not, mpi4py says so.
@@ -129,6 +138,7 @@ Index Buffer::read_memory(PyObject* memory, PyObject* datatype) {
     const int number = PyArray_TYPE(found);
     if (datatype != Py_None) {
         type = type_of(datatype);
+        if (PyTypeNum_ISNUMBER(number) && type.dtype) compare_types(number, type.dtype, datatype);
     } else if (number < NPY_OBJECT && PyArray_ISNOTSWAPPED(found) && PyArray_ISALIGNED(found)) {
         static Type implied[NPY_OBJECT];
         if (!implied[number].size) implied[number] = examine(memory, Py_None).first;
@@ -136,22 +146,25 @@ Index Buffer::read_memory(PyObject* memory, PyObject* datatype) {
     } else {
         type = examine(memory, Py_None).first;
     }
-    array = memory, writable = PyArray_ISWRITEABLE(found);
+    writable = PyArray_ISWRITEABLE(found);
     return PyArray_NBYTES(found);
 }
 
 void Buffer::place(Index displacement, Index elements, Index capacity) {
     Index end;
     if (__builtin_mul_overflow(elements, type.size, &bytes)) throw Unreadable{};
-    if (array && type.predefined && type.size == type.extent && displacement >= 0 &&
-        !__builtin_mul_overflow(displacement + elements, type.size, &end) && end <= capacity)
-        data = PyArray_BYTES(reinterpret_cast<PyArrayObject*>(array)) + displacement * type.size;
+    if (!type.predefined || type.size != type.extent || displacement < 0 ||
+        __builtin_mul_overflow(displacement + elements, type.size, &end))
+        return;
+    if (end > capacity) excess = capacity ? end - capacity : 0;  // MPI.BOTTOM has no end.
+    else if (PyArray_Check(memory))
+        data = PyArray_BYTES(reinterpret_cast<PyArrayObject*>(memory)) + displacement * type.size;
 }
 
 void Buffer::read_regular(PyObject* const* items, Py_ssize_t length, int blocks) {
     const Parts parts(items, length, false);
     const Index capacity = read_memory(parts.memory, parts.datatype);
-    const Index skipped = parts.displacement == Py_None ? 0 : read_index(parts.displacement);
+    skipped = parts.displacement == Py_None ? 0 : read_index(parts.displacement);
     if (skipped < 0 || (skipped && (type.extent <= 0 || skipped > capacity / type.extent)))
         throw Unreadable{};
     if (parts.count != Py_None) {

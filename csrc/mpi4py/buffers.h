@@ -45,7 +45,9 @@ struct Buffer {
     // not in a NumPy array.
     char* data = nullptr;
     Index bytes = 0;
-    PyObject* array = nullptr;  // Borrowed.
+    PyObject* memory = nullptr;  // Borrowed.
+    Index skipped = 0;           // Elements before the first block, if the form is regular.
+    Index excess = 0;  // Bytes by which elements of a predefined type pass the memory's end.
     bool writable = false;
 
     Type type;
@@ -54,7 +56,7 @@ struct Buffer {
     std::vector<Type> types;
 
   private:
-    Index read_memory(PyObject* memory, PyObject* datatype);
+    Index read_memory(PyObject* given, PyObject* datatype);
     void read_regular(PyObject* const* items, Py_ssize_t length, int blocks);
     void read_vector(PyObject* const* items, Py_ssize_t length, int blocks);
     void read_typed(PyObject* specification, int blocks);

@@ -6,6 +6,8 @@
 
 #include <unordered_map>
 
+#include "mpi4py/collective.h"
+
 namespace mpicoll::mpi4py {
 
 Library library;
@@ -35,37 +37,69 @@ void Invocation::bind() {
 namespace {
 
 PyTypeObject* entry_type;
-auto& links = *new std::unordered_map<PyObject*, LinkRef>;  // It outlasts Python.
-std::pair<PyObject*, const LinkRef*> latest{};
+// The links by MPI's handle, and by the address of an object where only that one is wrapped. A null
+// one is for a handle that is known to pass through. They outlast Python.
+auto& by_handle = *new std::unordered_map<MpiHandle, LinkRef>;
+auto& by_object = *new std::unordered_map<std::uintptr_t, LinkRef>;
+PyObject* adopt = nullptr;  // If it is set, it is shown each handle that is not known.
+struct {
+    PyObject* object;
+    MpiHandle handle;
+    const LinkRef* link;
+} latest{};
 
-const LinkRef* find_link(PyObject* comm) {
-    if (comm != latest.first) {
-        const auto found = links.find(comm);
-        latest = {comm, found == links.end() ? nullptr : &found->second};
+const LinkRef* find_link(PyObject* comm, bool adopts = true) {
+    if (!PyObject_TypeCheck(comm, library.comm)) return nullptr;
+    const MpiHandle handle = library.handle(comm, library.comm_offset);
+    if (comm == latest.object && handle == latest.handle) return latest.link;
+    const LinkRef* link = nullptr;
+    if (const auto own = by_object.find(std::uintptr_t(comm)); own != by_object.end()) {
+        link = own->second->handle == handle ? &own->second : nullptr;
+    } else if (const auto found = by_handle.find(handle); found != by_handle.end()) {
+        link = found->second ? &found->second : nullptr;
+    } else if (adopt) {
+        return adopts ? (call(adopt, comm), find_link(comm, false)) : nullptr;
     }
-    return latest.second;
+    return (latest = {comm, handle, link}).link;
 }
 
-// The handler gets the `Wrapped` and the entry, and then the call's own arguments.
+// mpicoll's own modules use mpi4py too, for set-up and for reports, and are never checked.
+bool is_called_by_mpicoll() {
+    static PyObject *key = PyUnicode_InternFromString("__name__"),
+                    *prefix = PyUnicode_InternFromString("mpicoll."), *programs = nullptr;
+    PyObject* globals = PyEval_GetGlobals();
+    PyObject* name = globals ? PyDict_GetItem(globals, key) : nullptr;
+    if (!name || name == programs || !PyUnicode_Check(name)) return false;
+    if (PyUnicode_Tailmatch(name, prefix, 0, PY_SSIZE_T_MAX, -1) == 1) return true;
+    Py_XSETREF(programs, Py_NewRef(name));
+    return false;
+}
+
+// The handler gets the entry, the `Wrapped` unless it is `outer`, and the call's own arguments.
 Ref run_in_python(const Invocation& call) {
-    std::vector<PyObject*> given{call.link->owner, (PyObject*)&call.entry};
+    std::vector<PyObject*> given{(PyObject*)&call.entry};
+    if (call.link) given.push_back(call.link->owner);
     const Py_ssize_t named = call.keywords ? PyTuple_GET_SIZE(call.keywords) : 0;
-    given.insert(given.end(), call.given + 1, call.given + call.count + named);
-    return Ref(
-        PyObject_Vectorcall(call.entry.helpers[2], given.data(), call.count + 1, call.keywords));
+    given.insert(given.end(), call.given, call.given + call.count + named);
+    return Ref(PyObject_Vectorcall(call.entry.helpers[2], given.data(), given.size() - named,
+                                   call.keywords));
 }
 
-Ref dispatch(Invocation& call) {
-    const Kind kind = call.entry.kind;
+Ref dispatch(Entry& entry, PyObject* const* given, Py_ssize_t count, PyObject* names) {
+    Invocation call{entry, given, count, names};
+    const Kind kind = entry.kind;
     try {
+        if (kind == Kind::outer) return run_in_python(call);
         if (kind >= Kind::wait_all) return run_wait(call);
+        const LinkRef* link = find_link(given[0]);
+        if (!link) return call.original();
+        call.link = *link;
         if (kind == Kind::python) return run_in_python(call);
         call.bind();
         if (kind == Kind::started_collective && !call.link->starter) return call.original();
-        if (!call.link->caller) {
-            if (kind > Kind::python) return call.original();
+        if (!call.link->caller && kind < Kind::python)
             Ref(PyObject_CallMethod(call.link->owner, "open", nullptr));
-        }
+        if (!call.link->caller) return call.original();
         return kind < Kind::python ? run_collective(call) : run_message(call);
     } catch (const Unreadable&) {
         return call.original();
@@ -75,13 +109,26 @@ Ref dispatch(Invocation& call) {
 PyObject* call_entry(PyObject* self, PyObject* const* given, std::size_t flagged, PyObject* names) {
     auto& entry = *reinterpret_cast<Entry*>(self);
     const Py_ssize_t count = PyVectorcall_NARGS(flagged);
-    const LinkRef* link = count && entry.kind < Kind::wait_all ? find_link(given[0]) : nullptr;
-    if (!link && (!count || entry.kind < Kind::wait_all))
+    if (!count || is_called_by_mpicoll())
         return PyObject_Vectorcall(entry.original, given, flagged, names);
-    return guarded([&] {
-        Invocation call{entry, given, count, names, link ? *link : nullptr};
-        return dispatch(call);
-    });
+    return guarded([&] { return dispatch(entry, given, count, names); });
+}
+
+PyObject* call_checked(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObject* names) {
+    if (!count) return PyErr_Format(PyExc_TypeError, "checked needs the method's object");
+    return guarded([&] { return dispatch(*reinterpret_cast<Entry*>(self), given, count, names); });
+}
+
+// To `inspect`, `pickle` and `repr`, an entry is the method that it stands for.
+PyObject* original_of(PyObject* self) { return reinterpret_cast<Entry*>(self)->original; }
+PyObject* represent(PyObject* self) { return PyObject_Repr(original_of(self)); }
+PyObject* reduce(PyObject* self, PyObject*) { return PyObject_GetAttrString(self, "__qualname__"); }
+
+PyObject* get_attribute(PyObject* self, PyObject* name) {
+    PyObject* found = PyObject_GenericGetAttr(self, name);
+    if (found || !PyErr_ExceptionMatches(PyExc_AttributeError)) return found;
+    PyErr_Clear();
+    return PyObject_GetAttr(original_of(self), name);
 }
 
 PyObject* bind_entry(PyObject* self, PyObject* object, PyObject*) {
@@ -91,6 +138,7 @@ PyObject* bind_entry(PyObject* self, PyObject* object, PyObject*) {
 PyMemberDef members[] = {
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(Entry, call), READONLY, nullptr},
     {"__dictoffset__", T_PYSSIZET, offsetof(Entry, dict), READONLY, nullptr},
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Entry, weak_references), READONLY, nullptr},
     {"original", T_OBJECT, offsetof(Entry, original), READONLY, nullptr},
     {"name", T_OBJECT, offsetof(Entry, name), READONLY, nullptr},
     {"names", T_OBJECT, offsetof(Entry, names), READONLY, nullptr},
@@ -102,7 +150,17 @@ PyGetSetDef attributes[] = {
     {},
 };
 
+PyMethodDef methods[] = {
+    {"checked", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_checked)),
+     METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"__reduce__", reduce, METH_NOARGS, nullptr},
+    {},
+};
+
 PyType_Slot slots[] = {
+    {Py_tp_repr, reinterpret_cast<void*>(represent)},
+    {Py_tp_getattro, reinterpret_cast<void*>(get_attribute)},
+    {Py_tp_methods, methods},
     {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
     {Py_tp_descr_get, reinterpret_cast<void*>(bind_entry)},
     {Py_tp_members, members},
@@ -120,19 +178,22 @@ PyType_Spec spec = {"mpicoll._core.entries.Entry", sizeof(Entry), 0,
 PyObject* configure(PyObject*, PyObject* arguments) {
     Library& to = library;
     unsigned long long iprobe, recv, get_status;
-    PyObject* capsule;
-    if (!PyArg_ParseTuple(arguments, "(KKK)(nnn)(iii)O!OOOO!O!OOOO", &iprobe, &recv, &get_status,
-                          &to.handle_bytes, &to.comm_offset, &to.request_offset, &to.any_source,
-                          &to.any_tag, &to.proc_null, &PyType_Type, &to.datatype, &to.null_request,
-                          &to.in_place, &to.exception, &PyTuple_Type, &to.ops, &PyTuple_Type,
-                          &to.op_names, &to.in_mpi, &to.describe_type, &to.examine, &capsule))
+    PyObject *note_call, *packets;
+    if (!PyArg_ParseTuple(arguments, "(KKK)(nnn)(iii)O!O!OOOO!O!O(OOOOO)(OOO)(OO)", &iprobe, &recv,
+                          &get_status, &to.handle_bytes, &to.comm_offset, &to.request_offset,
+                          &to.any_source, &to.any_tag, &to.proc_null, &PyType_Type, &to.datatype,
+                          &PyType_Type, &to.comm, &to.null_request, &to.in_place, &to.exception,
+                          &PyTuple_Type, &to.ops, &PyTuple_Type, &to.op_names, &to.in_mpi,
+                          &to.describe_type, &to.compare_types, &to.examine, &to.repack,
+                          &to.reducer, &to.dumps, &to.loads, &to.buffer, &note_call, &packets))
         return nullptr;
     Py_INCREF(arguments);
     to.iprobe = reinterpret_cast<decltype(to.iprobe)>(iprobe);
     to.recv = reinterpret_cast<decltype(to.recv)>(recv);
     to.request_get_status = reinterpret_cast<decltype(to.request_get_status)>(get_status);
-    to.note_call = reinterpret_cast<NoteCall*>(PyCapsule_GetPointer(capsule, "note_call"));
-    return to.note_call ? Py_NewRef(Py_None) : nullptr;
+    to.note_call = reinterpret_cast<NoteCall*>(PyCapsule_GetPointer(note_call, "note_call"));
+    to.packets = static_cast<PacketCalls*>(PyCapsule_GetPointer(packets, "packet_calls"));
+    return to.note_call && to.packets ? Py_NewRef(Py_None) : nullptr;
 }
 
 PyObject* make_entry(PyObject*, PyObject* arguments) {
@@ -145,11 +206,14 @@ PyObject* make_entry(PyObject*, PyObject* arguments) {
                               &to.names, &PyTuple_Type, &to.defaults, to.helpers, to.helpers + 1,
                               to.helpers + 2, &kind, &pattern, &form, &to.pickles, &places))
             throw Raised{};
-        if (kind != int(Kind::python) && PyTuple_GET_SIZE(to.names) > most_parameters)
+        if (kind != int(Kind::python) && kind != int(Kind::outer) &&
+            PyTuple_GET_SIZE(to.names) > most_parameters)
             return Ref(PyErr_Format(PyExc_ValueError, "%U has too many parameters", to.name));
         for (int role = 0; role < roles; ++role)
             to.places[role] = PyLong_AsLong(Ref(PySequence_GetItem(places, role)));
         for (PyObject*& helper : to.helpers) helper = helper == Py_None ? nullptr : helper;
+        static int made_so_far = 0;
+        to.index = ++made_so_far;
         to.call = call_entry, to.kind = Kind(kind);
         to.pattern = Pattern(pattern), to.form = Buffer::Form(form);
         Py_INCREF(arguments), Py_INCREF(made);
@@ -167,81 +231,124 @@ PyObject* install(PyObject*, PyObject* arguments) {
     Py_RETURN_NONE;
 }
 
+// Python knows a link by a capsule. That does not keep it alive, since the link owns the `Wrapped`.
+using WeakLink = std::weak_ptr<Link>;
+
 PyObject* link(PyObject*, PyObject* arguments) {
     return guarded([&] {
         PyObject *comm, *owner;
-        if (!PyArg_ParseTuple(arguments, "OO", &comm, &owner)) throw Raised{};
-        const LinkRef made = std::make_shared<Link>();
-        made->comm = borrow(comm), made->owner = borrow(owner);
-        const LinkRef replaced = std::exchange(links[comm], made);
+        int only_this;
+        if (!PyArg_ParseTuple(arguments, "O!Op", library.comm, &comm, &owner, &only_this))
+            throw Raised{};
+        const MpiHandle handle = library.handle(comm, library.comm_offset);
+        const LinkRef made = owner == Py_None ? nullptr : std::make_shared<Link>();
+        if (made) made->handle = handle, made->owner = borrow(owner);
+        const LinkRef replaced =
+            std::exchange(only_this ? by_object[std::uintptr_t(comm)] : by_handle[handle], made);
         latest = {};
-        return borrow(Py_None);
+        return Ref(PyCapsule_New(new WeakLink(made), nullptr, [](PyObject* capsule) {
+            delete static_cast<WeakLink*>(PyCapsule_GetPointer(capsule, nullptr));
+        }));
     });
 }
 
-Link& linked(PyObject* comm) {
-    if (const LinkRef* found = find_link(comm)) return **found;
-    PyErr_SetString(PyExc_ValueError, "the communicator is not wrapped");
+LinkRef linked(PyObject* capsule) {
+    const auto* weak = static_cast<WeakLink*>(PyCapsule_GetPointer(capsule, nullptr));
+    if (LinkRef found = weak ? weak->lock() : nullptr) return found;
+    if (weak) PyErr_SetString(PyExc_ValueError, "the communicator has been freed");
     throw Raised{};
 }
 
 PyObject* open(PyObject*, PyObject* arguments) {
     return guarded([&] {
-        PyObject *comm, *caller, *starter, *quiet, *sources, *destinations;
-        unsigned long long id;
-        int rank, size, traced, oversubscribed;
+        PyObject *link, *caller, *starter, *quiet, *context, *sources, *destinations;
+        unsigned long long id, name;
+        long long issued;
+        int rank, size, traced, oversubscribed, runs_ahead;
         Py_ssize_t most[3];
-        if (!PyArg_ParseTuple(arguments, "O(OOO)KiippO!O!(nnn)", &comm, &caller, &starter, &quiet,
-                              &id, &rank, &size, &traced, &oversubscribed, &PyList_Type, &sources,
-                              &PyList_Type, &destinations, most, most + 1, most + 2))
+        if (!PyArg_ParseTuple(arguments, "OKLO!O!(OOOOKiippp(nnn))", &link, &name, &issued,
+                              &PyList_Type, &sources, &PyList_Type, &destinations, &caller,
+                              &starter, &quiet, &context, &id, &rank, &size, &traced,
+                              &oversubscribed, &runs_ahead, most, most + 1, most + 2))
             throw Raised{};
-        Link& to = linked(comm);
-        const npy_intp words = 2 + 2 * size;
+        Link& to = *linked(link);
+        const npy_intp words = first_length + 2 * size;
         to.words = Ref(PyArray_ZEROS(1, &words, NPY_INT64, 0));
         to.sources = read_indices(sources, PyList_GET_SIZE(sources));
         to.destinations = read_indices(destinations, PyList_GET_SIZE(destinations));
         to.most_spread = most[0], to.most_collected = most[1], to.most_single = most[2];
-        to.id = id, to.rank = rank, to.size = size;
-        to.traced = traced, to.oversubscribed = oversubscribed;
-        to.caller = borrow(caller), to.quiet = borrow(quiet);
+        to.id = id, to.name = name, to.issued = issued, to.rank = rank, to.size = size;
+        to.traced = traced, to.oversubscribed = oversubscribed, to.runs_ahead = runs_ahead;
+        to.caller = borrow(caller), to.quiet = borrow(quiet), to.context = borrow(context);
         if (starter != Py_None) to.starter = borrow(starter);
         return borrow(Py_None);
     });
 }
 
-PyObject* count_collective(PyObject*, PyObject* comm) {
-    return guarded([&] { return integer(++linked(comm).issued); });
-}
-
-PyObject* expect(PyObject*, PyObject* arguments) {
+PyObject* meet(PyObject*, PyObject* arguments) {
     return guarded([&] {
-        PyObject *comm, *request, *agreement;
+        PyObject *capsule, *description, *request;
         Entry* entry;
-        if (!PyArg_ParseTuple(arguments, "OO!O!O", &comm, entry_type, &entry,
-                              Py_TYPE(library.null_request), &request, &agreement))
+        unsigned long long digest;
+        if (!PyArg_ParseTuple(arguments, "OO!KOO", &capsule, entry_type, &entry, &digest,
+                              &description, &request))
             throw Raised{};
-        const std::uint64_t number = linked(comm).issued;
-        Pending pending{borrow(request), *find_link(comm), entry};
-        pending.number = number, pending.agreement = borrow(agreement);
-        remember(std::move(pending));
-        return borrow(Py_None);
+        const LinkRef link = linked(capsule);
+        const bool starts = request != Py_None;
+        if (starts && !link->starter) return integer(-1);
+        PyFrameObject* frame = PyFrame_GetBack(PyEval_GetFrame());  // The handler's caller.
+        link->note({++link->number, std::uint64_t(entry->index), 0, 0, -1}, *entry, -1, frame);
+        Py_XDECREF(frame);
+        Ref outcome = agree(*link, entry->helpers[check], starts ? link->starter : link->caller,
+                            digest, description);
+        if (starts) {
+            Pending pending{borrow(request), link, entry};
+            pending.number = link->issued, pending.agreement = std::move(outcome);
+            remember(std::move(pending));
+        }
+        return integer(link->number);
     });
 }
 
-PyObject* owner(PyObject*, PyObject* comm) {
-    const LinkRef* found = find_link(comm);
-    return Py_NewRef(found ? static_cast<PyObject*>((*found)->owner) : Py_None);
+PyObject* is_ahead(PyObject*, PyObject* capsule) {
+    return guarded([&] { return Ref(PyBool_FromLong(linked(capsule)->unagreed != 0)); });
 }
 
-PyObject* unlink(PyObject*, PyObject* comm) {
-    const auto removed = links.extract(comm);
+PyObject* log(PyObject*, PyObject* arguments) {
+    unsigned long long name;
+    Py_ssize_t most;
+    if (!PyArg_ParseTuple(arguments, "Kn", &name, &most)) return nullptr;
+    return guarded([&] { return list_collectives(name, most); });
+}
+
+PyObject* latest_used(PyObject*, PyObject*) { return guarded(list_used); }
+
+PyObject* owner(PyObject*, PyObject* comm) {
+    return guarded([&] {
+        const LinkRef* found = library.comm ? find_link(comm) : nullptr;
+        return found ? (*found)->owner : borrow(Py_None);
+    });
+}
+
+PyObject* adopt_by(PyObject*, PyObject* function) {
+    Py_XSETREF(adopt, Py_NewRef(function));
+    latest = {};
+    Py_RETURN_NONE;
+}
+
+PyObject* unlink(PyObject*, PyObject* arguments) {
+    unsigned long long key;
+    int only_this;
+    if (!PyArg_ParseTuple(arguments, "Kp", &key, &only_this)) return nullptr;
+    const auto removed = (only_this ? by_object : by_handle).extract(key);
     latest = {};
     Py_RETURN_NONE;
 }
 
 PyObject* unlink_all(PyObject*, PyObject*) {
-    const auto removed = std::exchange(links, {});
+    const auto removed = std::pair(std::exchange(by_handle, {}), std::exchange(by_object, {}));
     latest = {};
+    Py_CLEAR(adopt);
     forget_all();
     Py_RETURN_NONE;
 }
@@ -250,7 +357,7 @@ PyObject* describe(PyObject*, PyObject* const* given, Py_ssize_t count) {
     if (count < 2 || !Py_IS_TYPE(given[0], entry_type))
         return PyErr_Format(PyExc_TypeError, "describe needs an entry and a communicator");
     return guarded([&] {
-        const LinkRef* found = find_link(given[1]);
+        const LinkRef* found = find_link(given[1], false);
         if (!found) return borrow(Py_None);
         Invocation call{*reinterpret_cast<Entry*>(given[0]), given + 1, count - 1, nullptr, *found};
         try {
@@ -258,6 +365,22 @@ PyObject* describe(PyObject*, PyObject* const* given, Py_ssize_t count) {
         } catch (const Unreadable&) {
             return borrow(Py_None);
         }
+    });
+}
+
+PyObject* read_buffer(PyObject*, PyObject* specification) {
+    return guarded([&] {
+        Buffer buffer;
+        try {
+            buffer.read(specification, Buffer::regular, 1);
+        } catch (const Unreadable&) {
+            return borrow(Py_None);
+        }
+        const Ref data =
+            buffer.data ? view(buffer.data, buffer.bytes, dtype_of(NPY_UINT8)) : borrow(Py_None);
+        return Ref(Py_BuildValue("OnKOn", buffer.memory, buffer.bytes,
+                                 (unsigned long long)buffer.block(0).element, (PyObject*)data,
+                                 buffer.excess));
     });
 }
 
@@ -269,13 +392,17 @@ PyMethodDef functions[] = {
     {"install", install, METH_VARARGS, nullptr},
     {"link", link, METH_VARARGS, nullptr},
     {"open", open, METH_VARARGS, nullptr},
-    {"count_collective", count_collective, METH_O, nullptr},
-    {"expect", expect, METH_VARARGS, nullptr},
+    {"meet", meet, METH_VARARGS, nullptr},
+    {"is_ahead", is_ahead, METH_O, nullptr},
+    {"log", log, METH_VARARGS, nullptr},
+    {"latest_used", latest_used, METH_NOARGS, nullptr},
+    {"adopt_by", adopt_by, METH_O, nullptr},
     {"owner", owner, METH_O, nullptr},
-    {"unlink", unlink, METH_O, nullptr},
+    {"unlink", unlink, METH_VARARGS, nullptr},
     {"unlink_all", unlink_all, METH_NOARGS, nullptr},
     {"describe", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(describe)), METH_FASTCALL,
      nullptr},
+    {"read_buffer", read_buffer, METH_O, nullptr},
     {"unfinished_sends", list_unfinished_sends, METH_NOARGS, nullptr},
     {},
 };

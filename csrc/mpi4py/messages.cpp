@@ -45,7 +45,7 @@ struct Wanted {
     explicit Wanted(const Pending& receive)
         : source(receive.source == anyone ? library.any_source : receive.source),
           tag(receive.tag == anyone ? library.any_tag : receive.tag),
-          comm(library.handle(receive.link->comm, library.comm_offset)) {}
+          comm(receive.link->handle) {}
 
     bool has_arrived() const {
         Status status;
@@ -78,33 +78,12 @@ bool spin(const Link& link, Ready ready) {
     return over;
 }
 
-// Python's part of a wait, a `RequestWatcher`, from when that has taken a slice.
-class Watch {
-  public:
-    Watch(const Link& link, const Entry& entry) : link_(link), entry_(entry) {}
-    ~Watch() {
-        static PyObject* pause = PyUnicode_InternFromString("pause");
-        if (watcher_) clean_up(watcher_, pause);
-    }
-
-    void look(PyObject* awaited, bool either) {
-        if (PyErr_CheckSignals()) throw Raised{};
-        if (!watcher_) watcher_ = Ref(PyObject_CallMethod(link_.owner, "watch", "O", entry_.name));
-        Ref(PyObject_CallMethod(watcher_, "look", "Oi", awaited, either));
-    }
-
-  private:
-    const Link& link_;
-    const Entry& entry_;
-    Ref watcher_;
-};
-
 // As `Transfer` in mpicoll/_mpi4py/waits.py.
 Ref describe(const Pending& pending) {
     Link& link = *pending.link;
     const bool latest =
         pending.dest >= 0 && link.latest_send(pending.dest, pending.tag) == pending.number;
-    const bool collective = pending.collective();
+    const bool collective = pending.collective() && pending.tag != collective_tag;
     return Ref(Py_BuildValue("OOiiiniK", (PyObject*)link.owner, pending.entry->name, pending.dest,
                              pending.source, pending.tag, pending.bytes, latest,
                              collective ? (unsigned long long)pending.number : 0));
@@ -113,7 +92,7 @@ Ref describe(const Pending& pending) {
 template <class Ready>
 void await(const Pending& pending, Ready ready) {
     for (Watch watch(*pending.link, *pending.entry); !spin(*pending.link, ready);)
-        watch.look(Ref(Py_BuildValue("[N]", describe(pending).release())), false);
+        watch.look(pending);
 }
 
 int read_peer(const Link& link, PyObject* given, bool wildcard) {
@@ -251,6 +230,23 @@ int await_requests(const Entry& entry, std::vector<PendingRef> awaited, bool eit
 }
 
 }  // namespace
+
+Watch::~Watch() {
+    static PyObject* pause = PyUnicode_InternFromString("pause");
+    if (watcher_) clean_up(watcher_, pause);
+}
+
+void Watch::look(PyObject* awaited, bool either) {
+    if (PyErr_CheckSignals()) throw Raised{};
+    if (!watcher_)
+        watcher_ =
+            Ref(PyObject_CallMethod(link_.owner, "watch", "OL", entry_.name, (long long)repeat_));
+    Ref(PyObject_CallMethod(watcher_, "look", "Oi", awaited, either));
+}
+
+void Watch::look(const Pending& awaited) {
+    look(Ref(Py_BuildValue("[N]", describe(awaited).release())), false);
+}
 
 Ref run_message(Invocation& call) {
     Timing timing(*call.link);

@@ -12,6 +12,7 @@
 #endif
 #include <numpy/arrayobject.h>
 
+#include <cstdint>
 #include <new>
 #include <utility>
 
@@ -57,6 +58,32 @@ inline void clean_up(PyObject* object, PyObject* method) {
     PyErr_Fetch(&kind, &error, &frames);
     Py_XDECREF(PyObject_CallMethodNoArgs(object, method));
     PyErr_Restore(kind, error, frames);
+}
+
+// Passes the error that is being raised to a method, and goes on raising it.
+inline void tell_of_error(PyObject* object, PyObject* method) {
+    PyObject *kind, *error, *frames;
+    PyErr_Fetch(&kind, &error, &frames);
+    PyErr_NormalizeException(&kind, &error, &frames);
+    Py_XDECREF(PyObject_CallMethodOneArg(object, method, error));
+    PyErr_Restore(kind, error, frames);
+}
+
+inline PyObject* dtype_of(int number) {
+    static PyObject* known[NPY_NTYPES_LEGACY];
+    if (!known[number]) known[number] = Ref((PyObject*)PyArray_DescrFromType(number)).release();
+    return known[number];
+}
+
+// A flat array on the caller's memory, or on its own if `data` is null.
+inline Ref view(char* data, npy_intp length, PyObject* dtype) {
+    return Ref(PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr*)Py_NewRef(dtype), 1, &length,
+                                    nullptr, data, NPY_ARRAY_WRITEABLE, nullptr));
+}
+
+inline Ref words(npy_intp length) { return view(nullptr, length, dtype_of(NPY_INT64)); }
+inline std::uint64_t* words_in(PyObject* array) {
+    return static_cast<std::uint64_t*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array)));
 }
 
 // Runs the body of a function of Python's API.

@@ -1,7 +1,7 @@
 """Calls that concatenate pieces from all ranks: allgather, gather and alltoall."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mpicoll._algorithms import allgather as allgathering
@@ -124,20 +124,30 @@ def collect(plan: Plan, x: Data, sends: Mapping[int, Data], pieces: Pieces, flat
 
     Where there is another root, the pieces need only have their shapes.
     """
-    wanted = not sends or plan.rank in sends
 
-    def transfer() -> None:
-        if wanted:
-            plan.detach(x, pieces.each, (x, pieces[plan.rank]))
+    def move() -> None:
         if sends:
             exchange.gather(plan, sends, pieces, flat)
         else:
             allgathering.allgather(plan, x, pieces, flat)
 
+    collect_by(plan, x, sends, pieces if not sends or plan.rank in sends else None, move)
+
+
+def collect_by(
+    plan: Plan, x: Data, sends: Mapping[int, Data], pieces: Pieces | None, move: Callable[[], None]
+) -> None:
+    """The same, where ``move`` plans the transfers, and only ranks that get them have pieces."""
+
+    def transfer() -> None:
+        if pieces:
+            plan.detach(x, pieces.each, (x, pieces[plan.rank]))
+        move()
+
     if _goes_early(plan, sends):
         return transfer()
     with plan.when(INLINED):
-        if wanted:
+        if pieces:
             plan.unpack(pieces.each, EACH_PEER)
     with plan.otherwise():
         transfer()

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 from mpicoll._base import clock, helper_threads, locations, pacing, rank_sets
 from mpicoll._core import _process, engine
 from mpicoll._diagnosis import history, preloaded, reports, threads
+from mpicoll._launch import hooks
 from mpicoll._launch.library import shield_ompio
 from mpicoll._launch.mpi import MPI
 
@@ -57,6 +58,7 @@ class Departure(NamedTuple):
     completed: int  # Collectives that the rank had finished.
     packets: int  # That it has sent to the rank that hears this.
     cause: Cause
+    status: int  # With which it has exited.
 
 
 class _Left(NamedTuple):
@@ -255,7 +257,8 @@ class Channel:
 
     def tell_of_leaving(self, process: int, key: int) -> None:
         rank, completed, cause, packets, *_ = self.left[key]
-        self.send([process], "left", key, rank, Departure(completed, packets(process)[0], cause))
+        departure = Departure(completed, packets(process)[0], cause, hooks.exit_status)
+        self.send([process], "left", key, rank, departure)
 
     def _on_watch(self, sender: int, key: int) -> None:
         if key in self.left:
@@ -265,6 +268,7 @@ class Channel:
             self.send([sender], kind, *news)
 
     def _on_left(self, sender: int, key: int, rank: int, departure: Departure) -> None:
+        hooks.peer_status = hooks.peer_status or departure.status
         if key in self.groups:
             self.groups[key].departures[rank] = departure
 

@@ -21,10 +21,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
-from mpicoll._base import collective_errors
+from mpicoll._base import collective_errors, locations
 from mpicoll._core import _process
 from mpicoll._launch.library import load_mpi
 from mpicoll._launch.watchdog import flush_streams
+from mpicoll.errors import Error
 
 # Seconds. A rank that fails aborts between _GRACE and _CLEANUP later.
 _GRACE = 0.5  # for ranks that are failing too to say why, and for traces to be written
@@ -35,15 +36,26 @@ _TURNS = 4  # first few ranks before it
 _DRAIN = 0.5  # for the launcher to read the last output
 _ABORT = 3.0  # for MPI_Abort itself
 
+# What a rank that has failed adds to its traceback.
+notes: list[Callable[[], str]] = []
+# Where an exit waits: the status of this rank's, and that of a rank which this one has waited for.
+exit_status = peer_status = 0
+
 _pid: int | None = None
+_exit_waits = True
 _failing = False
 _aborting = threading.Lock()
 _previous_hook = sys.__excepthook__
 
 
-def install() -> None:
-    """From now on, an uncaught exception or a non-zero exit ends the job. MPI must be running."""
-    global _pid, _previous_hook
+def install(exit_waits: bool = False) -> None:
+    """From now on, an uncaught exception or a non-zero exit ends the job. MPI must be running.
+
+    If all callers say that the ``exit_waits``, such an exit lets the other ranks finish, as under
+    plain Python. It then ends the job only when one of them fails for want of this rank.
+    """
+    global _pid, _previous_hook, _exit_waits
+    _exit_waits &= exit_waits
     if _pid is not None or load_mpi().COMM_WORLD.Get_size() == 1:
         return
     _pid = os.getpid()
@@ -62,6 +74,12 @@ def install() -> None:
 def failing() -> bool:
     """Whether this rank is about to abort. Exit handlers must then not wait for, or tell, peers."""
     return _failing
+
+
+def fail() -> None:
+    """For an error that has been reported, and that no call can raise."""
+    if _pid == os.getpid():
+        abort(exit_status or peer_status or 1)
 
 
 def abort(status: int) -> NoReturn:
@@ -90,24 +108,46 @@ def _on_exception(
 ) -> None:
     def report() -> None:
         if _previous_hook is sys.__excepthook__:
-            _say("failed", "".join(traceback.format_exception(kind, error, frames)))
+            _say("failed", _format(error, frames) + noted)
         else:
-            _say("failed")
+            _say("failed", noted)
             _previous_hook(kind, error, frames)
 
     if _armed() and frames is not None and _has_unwound(frames):
+        noted = _notes_on(error)
         _end_job(_status_of(error), report, duplicate=collective_errors.is_duplicate(error))
     _previous_hook(kind, error, frames)
 
 
+def _format(error: BaseException, frames: TracebackType | None) -> str:
+    """mpicoll's own errors are shown from the program's call, without the frames within it."""
+    shown = traceback.TracebackException(type(error), error, frames, compact=True)
+    while isinstance(error, Error) and len(shown.stack) > 1:
+        if not shown.stack[-1].filename.startswith(locations.OURS):
+            break
+        shown.stack.pop()
+    return "".join(shown.format())
+
+
+def _notes_on(error: BaseException) -> str:
+    if isinstance(error, Exception) and not isinstance(error, Error):
+        with contextlib.suppress(BaseException):  # Nothing may keep the job from ending.
+            return "".join(note() for note in notes)
+    return ""
+
+
 def _on_exit(error: SystemExit) -> None:
+    global exit_status
+
     def report() -> None:
         frames = error.__traceback__ or _find_exit_frames()
         text = "".join(traceback.format_exception(type(error), error, frames))
         _say(f"exited with status {status}", text)
 
     status = _status_of(error)
-    if status and _armed():
+    if status and _exit_waits:
+        exit_status = status
+    elif status and _armed():
         _end_job(status, report)
 
 
@@ -144,6 +184,8 @@ def _status_of(error: BaseException | None) -> int:
     if isinstance(error, SystemExit):
         code = error.code
         return 0 if code is None else code & 0xFF if isinstance(code, int) else 1
+    if isinstance(error, Error) and peer_status:
+        return peer_status
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 

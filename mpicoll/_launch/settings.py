@@ -29,6 +29,7 @@ class Settings:
     init_timeout: float | None = 300.0
     check: bool = True
     same_line: bool = False
+    strict: bool = False  # For mpi4py's calls. It has a variable, but no keyword.
     abort_on_error: bool | None = None
     transport: str = "auto"
     gpu_transport: str = "auto"
@@ -192,6 +193,7 @@ _RULES: dict[str, tuple[Callable[[str], Any], Callable[[Any, str], Any]]] = {
     "init_timeout": (_parse_seconds, _deadline),
     "check": (_parse_flag, _flag),
     "same_line": (_parse_flag, _flag),
+    "strict": (_parse_flag, _flag),
     "abort_on_error": (_parse_flag, _flag),
     "transport": (str.lower, _one_of(TRANSPORTS)),
     "gpu_transport": (str.lower, _one_of(GPU_TRANSPORTS)),

@@ -13,8 +13,10 @@ from mpicoll._base import collective_errors
 from mpicoll._core import entries
 from mpicoll._diagnosis import mismatches
 from mpicoll._diagnosis.history import ANYONE
-from mpicoll._mpi4py import datatypes
+from mpicoll._mpi4py import datatypes, log
+from mpicoll._mpi4py.waits import MpiGroup
 from mpicoll._runtime.turn import Turn
+from mpicoll._schedule.turn import Settled
 from mpicoll.errors import MismatchError
 
 IN_MPI = object()  # The ranks agree, and MPI is to do the rest.
@@ -34,10 +36,10 @@ class Constructor(NamedTuple):
 class _Block(NamedTuple):
     nbytes: int
     element: int
-    name: str
+    shown: str
 
     def __str__(self) -> str:
-        return f"{self.nbytes:,} bytes" + f" of {self.name}" * bool(self.element)
+        return self.shown
 
 
 class _Side(NamedTuple):
@@ -49,23 +51,33 @@ class _Side(NamedTuple):
     expects: Sequence[tuple[int, _Block]] = ()
 
 
-def arbitrate(turn: Turn, comm: MPI.Intracomm) -> object:
-    """Gives ``IN_MPI``, or raises on all ranks."""
+def arbitrate(turn: Turn, group: MpiGroup, name: int) -> object:
+    """Gives ``IN_MPI``, or raises on all ranks. ``name`` is the communicator's in the log."""
     call = turn.arguments["values"]
-    refusal = turn.call.refusal if turn.name.islower() else None  # An object has no pickle.
-    own = _side(call, comm)
-    told = turn.everyone((turn.statement(own.terms, _show(call), refusal), own))
-    statements, sides = [each[0] for each in told], [each[1] for each in told]
+    made = [each for each in log.calls(name) if each.agreement <= turn.call.number]
+    while made and not made[-1].agreement:  # A started call's rank may have gone on.
+        made.pop()
+    own = _side(call)
+    unagreed = made[-1].unagreed if made else None
+    told = turn.everyone((turn.statement(own.terms, _show(call), None), own, unagreed))
+    statements, sides, earlier = map(list, zip(*told, strict=True))
+    if len(set(earlier) - {None}) > 1:
+        raise _earlier_mismatch(turn, group.name, log.unagreed(made))
+
+    def verdict(term: str | None, remedy: str | None = None) -> Settled:
+        number = made[-1].number if made else None
+        return Settled(
+            mismatches.verdict(statements, turn.rank, number, term, None, group.name, remedy)
+        )
+
     if len({(statement.call, statement.terms) for statement in statements}) > 1:
-        raise turn.verdict([s._replace(refusal=None) for s in statements], None, None)
-    if any(statement.refusal for statement in statements):
-        raise turn.verdict(statements, None, refusal)
+        raise verdict(None)
     ops = {side.op for side in sides}
     if len(ops - {None}) > 1 or (len(ops) > 1 and not turn.name.islower()):
-        raise turn.verdict(statements, "op", None)
+        raise verdict("op")
     if difference := _compare_blocks(sides):
         term, sentence = difference
-        raise turn.verdict(statements, term, None, f"{sentence} {_BLOCKS}")
+        raise verdict(term, f"{sentence} {_BLOCKS}")
     return IN_MPI
 
 
@@ -78,13 +90,21 @@ def unbalanced(call: tuple[Any, ...], rank: int, number: int) -> MismatchError:
     return collective_errors.duplicate(error, rank != 0)
 
 
-def _side(call: Any, comm: MPI.Intracomm) -> _Side:
+def _earlier_mismatch(turn: Turn, group_name: str, own: Sequence[log.Call]) -> MismatchError:
+    """It is no ``Settled`` error, so it closes the communicator: packets may be left over."""
+    logs = turn.distinct({call.number: call.kind for call in own})
+    number = log.first_difference(logs)
+    made = turn.everyone(next((call for call in own if call.number == number), "is not known"))
+    error = log.mismatch(group_name, number, "call", dict(enumerate(made)))
+    return collective_errors.duplicate(error, turn.rank != 0)
+
+
+def _side(call: Any) -> _Side:
     if isinstance(call, Constructor):
         return _Side(call.terms)
-    entry, *arguments = call
-    root, op, shares, blocks = entries.describe(entry, comm, *arguments) or (-1, -1, [], [])
+    root, op, shares, blocks = entries.describe(*call) or (-1, -1, [], [])
     expects, sends = (
-        [(p, _Block(n, e, datatypes.names[e])) for way, p, n, e in blocks if way == outgoing]
+        [(p, _Block(n, e, datatypes.spell(n, e))) for way, p, n, e in blocks if way == outgoing]
         for outgoing in (0, 1)
     )
     terms = ("root", root), ("recvcounts", tuple(shares))
@@ -127,7 +147,7 @@ def _show(call: Any) -> str:
     if isinstance(call, Constructor):
         name, arguments = call.name, call.arguments
     else:
-        name, arguments = call[0].name, dict(zip(call[0].names, call[1:], strict=True))
+        name, arguments = call[0].name, dict(zip(call[0].names, call[2:], strict=True))
     words = [
         _show_value(value) if key in _BUFFERS else f"{key}={_show_value(value)}"
         for key, value in arguments.items()

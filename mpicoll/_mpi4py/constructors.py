@@ -2,16 +2,17 @@
 
 import contextlib
 import operator
+import time
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from mpi4py import MPI
 
-from mpicoll._core import engine, entries
-from mpicoll._mpi4py import plans
+from mpicoll._core import entries
+from mpicoll._core.entries import Entry
 from mpicoll._mpi4py.comparison import Constructor
-from mpicoll._mpi4py.wrapped import Wrapped
+from mpicoll._mpi4py.wrapped import Wrapped, pass_through
+from mpicoll._schedule.dtypes import digest
 
 # With the parameters that are the same on all ranks.
 _BLOCKING: Mapping[str, tuple[str, ...]] = {
@@ -28,57 +29,61 @@ _SAME_AS = {"Clone": "Dup", "Dup_with_info": "Dup", "Idup_with_info": "Idup"}
 _FLAGS = ("periods", "remain_dims")
 
 
-def handlers() -> dict[str, Callable[..., Any]]:
-    def check(name: str) -> engine.Method:
-        return plans.method(_SAME_AS.get(name, name), plans.check)
-
-    return {
-        **{name: partial(_construct, check(name)) for name in _BLOCKING},
-        **{name: partial(_start_duplicate, check(name)) for name in ("Idup", "Idup_with_info")},
+def handlers() -> dict[str, tuple[str, Callable[..., Any]]]:
+    """For each method, the call that its ranks agree on, and its handler."""
+    found: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(_BLOCKING, _construct),
+        **dict.fromkeys(("Idup", "Idup_with_info"), _start_duplicate),
         "Create_group": _create_among_some,
         **dict.fromkeys(("Free", "Disconnect"), _free),
         "Revoke": _revoke,
     }
+    return {name: (_SAME_AS.get(name, name), handler) for name, handler in found.items()}
 
 
-def _construct(
-    check: engine.Method, parent: Wrapped, entry: entries.Entry, /, *given: Any, **named: Any
-) -> Any:
-    arguments = dict(zip(entry.names, given, strict=False)) | named
-    terms = tuple((name, _value(name, arguments)) for name in _BLOCKING[entry.name])
-    with parent.meeting(check, Constructor(entry.name, terms, arguments)):
-        made = entry.original(parent.comm, *given, **named)
+def _construct(entry: Entry, parent: Wrapped, comm: Any, /, *given: Any, **named: Any) -> Any:
+    if not parent.state:
+        parent.open()
+    if not (state := parent.state):
+        return entry.original(comm, *given, **named)
+    arguments, shared = dict(zip(entry.names, given, strict=False), **named), _BLOCKING[entry.name]
+    terms = tuple((name, _value(name, arguments)) for name in shared) if shared else ()
+    entered, call = time.monotonic(), Constructor(entry.name, terms, arguments)
+    number = entries.meet(parent.link, entry, digest(terms, 32) if terms else 0, call, None)
+    met = time.monotonic()
+    made = entry.original(comm, *given, **named)
+    if state.recorder:
+        parent.record(entry.name, number, 0, entered, met)
     parent.adopt(made, entry.name, arguments.get("color", ""))
     return made
 
 
-def _start_duplicate(
-    check: engine.Method, parent: Wrapped, entry: entries.Entry, /, *given: Any, **named: Any
-) -> Any:
-    made, request = entry.original(parent.comm, *given, **named)
-    parent.start_meeting(check, Constructor(entry.name, (), {}), entry, request)
+def _start_duplicate(entry: Entry, parent: Wrapped, comm: Any, /, *given: Any, **named: Any) -> Any:
+    made, request = entry.original(comm, *given, **named)
+    entries.meet(parent.link, entry, 0, Constructor(entry.name, (), {}), request)
     parent.adopt_later(made, entry.name)
     return made, request
 
 
-def _create_among_some(parent: Wrapped, entry: entries.Entry, /, *given: Any, **named: Any) -> Any:
+def _create_among_some(entry: Entry, parent: Wrapped, /, *given: Any, **named: Any) -> Any:
     """The other ranks of the parent take no part, so the ranks cannot agree there."""
-    made = entry.original(parent.comm, *given, **named)
+    made = entry.original(*given, **named)
     parent.adopt(made, entry.name, "")
     return made
 
 
-def _free(wrapped: Wrapped, entry: entries.Entry, /, *given: Any, **named: Any) -> None:
+def _free(entry: Entry, wrapped: Wrapped, comm: Any, /, *given: Any, **named: Any) -> None:
     """The ranks do not meet, as they do not in MPI's libraries, and programs count on that."""
-    if wrapped.comm != MPI.COMM_WORLD and not (given or named):  # Which mpi4py refuses.
+    if comm != MPI.COMM_WORLD and not (given or named):  # Which mpi4py refuses.
         wrapped.close(entry.name)
-    entry.original(wrapped.comm, *given, **named)
+    entry.original(comm, *given, **named)
 
 
-def _revoke(wrapped: Wrapped, entry: entries.Entry, /, *given: Any, **named: Any) -> None:
+def _revoke(entry: Entry, wrapped: Wrapped, comm: Any, /, *given: Any, **named: Any) -> None:
     """Later calls must fail as MPI's do, so they are left to it."""
-    entry.original(wrapped.comm, *given, **named)
+    entry.original(comm, *given, **named)
     wrapped.close(entry.name)
+    pass_through(comm)
 
 
 def _value(name: str, arguments: Mapping[str, Any]) -> Any:

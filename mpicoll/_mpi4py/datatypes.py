@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
+from mpicoll._base import locations
+from mpicoll._core import engine
+from mpicoll._diagnosis import reports
 from mpicoll._schedule.dtypes import digest
+from mpicoll._schedule.ops import reduction
 
 # The predefined ops. For the first, the engine's name and the kinds of dtype for which its result
 # is MPI's.
@@ -32,7 +36,7 @@ _REDUCIBLE = "?bhilqBHILQfdFD"
 _UNTYPED = (MPI.BYTE, MPI.PACKED, MPI.CHAR, MPI.WCHAR)
 _CONSTANTS = {id(each) for each in vars(MPI).values() if isinstance(each, MPI.Datatype)}
 
-names = {0: "raw bytes"}  # Of the elements that this process has seen.
+_names: dict[int, str] = {}  # Of the elements that this process has seen.
 
 
 class Type(NamedTuple):
@@ -59,6 +63,32 @@ def describe(given: MPI.Datatype | str) -> Type:
     return known
 
 
+def spell(nbytes: int, element: int) -> str:
+    """``24 bytes of float64``."""
+    return f"{nbytes:,} bytes" + (f" of {_names[element]}" if element else "")
+
+
+def reducer(op: str, dtype: np.dtype[Any]) -> engine.Reducer:
+    return reduction("Reduce", op, dtype).reducer
+
+
+def compare(held: np.dtype[Any], named: MPI.Datatype | str) -> None:
+    """Warns if MPI is told to take an array's numbers for others.
+
+    Bytes are storage for anything, complex numbers are pairs, and a sign changes no bits.
+    """
+    taken = describe(named).dtype
+    if taken is None or min(held.itemsize, taken.itemsize) == 1:
+        return
+    if len({(t.kind in "iu", t.itemsize // (1 + (t.kind == "c"))) for t in (held, taken)}) > 1:
+        name = repr(named) if isinstance(named, str) else named.name.replace("MPI_", "MPI.", 1)
+        reports.say(
+            f"mpicoll: warning: on rank {MPI.COMM_WORLD.Get_rank()}, an array of {held} is passed "
+            f"as {name} at {locations.caller()}. MPI does not convert it, but takes its bytes for "
+            f"{taken}. Leave the datatype out, or convert the array."
+        )
+
+
 @functools.cache
 def _keyval() -> int:
     return MPI.Datatype.Create_keyval()
@@ -68,7 +98,7 @@ def _describe(datatype: MPI.Datatype) -> Type:
     shares = _shares(datatype)
     element = 0 if None in shares else digest(sorted((n, str(s)) for n, s in shares.items()))
     if element:
-        names[element] = " and ".join(sorted(map(str, shares)))
+        _names[element] = " and ".join(sorted(map(str, shares)))
     dtype = _dtype(datatype) if datatype.is_named else None
     if dtype is None or dtype.char not in _REDUCIBLE:
         dtype, ops = None, 0

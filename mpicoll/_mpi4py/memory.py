@@ -1,7 +1,9 @@
-"""The length and the implied datatype of memory that is no NumPy array."""
+"""Buffers that are no plain NumPy arrays: their lengths, their datatypes, and their data."""
 
 import ctypes
+import functools
 import math
+import threading
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from mpi4py import MPI
 _CPU = 1
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}  # By DLPack's codes.
 _VERSIONED_HEAD = 32  # Bytes before the tensor, from DLPack 1.0 on.
+_repacking = threading.Lock()
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -38,6 +41,26 @@ def examine(memory: Any, datatype: MPI.Datatype | str | None) -> tuple[MPI.Datat
         return datatype, nbytes
     raw = code == "B" and not isinstance(memory, np.ndarray)  # As of bytes and bytearray.
     return MPI.BYTE if raw else MPI.Datatype.fromcode(code), nbytes
+
+
+def repack(
+    memory: Any, count: int, skipped: int, datatype: int, packed: bytearray, packs: bool
+) -> None:
+    """Has MPI copy a buffer's elements to ``packed``, or back."""
+    ends: tuple[Any, Any] = (
+        [memory, count, skipped, MPI.Datatype.fromhandle(datatype)],
+        [packed, MPI.PACKED],
+    )
+    source, target = ends if packs else ends[::-1]
+    with _repacking:
+        _alone().Sendrecv(source, 0, 0, target)
+
+
+@functools.cache
+def _alone() -> MPI.Intracomm:
+    """Unlike a duplicate, it calls none of the program's functions that copy attributes."""
+    alone: Any = MPI.COMM_SELF.Split()
+    return alone  # type: ignore[no-any-return]
 
 
 def _read(memory: Any) -> tuple[str, int]:

@@ -1,21 +1,26 @@
 """Which of mpi4py's methods get an entry, and of what kind. See ``csrc/mpi4py/entry.h``."""
 
+import ctypes
 import enum
 import functools
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import mpi4py
 from mpi4py import MPI
 
+from mpicoll._base import shutdown
 from mpicoll._core import engine, entries
 from mpicoll._launch.library import function_address
-from mpicoll._mpi4py import constructors, datatypes, memory, plans
+from mpicoll._mpi4py import constructors, datatypes, memory, plans, strict
 from mpicoll._mpi4py.comparison import IN_MPI
 
 Kind = enum.IntEnum(
     "Kind",
     "COLLECTIVE STARTED_COLLECTIVE CHECKED OBJECTS OBJECT_REDUCTION OBJECT_SCAN OBJECT_EXSCAN "
-    "PYTHON RECEIVE SEND EXCHANGE STARTED_RECEIVE STARTED_SEND NOTED WAIT_ALL WAIT_ANY TEST",
+    "PYTHON RECEIVE SEND EXCHANGE STARTED_RECEIVE STARTED_SEND NOTED WAIT_ALL WAIT_ANY TEST "
+    "OUTER",
     start=0,
 )
 Pattern = enum.IntEnum(
@@ -38,6 +43,7 @@ _ROLES = (
     ("recvtag", "tag"),
     ("status",),
 )
+_KNOWN = {*(name for role in _ROLES for name in role), "info", "statuses"}
 _FORMS = {"v": 1, "w": 2}
 
 # Each has a non-blocking and a persistent form too. Without a planner, MPI moves the data.
@@ -58,47 +64,79 @@ _BUFFERS: Mapping[str, tuple[Pattern, plans.Planner | None]] = {
     **{f"Neighbor_allgather{v}": (Pattern.NEIGHBOR_ALLGATHER, None) for v in ("", "v")},
     **{f"Neighbor_alltoall{v}": (Pattern.NEIGHBOR_ALLTOALL, None) for v in ("", "v", "w")},
 }
-_OBJECTS: Mapping[str, tuple[Kind, plans.Planner | None]] = {
-    "bcast": (Kind.OBJECTS, plans.broadcast_object),
-    "scatter": (Kind.OBJECTS, plans.scatter_objects),
-    "alltoall": (Kind.OBJECTS, plans.alltoall_objects),
-    **dict.fromkeys(("gather", "allgather"), (Kind.OBJECTS, plans.gather_objects)),
-    **dict.fromkeys(("reduce", "allreduce"), (Kind.OBJECT_REDUCTION, plans.gather_numbers)),
-    "scan": (Kind.OBJECT_SCAN, plans.gather_numbers),
-    "exscan": (Kind.OBJECT_EXSCAN, plans.gather_numbers),
-    **dict.fromkeys(("neighbor_allgather", "neighbor_alltoall"), (Kind.CHECKED, None)),
+_OBJECTS: Mapping[str, tuple[Kind, Pattern, plans.Planner | None]] = {
+    "bcast": (Kind.OBJECTS, Pattern.BROADCAST, plans.broadcast_object),
+    "scatter": (Kind.OBJECTS, Pattern.SCATTER, plans.scatter_objects),
+    "gather": (Kind.OBJECTS, Pattern.GATHER, None),
+    "allgather": (Kind.OBJECTS, Pattern.ALLGATHER, plans.allgather_objects),
+    "alltoall": (Kind.OBJECTS, Pattern.ALLTOALL, plans.alltoall_objects),
+    "reduce": (Kind.OBJECT_REDUCTION, Pattern.REDUCE, None),
+    "allreduce": (Kind.OBJECT_REDUCTION, Pattern.REDUCE, plans.gather_numbers),
+    "scan": (Kind.OBJECT_SCAN, Pattern.REDUCE, plans.gather_numbers),
+    "exscan": (Kind.OBJECT_EXSCAN, Pattern.REDUCE, plans.gather_numbers),
+    "neighbor_allgather": (Kind.OBJECTS, Pattern.NEIGHBOR_ALLGATHER, None),
+    "neighbor_alltoall": (Kind.OBJECTS, Pattern.NEIGHBOR_ALLTOALL, None),
 }
 _CLASSES = MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Cartcomm, MPI.Request
+_MAJOR_VERSION = "4"
+
+_prepared: dict[str, tuple[type, Any]] = {}  # By name, a class and what is to be its method.
+
+
+class UnknownVersion(Exception):
+    """This mpi4py is not made as the entries expect, and has been left as it was."""
 
 
 def install() -> None:
-    _configure()
-    _install_collectives()
-    _install_messages()
-    for name, handler in constructors.handlers().items():
-        _install(name, Kind.PYTHON, (None, None, handler))
+    version = mpi4py.__version__
+    try:
+        if version.partition(".")[0] != _MAJOR_VERSION:
+            raise LookupError(f"it needs version {_MAJOR_VERSION}")
+        _configure()
+        _prepare_collectives()
+        _prepare_messages()
+        for name, (call, handler) in constructors.handlers().items():
+            _prepare(name, Kind.PYTHON, (plans.method(call, plans.check), None, handler))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UnknownVersion(f"this mpicoll does not know mpi4py {version}: {error}") from error
+    _install_prepared()
 
 
-def _install_collectives() -> None:
-    def install(
+@functools.cache
+def install_strict() -> None:
+    for name, handler in strict.handlers([f"I{name.lower()}" for name in _BUFFERS]).items():
+        classes = (MPI.Request,) if name.startswith(".") else _CLASSES
+        _prepare(name.removeprefix("."), Kind.OUTER, (None, None, handler), classes=classes)
+    _install_prepared()
+    shutdown.add(shutdown.Stage.STORES, strict.report_unfinished)
+
+
+def _install_prepared() -> None:
+    while _prepared:
+        name, (owner, method) = _prepared.popitem()
+        entries.install(owner, name, method)
+
+
+def _prepare_collectives() -> None:
+    def prepare(
         name: str, kind: Kind, planner: plans.Planner | None, pattern: int = 0, form: int = 0
     ) -> None:
         helpers = plans.method(name, plans.check), planner and plans.method(name, planner), None
-        _install(name, kind, helpers, pattern, form)
+        _prepare(name, kind, helpers, pattern, form)
 
     for name, (pattern, planner) in _BUFFERS.items():
         form = _FORMS.get(name[-1], 0)
-        install(name, Kind.COLLECTIVE, planner, pattern, form)
-        install(f"I{name.lower()}", Kind.STARTED_COLLECTIVE, None, pattern, form)
-        install(f"{name}_init", Kind.CHECKED, None, pattern, form)
-    for name, (kind, planner) in _OBJECTS.items():
-        install(name, kind, planner)
+        prepare(name, Kind.COLLECTIVE, planner, pattern, form)
+        prepare(f"I{name.lower()}", Kind.STARTED_COLLECTIVE, None, pattern, form)
+        prepare(f"{name}_init", Kind.CHECKED, None, pattern, form)
+    for name, (kind, pattern, planner) in _OBJECTS.items():
+        prepare(name, kind, planner, pattern)
     # MPI matches it with Barrier, and so must the engine.
     barrier = plans.method("Barrier", plans.check)
-    _install("barrier", Kind.COLLECTIVE, (barrier, barrier, None), pickles=False)
+    _prepare("barrier", Kind.COLLECTIVE, (barrier, barrier, None), pickles=False)
 
 
-def _install_messages() -> None:
+def _prepare_messages() -> None:
     comm, wait = MPI.Comm, MPI.Request.Wait
     # The last helper of a send says that it waits at any size. Persistent requests are left alone:
     # a look at one makes MPICH forget its completion, which Waitany then never reports.
@@ -112,7 +150,7 @@ def _install_messages() -> None:
         "sendrecv": (Kind.EXCHANGE, comm.isend, wait, comm.recv),
     }
     for name, (kind, *rest) in helpers.items():
-        _install(name, kind, tuple(rest))
+        _prepare(name, kind, tuple(rest))
     for kind, names in {
         Kind.RECEIVE: "Recv recv Probe probe Mprobe mprobe",
         Kind.STARTED_RECEIVE: "Irecv irecv",
@@ -123,44 +161,54 @@ def _install_messages() -> None:
         Kind.TEST: "Test test Testall testall Testany testany Testsome testsome",
     }.items():
         for name in names.split():
-            _install(name, kind, (None, None, None))
+            _prepare(name, kind, (None, None, None))
 
 
-def _install(
+def _prepare(
     name: str,
     kind: Kind,
     helpers: tuple[Any, Any, Any],
     pattern: int = Pattern.NONE,
     form: int = 0,
     pickles: bool | None = None,
+    classes: Sequence[type] = _CLASSES,
 ) -> None:
-    owner = next(each for each in _CLASSES if name in vars(each))
+    owner = next((each for each in classes if name in vars(each)), None)
+    if owner is None:
+        raise LookupError(f"it has no method {name}")
     found = vars(owner)[name]
     original: Any = found.__func__ if isinstance(found, classmethod) else found
-    names = original.__code__.co_varnames[1 : original.__code__.co_argcount]
+    code, defaults = original.__code__, original.__defaults__ or ()
+    names = code.co_varnames[1 : code.co_argcount]
+    if kind not in (Kind.PYTHON, Kind.OUTER) and (code.co_kwonlyargcount or set(names) - _KNOWN):
+        raise LookupError(f"its {name} has new parameters")
     places = [next((names.index(n) for n in role if n in names), -1) for role in _ROLES]
     entry = entries.entry(
-        *(original, name, names, original.__defaults__ or (), helpers, kind, pattern, form),
+        *(original, name, names, defaults, helpers, kind, pattern, form),
         *(name.islower() if pickles is None else pickles, places),
     )
     functools.update_wrapper(entry, original)
-    entries.install(owner, name, entry if found is original else classmethod(entry))
+    _prepared[name] = owner, entry if found is original else classmethod(entry)
 
 
 def _configure() -> None:
-    comm, request = MPI.COMM_NULL, MPI.REQUEST_NULL
+    """The entries read handles where they lie in mpi4py's objects, so that is tried first."""
+    comm, request, width = MPI.COMM_WORLD, MPI.REQUEST_NULL, MPI._sizeof(MPI.Comm)
+    for each in comm, request:
+        found = ctypes.string_at(MPI._addressof(each), width)
+        inside = 0 < MPI._addressof(each) - id(each) < type(each).__basicsize__
+        if not inside or int.from_bytes(found, sys.byteorder) != each.handle:
+            raise LookupError("it keeps its handles elsewhere")
+    MPI._comm_lock  # noqa: B018  # `Wrapped.lock` needs it.
     entries.configure(
         tuple(map(function_address, ("Iprobe", "Recv", "Request_get_status"))),
-        (MPI._sizeof(comm), MPI._addressof(comm) - id(comm), MPI._addressof(request) - id(request)),
+        (width, MPI._addressof(comm) - id(comm), MPI._addressof(request) - id(request)),
         (MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL),
-        MPI.Datatype,
-        request,
-        MPI.IN_PLACE,
-        MPI.Exception,
+        *(MPI.Datatype, MPI.Comm, request, MPI.IN_PLACE, MPI.Exception),
         tuple(getattr(MPI, name) for name in datatypes.OPS),
         tuple(name for name, _ in datatypes.OPS.values()),
         IN_MPI,
-        datatypes.describe,
-        memory.examine,
-        engine.note_call,
+        (datatypes.describe, datatypes.compare, memory.examine, memory.repack, datatypes.reducer),
+        (MPI.pickle.dumps, MPI.pickle.loads, MPI.buffer),
+        (engine.note_call, engine.packet_calls),
     )

@@ -4,12 +4,9 @@ Each rank has named what it sends and what it expects, and the agreement proves 
 the plans that move buffers need to exchange no shapes.
 """
 
-import contextlib
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
-
-from mpi4py import MPI
 
 from mpicoll._algorithms import broadcast as broadcasting
 from mpicoll._algorithms import exchange
@@ -18,7 +15,7 @@ from mpicoll._api.planned import ARRAY, OPAQUE, SIZES, planned
 from mpicoll._calls import gathers, objects, reductions, rooted
 from mpicoll._core import engine
 from mpicoll._schedule import results
-from mpicoll._schedule.data import EACH_PEER, Data, Pieces
+from mpicoll._schedule.data import Data, Pieces
 from mpicoll._schedule.instructions import Section
 from mpicoll._schedule.ops import reduction
 from mpicoll._schedule.plan import INLINED, Plan
@@ -81,19 +78,12 @@ def gather(plan: Plan, given: Operands) -> None:
     x, out = _buffers(plan, given)
     assert x
     pieces = _pieces(plan, out, given, _FIRST_LENGTH + plan.size) if out else None
-    if given.root is None:
-        assert pieces
-        return gathers.collect(plan, x, gathers.agree_to_gather(plan, x, None), pieces, False)
-    sends, near = {given.root: x}, plan.topology.one_node
-    plan.agree(x, collected=True) if near else plan.agree(early=sends)
-    if near:
-        with plan.when(INLINED):
-            if pieces:
-                plan.unpack(pieces.each, EACH_PEER)
-    with plan.otherwise() if near else contextlib.nullcontext():
-        if pieces:
-            plan.detach(x, pieces.each, (x, pieces[plan.rank]))
-        exchange.exchange(plan, sends, pieces or {})
+    sends = gathers.agree_to_gather(plan, x, given.root)
+    if sends:  # Only the root knows all the lengths, which the other algorithms need.
+        move = functools.partial(exchange.exchange, plan, sends, pieces or {})
+        return gathers.collect_by(plan, x, sends, pieces, move)
+    assert pieces
+    gathers.collect(plan, x, sends, pieces, False)
 
 
 def scatter(plan: Plan, given: Operands) -> None:
@@ -159,15 +149,15 @@ def exscan(plan: Plan, given: Operands) -> None:
         scanning.scan(plan, x, out, how, True)
 
 
-# Objects go through `MPI.pickle`, which a program may have changed.
+# The entries pickle objects and load them. `obj` is a pickle, or all ranks' with their lengths.
 
 
 def broadcast_object(plan: Plan, given: Operands) -> None:
     if given.root == plan.rank:
-        rooted.send_broadcast(plan, data := _pickled(plan), None)
+        rooted.send_broadcast(plan, data := _pickle(plan), None)
     else:
         data = rooted.receive_broadcast(plan, given.root)
-    plan.result = results.of_bytes(data, _load)
+    plan.result = results.of_bytes(data, bytes)
 
 
 def gather_numbers(plan: Plan, given: Operands) -> None:
@@ -177,41 +167,25 @@ def gather_numbers(plan: Plan, given: Operands) -> None:
     gathers.collect(plan, x, gathers.agree_to_gather(plan, x, None), pieces, False)
 
 
-def gather_objects(plan: Plan, given: Operands) -> None:
-    objects.gather_bytes(plan, _pickled(plan), given.root, _load)
+def allgather_objects(plan: Plan, given: Operands) -> None:
+    objects.gather_bytes(plan, _pickle(plan), None, bytes)
 
 
 def scatter_objects(plan: Plan, given: Operands) -> None:
     if given.root == plan.rank:
-        data = rooted.send_pieces(plan, _each_pickled(plan), 0)
+        data = rooted.send_pieces(plan, _pickles(plan), 0)
     else:
         data = rooted.receive_piece(plan, given.root, 0)
-    plan.result = results.of_bytes(data, _load)
+    plan.result = results.of_bytes(data, bytes)
 
 
 def alltoall_objects(plan: Plan, given: Operands) -> None:
-    plan.result = results.of_pieces(*gathers.alltoall_bytes(plan, _each_pickled(plan)), _load)
+    plan.result = results.of_pieces(*gathers.alltoall_bytes(plan, _pickles(plan)), bytes)
 
 
-def _each_pickled(plan: Plan) -> Data:
-    return plan.made(partial(_dump_each, plan.size), ["obj"], objects.BYTES)
+def _pickle(plan: Plan) -> Data:
+    return plan.made(bytes, ["obj"], objects.BYTES)
 
 
-def _pickled(plan: Plan) -> Data:
-    return plan.made(_dump, ["obj"], objects.BYTES)
-
-
-def _dump(obj: Any) -> bytes:
-    return bytes(MPI.pickle.dumps(obj))
-
-
-def _dump_each(size: int, objs: Any) -> tuple[bytes, list[int]]:
-    items = [None] * size if objs is None else list(objs)
-    if len(items) != size:
-        raise ValueError(f"expecting {size} items, got {len(items)}")
-    pieces = list(map(MPI.pickle.dumps, items))
-    return b"".join(pieces), list(map(len, pieces))
-
-
-def _load(view: memoryview) -> Any:
-    return MPI.pickle.loads(bytes(view))  # The view's memory ends with the call.
+def _pickles(plan: Plan) -> Data:
+    return plan.made(tuple, ["obj"], objects.BYTES)

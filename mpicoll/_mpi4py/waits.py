@@ -1,6 +1,5 @@
 """Watches over a wait for MPI's own messages and requests."""
 
-import functools
 import math
 import threading
 import time
@@ -21,6 +20,7 @@ from mpicoll._diagnosis.wait_graph import Kind, Need
 # many bytes a second.
 _SLOWEST_TRANSFER = 4 << 20
 _MOST_PROBED, _MOST_SHOWN = 64, 3
+_OF_COLLECTIVE = -3  # In the place of a tag, for a packet that one collective waits for.
 
 
 class Transfer(NamedTuple):
@@ -41,6 +41,8 @@ class Transfer(NamedTuple):
         return group
 
     def __str__(self) -> str:
+        if self.tag == _OF_COLLECTIVE:
+            return history.spell_call(self.name, history.NOBODY, history.NOBODY, 0, self.group.name)
         return history.spell_call(self.name, self.dest, self.source, self.tag, self.group.name)
 
     def peers(self) -> Sequence[int]:
@@ -68,13 +70,6 @@ class MpiGroup(Group):
     counted = False
     comm = MPI.Intracomm()  # Null again once it has been freed, through whichever object.
 
-    def attach(self, comm: MPI.Intracomm) -> None:
-        self.comm = comm
-        groups: Any = comm.Get_attr(_keyval())
-        if groups is None:
-            comm.Set_attr(_keyval(), groups := [])
-        groups.append(self)
-
     @property
     def name(self) -> str:
         """The program's own for it, if it has one."""
@@ -92,15 +87,6 @@ class MpiGroup(Group):
             if self.comm.Iprobe(source, MPI.ANY_TAG, status):
                 found.append((status.source, status.tag))
         return found
-
-
-@functools.cache
-def _keyval() -> int:
-    def detach(comm: MPI.Comm, keyval: int, groups: list[MpiGroup]) -> None:
-        for group in groups:
-            group.comm = MpiGroup.comm
-
-    return MPI.Comm.Create_keyval(delete_fn=detach)
 
 
 class RequestWatcher:

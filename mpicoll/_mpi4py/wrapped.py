@@ -1,152 +1,182 @@
 """Python's side of one wrapped communicator. The entries call its methods."""
 
-import contextlib
-import threading
+import functools
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NoReturn
 
-import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
-from mpicoll._api.methods import OwnCalls
+from mpicoll._backends.mpi import deadline
 from mpicoll._base import locations
-from mpicoll._core import engine, entries
-from mpicoll._diagnosis.channel import Origin, threaded
-from mpicoll._launch.settings import Settings
-from mpicoll._mpi4py import comparison
-from mpicoll._mpi4py.waits import MpiGroup, RequestWatcher
-from mpicoll._runtime import setup_calls
-from mpicoll._runtime.endpoint import Endpoint
-from mpicoll._runtime.state import CommState
-from mpicoll._runtime.turn import Turn
-from mpicoll._schedule.dtypes import digest
+from mpicoll._core import entries
+from mpicoll._diagnosis.channel import Origin
+from mpicoll._mpi4py import comparison, log
+from mpicoll._mpi4py.family import Family, State
+from mpicoll._mpi4py.waits import RequestWatcher, Transfer
 
+_TOPOLOGIES = {MPI.CART: MPI.Cartcomm, MPI.GRAPH: MPI.Graphcomm, MPI.DIST_GRAPH: MPI.Distgraphcomm}
+_FIRST_QUESTION = 0.2  # Seconds for which a rank waits for a packet before it asks for the reason.
 
-def plain(comm: MPI.Intracomm) -> MPI.Intracomm:
-    """The same handle, not wrapped."""
-    return MPI.Intracomm(comm)
-
-
-class _State(CommState):
-    """It takes no communicator from MPI, and leaves the trace to the entries."""
-
-    group_class = MpiGroup
-    bare = True
-    comm: MPI.Intracomm
-
-    def arbitrate(self, turn: Turn) -> Any:
-        return comparison.arbitrate(turn, self.comm)
+_freed: list["Wrapped"] = []  # By compiled code or another object, and not closed yet.
 
 
 class Wrapped:
-    state: _State
+    """It belongs to the MPI handle of ``comm``, or with ``only_this`` to that one object."""
+
+    state: State | None = None
 
     def __init__(
-        self,
-        comm: MPI.Intracomm,
-        endpoint: Endpoint,
-        settings: Settings,
-        members: Sequence[int],
-        origin: Origin,
+        self, comm: MPI.Intracomm, family: Family, origin: Origin, only_this: bool = False
     ) -> None:
-        """``members`` are the ranks' numbers on the endpoint."""
-        self.comm, self._endpoint, self._settings = comm, endpoint, settings
-        self._members, self._origin = tuple(members), origin
-        self._is_open, self._children = False, 0
-        entries.link(comm, self)
+        # An object of its own, since `Free` empties the one that it is called on.
+        self.comm = comm if only_this else MPI.Intracomm(comm)
+        self.family, self._origin, self._children = family, origin, 0
+        self._key: tuple[int, bool] | None = id(comm) if only_this else comm.handle, only_this
+        self._is_followed = False
+        self.link = entries.link(comm, self, only_this)
+
+    def follow(self) -> None:
+        """From now on MPI tells it when the handle is freed, by whomever."""
+        if not self._is_followed:
+            self._is_followed = True
+            _followers(self.comm).append(self)
 
     def open(self) -> None:
-        """Collective. Gives it a state on the engine."""
-        comm, endpoint = self.comm, self._endpoint
-        # Whether a started agreement goes on while its rank is in MPI's own calls.
-        advances = threaded() or not endpoint.native.networked
-        with endpoint.expecting() as offer:
-            members, settings = self._members, self._settings
-            topology = endpoint.site(members, settings.check, settings.algorithm).topology
-            founding = setup_calls.found(plain(comm), topology, offer.terms, advances)
-            state = self.state = _State(endpoint, members, founding.id, settings, OwnCalls)
-            state.origin, state.comm = self._origin, comm
-            state.open(offer, founding.board, founding.same_spare)
-        assert isinstance(state.group, MpiGroup)
-        state.group.attach(plain(comm))
-        self._is_open = True
-        starter = state.calls(starts=True) if founding.willing else None
-        self._callers = state.calls(), starter, state.calls(quiet=True)
-        sources, destinations = comm.inoutedges if isinstance(comm, MPI.Topocomm) else ([], [])
-        entries.open(
-            *(comm, self._callers, state.id, state.rank, state.size, state.recorder is not None),
-            *(endpoint.native.oversubscribed, list(sources), list(destinations)),
-            state.site.table.limits_beside_mpi(),
-        )
+        """Collective. Gives it a state on the engine, unless its family cannot have any yet."""
+        while _freed:
+            _freed.pop().close(None)
+        self.follow()
+        if not self.family.join(self.comm):
+            return
+        timeout = self.family.settings.timeout
+        with deadline(timeout, "checking a new communicator") if timeout else nullcontext():
+            state = self.state = self.family.state_for(self.comm, self._origin)
+        edges: tuple[list[int], list[int]] = [], []
+        if kind := _TOPOLOGIES.get(self.comm.Get_topology()):
+            edges = kind(self.comm).inoutedges
+        state.link, issued = self.link, state.context.counts()[0]
+        entries.open(self.link, state.name, issued, *edges, state.for_entries)
 
-    def close(self, call: str) -> None:
-        if self._is_open:
-            self.state.close(f"called {call} at {locations.caller()}")
-        entries.unlink(self.comm)
+    def close(self, call: str | None) -> None:
+        """``call`` is the one that the program is in, if it closes the communicator itself."""
+        if self.state and self.state.link is self.link:
+            self.family.retire(self.state, call)
+        self.unlink()
+
+    def unlink(self) -> None:
+        if self._key:
+            key, self._key = self._key, None
+            entries.unlink(*key)
 
     def adopt(self, made: MPI.Comm, call: str, color: Any) -> None:
         """Wraps a communicator that was made from this one. Collective over that."""
-        if made and isinstance(made, MPI.Intracomm) and made.size > 1:
-            own, whole = made.Get_group(), self.comm.Get_group()
-            members = list(map(self._members.__getitem__, own.Translate_ranks(None, whole)))
-            own.Free()
-            whole.Free()
-            self._child(made, members, call, color).open()
+        if made and isinstance(made, MPI.Intracomm) and made.Get_size() > 1:
+            Wrapped(made, self.family, self._next_origin(call, color)).open()
 
     def adopt_later(self, made: MPI.Intracomm, call: str) -> None:
         """Wraps a duplicate that cannot be used yet. It opens at its first blocking collective."""
-        self._child(made, self._members, call, "")
+        if not self.family.is_everything:
+            Wrapped(made, self.family, self._next_origin(call, ""), only_this=True)
 
-    @contextlib.contextmanager
-    def meeting(self, check: engine.Method, call: comparison.Constructor) -> Iterator[None]:
-        """Agrees on the collective that the block leaves to MPI."""
-        if not self._is_open:
-            self.open()
-        entered, number = time.monotonic(), entries.count_collective(self.comm)
-        self._agree(check, self._callers[0], call)
-        met = time.monotonic()
-        yield
-        self.record(call.name, number, 0, entered, met)
-
-    def start_meeting(
-        self,
-        check: engine.Method,
-        call: comparison.Constructor,
-        entry: entries.Entry,
-        request: MPI.Request,
-    ) -> None:
-        """The same without blocking. A wait for the request sees the outcome."""
-        if self._is_open and self._callers[1]:
-            entries.count_collective(self.comm)
-            entries.expect(self.comm, entry, request, self._agree(check, self._callers[1], call))
+    # The rest is for an open one.
 
     def lock(self, name: str) -> Any:
         """The lock by which mpi4py lets several threads make a collective of objects."""
-        locks = MPI._comm_lock_table(self.comm)
-        return locks.setdefault(name, threading.Lock())
+        return MPI._comm_lock(self.comm, name)
 
-    def watch(self, name: str) -> RequestWatcher:
-        return RequestWatcher(name, self.state.context.timeout)
+    def watch(self, name: str, repeat: int) -> RequestWatcher:
+        timeout = self._opened.context.timeout
+        return _RepeatWatcher(name, timeout, repeat) if repeat else RequestWatcher(name, timeout)
 
     def record(
         self, name: str, number: int, nbytes: int, entered: float, met: float, peer: int = -1
     ) -> None:
-        if recorder := self.state.recorder:
+        if recorder := self._opened.recorder:
             times, (file, line, _) = (entered, met, time.monotonic()), locations.caller()
-            group, rank = self.state.id, self.state.rank
+            group, rank = self._opened.id, self._opened.rank
             recorder.record(group, number, name, file, line, nbytes, *times, rank=rank, peer=peer)
 
-    def refuse_unbalanced(self, call: tuple[Any, ...], number: int) -> None:
-        raise comparison.unbalanced(call, self.state.rank, number)
+    def send_pickle(self, data: NDArray[Any], dest: int) -> None:
+        self._opened.caller.send(data, dest)
 
-    def _agree(self, check: engine.Method, caller: Any, call: comparison.Constructor) -> Any:
-        words = np.array([digest(call.terms, 32), 0], np.int64)
-        return check(caller, words, call, *[None] * 6)
+    def receive_pickle(self, room: NDArray[Any], source: int) -> None:
+        self._opened.caller.recv(source, out=room)
 
-    def _child(
-        self, made: MPI.Intracomm, members: Sequence[int], call: str, color: Any
-    ) -> "Wrapped":
+    def refuse(self, name: str) -> None:
+        self._opened.check_open(name)
+
+    def break_off(self, error: BaseException) -> None:
+        self._opened.abandon(error)
+
+    def refuse_unbalanced(self, call: tuple[Any, ...], number: int) -> NoReturn:
+        raise comparison.unbalanced(call, self._opened.rank, number)
+
+    def refuse_packet(self, peer: int, number: int, term: str) -> NoReturn:
+        state = self._opened
+        logs = log.Question(state.group, state.name, [peer], number, number).wait()
+        logs[state.rank] = log.calls(state.name, number, number)
+        made = {r: next(iter(logs.get(r, ())), "gave no answer") for r in (peer, state.rank)}
+        state.abandon(error := log.mismatch(state.group.name, number, term, made))
+        raise error
+
+    @property
+    def _opened(self) -> State:
+        assert self.state
+        return self.state
+
+    def _next_origin(self, call: str, color: Any) -> Origin:
         self._children += 1
-        origin = self._origin, call, color, self._children
-        return Wrapped(made, self._endpoint, self._settings, members, origin)
+        return self._origin, call, color, self._children
+
+
+class _RepeatWatcher(RequestWatcher):
+    """A rank that has made another call sends no packet, so it is asked now and then."""
+
+    def __init__(self, name: str, timeout: float, number: int) -> None:
+        super().__init__(name, timeout)
+        self._number, self._began = number, time.monotonic()
+        self._due = self._began + _FIRST_QUESTION
+        self._question: log.Question | None = None
+
+    def look(self, awaited: Sequence[tuple[Any, ...]], either: bool) -> None:
+        (wrapped, _, _, peer, *_), number = Transfer(*awaited[0]), self._number
+        state, now = wrapped.state, time.monotonic()
+        if self._question and (theirs := self._question.answers.get(peer)):
+            self._question, self._due = None, float("inf")
+            if any(own.kind != theirs[0].kind for own in log.calls(state.name, number, number)):
+                wrapped.refuse_packet(peer, number, "call")
+        if peer >= 0 and now > self._due:
+            self._question = log.Question(state.group, state.name, [peer], number, number)
+            self._due = now + max(_FIRST_QUESTION, (now - self._began) / 4)
+        super().look(awaited, either)
+
+
+def pass_through(comm: MPI.Comm) -> None:
+    """Notes that a handle is not to be checked, for as long as it lasts."""
+    entries.link(comm, None, False)
+    if comm:
+        _followers(comm)
+
+
+def _followers(comm: MPI.Comm) -> list[Wrapped]:
+    found: Any = comm.Get_attr(_keyval())
+    if found is None:
+        comm.Set_attr(_keyval(), found := [])
+    return found  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _keyval() -> int:
+    def forget(comm: MPI.Comm, keyval: int, followers: list[Wrapped]) -> None:
+        """MPI may call it in the middle of any call, so it makes none itself."""
+        entries.unlink(comm.handle, False)
+        for wrapped in followers:
+            if (state := wrapped.state) and state.link is wrapped.link:
+                state.detach()
+                _freed.append(wrapped)
+            wrapped.unlink()
+
+    return MPI.Comm.Create_keyval(delete_fn=forget)

@@ -109,9 +109,10 @@ def _leave() -> None:
     if hooks.failing():
         return
     error = getattr(sys, "last_value", None)
+    how = "has exited" + f" with status {hooks.exit_status}" * bool(hooks.exit_status)
     for state in reversed(list(open_states)):
         try:
-            state.exit("has exited" + (f" after {_summary(error)}" if error else ""), bool(error))
+            state.exit(how + (f" after {_summary(error)}" if error else ""), bool(error))
         except Error:  # A call that had returned has failed on the GPU, and nobody has heard.
             hooks.abort(1)
     # `python -m mpi4py` ends a failed job only after this, and does not tell whether it will.

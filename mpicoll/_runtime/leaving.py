@@ -11,6 +11,7 @@ from mpicoll._base import clock
 from mpicoll._base.pacing import pause
 from mpicoll._diagnosis import deadlocks, preloaded
 from mpicoll._diagnosis.channel import channels, stop_service
+from mpicoll._launch import hooks
 from mpicoll._launch.mpi import MPI
 from mpicoll._runtime.endpoint import endpoints, runtime
 from mpicoll.errors import _summary
@@ -28,12 +29,13 @@ def linger(limit: float) -> bool:
     for farewell in farewells:
         farewell()
     error = getattr(sys, "last_value", None)
-    deadlocks.note_end("has ended" + (f" after {_summary(error).splitlines()[0]}" if error else ""))
+    how = "has ended" + f" with status {hooks.exit_status}" * bool(hooks.exit_status)
+    deadlocks.note_end(how + (f" after {_summary(error).splitlines()[0]}" if error else ""))
     began = clock.now()
 
     def until(ready: Callable[[], bool], seconds: float) -> bool:
         while not (is_ready := ready()) and (waited := clock.now() - began) <= seconds:
-            deadlocks.note_lingering(0)
+            deadlocks.note_lingering(hooks.exit_status)
             pause(waited)
         preloaded.withdraw()
         return is_ready

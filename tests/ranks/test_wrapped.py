@@ -1,10 +1,13 @@
 """A wrapped communicator gives what the plain one gives."""
 
 import array
+import copy
 import ctypes
 import inspect
 import itertools
 import operator
+import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from mpi4py import MPI
 
 import mpicoll
 from mpicoll._core import entries
+from mpicoll._diagnosis import reports
 
 pytestmark = pytest.mark.any_size
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -220,10 +224,119 @@ def test_derived_communicators_are_wrapped(comms):
     assert entries.owner(plain) is None and mpicoll.wrap(wrapped) is wrapped
 
 
-def test_an_object_without_a_pickle_raises_on_all_ranks(comms):
-    with pytest.raises(mpicoll.PeerError if RANK else TypeError, match="pickle"):
-        comms[1].bcast(each for each in ())
-    assert comms[1].bcast(RANK) == 0
+def test_an_object_without_a_pickle_raises_on_its_rank_alone(comms):
+    grid = comms[1].Create_cart([SIZE], [True])
+    names = "bcast gather allgather reduce allreduce scan neighbor_allgather scatter alltoall"
+    for name in names.split() * 2:
+        call, each = getattr(grid, name), name in ("scatter", "alltoall")
+        if RANK == 0:
+            with pytest.raises(TypeError, match="pickle"):
+                call([(n for n in ())] * SIZE if each else (n for n in ()))
+        call([1] * SIZE if each else 1)
+    assert grid.allreduce(1) == SIZE
+    grid.Free()
+
+
+def test_short_rooted_calls_from_every_root_and_any_memory(comms):
+    """Ranks take turns with a derived datatype, or memory that is not NumPy's."""
+    spaced = MPI.DOUBLE.Create_resized(0, 16).Commit()
+    for turn, root in enumerate([*range(SIZE)] * 4):
+        is_odd, results = turn >= SIZE and turn // SIZE % SIZE == RANK, []
+        kind = spaced if is_odd and turn % 2 else MPI.DOUBLE
+        for comm in comms:
+            arrays = np.random.default_rng([RANK, turn]).integers(9, size=(8, 6 * SIZE)) * 1.0
+            a, b, c, d, e, f, g, h = (memoryview(x) if is_odd else x for x in arrays)
+            comm.Bcast([a, 3, kind], root)
+            comm.Gather([b, 3, kind], [c, 3, kind], root)
+            comm.Gather(MPI.IN_PLACE if root == RANK else [b, 3, kind], [d, 3, kind], root)
+            comm.Scatter([e, 3, kind], [f, 3, kind], root)
+            comm.Reduce(g, h, MPI.MAX, root)
+            pieces = [bytes([r]) * (30_000 if (r + turn) % 3 == 0 else r) for r in range(SIZE)]
+            found = [comm.gather(pieces[RANK], root), comm.scatter(pieces, root)]
+            found += [comm.bcast(pieces[RANK], root), comm.reduce(pieces[RANK], root=root)]
+            results.append([arrays.tolist(), found])
+        assert results[0] == results[1], turn
+    spaced.Free()
+
+
+def test_a_repeat_waits_only_where_mpi_would(comms):
+    """Rank 0 comes to each call only when the last rank has left it."""
+    plain, wrapped = comms
+    path = wrapped.Create_dist_graph_adjacent([LAST] * (RANK == 0), [0] * (RANK == LAST))
+    x, y = np.ones(2), np.zeros(2 * SIZE)
+    for call in [
+        lambda: wrapped.Bcast(x, LAST),
+        lambda: wrapped.Scatter(y, x, LAST),
+        lambda: wrapped.Reduce(x, y[:2]),
+        lambda: wrapped.Gather(x, y),
+        lambda: wrapped.bcast(RANK, LAST),
+        lambda: wrapped.scatter(range(SIZE), LAST),
+        lambda: wrapped.gather(RANK),
+        lambda: wrapped.reduce(RANK),
+        lambda: path.Neighbor_allgather(x, y[: 2 * (RANK == 0)]),
+    ]:
+        first = call()
+        if RANK == 0 < LAST:
+            plain.recv(source=LAST)
+        assert [call() for _ in range(3)] == [first] * 3
+        if RANK == LAST > 0:
+            plain.send(None, 0)
+    path.Free()
+
+
+@pytest.mark.parametrize("slip", ["datatype", "count", "call", "root"])
+def test_no_rank_takes_data_from_a_repeat_that_does_not_match(comms, slip):
+    if SIZE == 1:
+        pytest.skip("one rank always agrees")
+    comm = comms[1].Split(RANK // 2 if RANK < 2 else MPI.UNDEFINED)
+    if not comm:
+        return
+    x = np.full(4, 1.0 - RANK)
+    for root, n in itertools.product((0, 1), (2, 4)):
+        comm.Bcast(np.zeros(n), root)
+    with pytest.raises((mpicoll.MismatchError, mpicoll.PeerError)) as caught:
+        if RANK and slip != "call":
+            wrong = {"datatype": x.view("i8"), "count": x[:2]}.get(slip, x)
+            comm.Bcast(wrong, int(slip == "root"))
+        elif RANK or slip != "call":
+            comm.Bcast(x)
+        comm.allreduce(1)
+    assert x.tolist() == [1 - RANK] * 4
+    if RANK:
+        title, *rows = str(caught.value).splitlines()
+        assert title.startswith("ranks disagree in collective 5 on Split(0)")
+        assert "Bcast(" in rows[1] and all("test_wrapped.py" in row for row in rows[:2])
+    comm.Free()
+
+
+def test_a_freed_communicators_state_serves_the_next(comms):
+    states = set()
+    for turn in range(40):
+        comm = comms[1].Split(0, -RANK if turn == 30 else RANK)
+        if SIZE > 1:
+            states.add(entries.owner(comm).state)
+        assert [comm.bcast(turn + comm.rank) for _ in range(1 + (turn == 20))][-1] == turn
+        assert MPI.Intracomm(comm).allreduce(1) == SIZE
+        comm.Free()
+    assert len(states) < 30
+
+
+def test_a_datatype_that_is_not_the_arrays_is_named(comms, monkeypatch):
+    monkeypatch.setattr(reports, "say", (said := []).append)
+    for dtype, named in ("c16", MPI.DOUBLE), ("u4", MPI.INT), ("u1", MPI.DOUBLE), ("f2", MPI.INT):
+        comms[1].Bcast([np.zeros(8, dtype), named])
+    [warning] = said
+    assert "an array of float16 is passed as MPI.INT at test_wrapped.py" in warning
+
+
+def test_methods_look_like_mpi4pys(comms):
+    method = MPI.Comm.bcast
+    assert pickle.loads(pickle.dumps(method)) is copy.deepcopy(method) is method
+    assert inspect.getfullargspec(method) == inspect.getfullargspec(method.original)
+    assert repr(method) == repr(method.original) and weakref.ref(method)() is method
+    for bound in MPI.COMM_WORLD.bcast, MPI.Request.Waitall:
+        assert pickle.loads(pickle.dumps(bound)) == bound
+    assert list(inspect.signature(comms[1].bcast).parameters) == ["obj", "root"]
 
 
 @pytest.mark.parametrize(

@@ -22,5 +22,6 @@ NB_MODULE(engine, module) {
     bind_methods(module);
     bind_handles(module);
     bind_extremes(module);
+    bind_packets(module);
     bind_gil(module);
 }

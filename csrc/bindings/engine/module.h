@@ -43,5 +43,6 @@ void bind_runtime(nb::module_& module);
 void bind_methods(nb::module_& module);
 void bind_handles(nb::module_& module);
 void bind_extremes(nb::module_& module);
+void bind_packets(nb::module_& module);
 
 }  // namespace mpicoll

@@ -1,6 +1,7 @@
 """mpi4py's own calls on a wrapped communicator, as under ``mpicoll run``, beside a plain one."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import mpicoll
+from mpicoll._launch.library import load_mpi
 from mpicoll._tools.bench import Bench, Case, Contender, KiB, MiB, Skip, batch
 from mpicoll._tools.bench.suites.collectives import CALLS
 from mpicoll._tools.bench.workload import BATCH_CALLS, Round, Workload
@@ -41,7 +43,18 @@ OBJECTS: dict[str, tuple[str, Callable[[list[float], int, int], Any]]] = {
     "allgather": ("comm.allgather(x)", lambda xs, rank, root: xs),
     "alltoall": ("comm.alltoall([x] * size)", lambda xs, rank, root: xs),
     "Barrier": ("comm.Barrier()", lambda xs, rank, root: None),
+    "Split_type, Barrier, Free": (
+        "((node := comm.Split_type(shared)).Barrier(), node.Free())[0]",
+        lambda xs, rank, root: None,
+    ),
 }
+#: What follows each step of uneven work, and whether it has given the right result.
+UNEVEN = {
+    "Bcast": "(x.fill(step * (not rank)), comm.Bcast(x), x[0] == step)[2]",
+    "Reduce": "(x.fill(step), comm.Reduce(x, y), rank or y[0] == step * size)[2]",
+    "gather": "comm.gather(step) in (None, [step] * size)",
+}
+_STEPS, _MEAN_WORK = 400, 50e-6  # Seconds.
 
 _Contest = Iterator[Sequence[Contender]]
 
@@ -52,6 +65,8 @@ def cases(bench: Bench) -> Iterator[Case]:
             yield Case(name, nbytes, partial(_buffers, bench, name, nbytes))
     for name in OBJECTS:
         yield Case(name, 8, partial(_objects, bench, name))
+    for name in UNEVEN:
+        yield Case(f"uneven work and {name}", 8, partial(_uneven, bench, name))
     for nbytes in bench.sizes(8, 64 * KiB, quick=[8]):
         yield Case("Send and Recv", nbytes, partial(_ping_pong, bench, nbytes))
 
@@ -94,7 +109,28 @@ def _objects(bench: Bench, name: str) -> _Contest:
             {"comm": comm, "x": xs[bench.rank], "root": root, "size": bench.size}
             for xs, root in zip(inputs, roots, strict=True)
         ]
-        return Contender(who, batch(expression, rounds), expected.__eq__, calls=BATCH_CALLS)
+        call = batch(expression, rounds, {"shared": load_mpi().COMM_TYPE_SHARED})
+        return Contender(who, call, expected.__eq__, calls=BATCH_CALLS)
+
+    with _both(bench) as comms:
+        yield [contender(*each) for each in comms.items()]
+
+
+def _uneven(bench: Bench, name: str) -> _Contest:
+    """Each rank works for a random time in each step, so one that may go on makes up for others."""
+    seconds = np.random.default_rng(bench.rank).uniform(0, 2 * _MEAN_WORK, _STEPS)
+    rounds = [{"step": step, "seconds": each} for step, each in enumerate(seconds.tolist())]
+    x, y = np.empty((2, 1))
+
+    def work(seconds: float) -> None:
+        end = time.perf_counter() + seconds
+        while time.perf_counter() < end:
+            pass
+
+    def contender(who: str, comm: Any) -> Contender:
+        names = {"comm": comm, "work": work, "x": x, "y": y, "rank": bench.rank, "size": bench.size}
+        call = batch(f"work(seconds) or {UNEVEN[name]}", rounds, names)
+        return Contender(who, call, all, calls=_STEPS)
 
     with _both(bench) as comms:
         yield [contender(*each) for each in comms.items()]
