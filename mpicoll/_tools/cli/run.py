@@ -16,11 +16,12 @@ from mpicoll._core import engine
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--timeout S] [--trace DIR] [--same-line] (script | -m module) [args]"
+    parser.usage = "%(prog)s [options] (script | -m module) [args]"
     add = parser.add_argument
     add("--timeout", type=_seconds, metavar="S", help="end a call that has waited this long")
     add("--trace", type=Path, metavar="DIR", help="record every call, for `mpicoll trace DIR`")
     add("--same-line", action="store_true", help="ranks must make a collective from one line")
+    add("--strict", action="store_true", help="find errors in messages that MPI lets pass")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module, as for python -m")
     add("script", nargs=argparse.REMAINDER, help="the program and its arguments")
     parser.set_defaults(refuse=parser.error)
@@ -47,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
         "MPICOLL_TIMEOUT": args.timeout,
         "MPICOLL_TRACE": args.trace and str(args.trace.absolute()),
         "MPICOLL_SAME_LINE": "1" if args.same_line else None,
+        "MPICOLL_STRICT": "1" if args.strict else None,
     }
     given = {name: value for name, value in chosen.items() if value}
     os.execve(sys.executable, [sys.executable, *program], os.environ | given)
