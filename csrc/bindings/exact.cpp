@@ -181,21 +181,33 @@ PyObject* bound(PyObject*, PyObject* args) try {
     return PyErr_NoMemory();
 }
 
-template <auto function>
-void loop(char** data, const npy_intp* count, const npy_intp* steps, void*) {
-    using Result = decltype(function({}, {}));
+template <class Item>
+Item* item(char** data, const npy_intp* steps, int operand, npy_intp index) {
+    return reinterpret_cast<Item*>(data[operand] + index * steps[operand]);
+}
+
+void add_loop(char** data, const npy_intp* count, const npy_intp* steps, void*) {
+    const DefaultEnvironment environment;
+    const npy_intp run =
+        std::count(steps, steps + 3, npy_intp{sizeof(Expansion)}) == 3 ? *count : 1;
+    for (npy_intp i = 0; i < *count; i += run) {
+        const auto at = [&](int operand) { return item<Expansion>(data, steps, operand, i); };
+        supported_kernels()[0].add_below(at(0), at(1), at(2), run);
+    }
+}
+
+void round_loop(char** data, const npy_intp* count, const npy_intp* steps, void*) {
     const DefaultEnvironment environment;
     for (npy_intp i = 0; i < *count; ++i) {
-        const auto at = [&](int operand) { return data[operand] + i * steps[operand]; };
-        *reinterpret_cast<Result*>(at(2)) =
-            function(*reinterpret_cast<Expansion*>(at(0)), *reinterpret_cast<Expansion*>(at(1)));
+        const auto at = [&](int operand) { return *item<Expansion>(data, steps, operand, i); };
+        *item<double>(data, steps, 2, i) = round_between(at(0), at(1));
     }
 }
 
 // A ufunc of two expansions, which NumPy holds as complex numbers.
-template <auto function, char result>
+template <auto loop, char result>
 int add_ufunc(PyObject* module, const char* name) {
-    static PyUFuncGenericFunction loops[] = {loop<function>};
+    static PyUFuncGenericFunction loops[] = {loop};
     static void* no_data[] = {nullptr};
     static char types[] = {NPY_CDOUBLE, NPY_CDOUBLE, result};
     PyObject* ufunc = PyUFunc_FromFuncAndData(loops, no_data, types, 1, 2, 1,
@@ -217,8 +229,8 @@ PyObject* kernel_names(PyObject*, PyObject*) {
 
 int fill_module(PyObject* module) {
     const bool failed = PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0 ||
-                        add_ufunc<add_below, NPY_CDOUBLE>(module, "add_below") < 0 ||
-                        add_ufunc<round_between, NPY_DOUBLE>(module, "round_between") < 0;
+                        add_ufunc<add_loop, NPY_CDOUBLE>(module, "add_below") < 0 ||
+                        add_ufunc<round_loop, NPY_DOUBLE>(module, "round_between") < 0;
     return -failed;
 }
 

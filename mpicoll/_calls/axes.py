@@ -39,7 +39,7 @@ class _AxisReduction(NamedTuple):
         dtype = None if wire.kind in "mM" else wire  # NumPy refuses one with a unit of time.
         if self.identity is None:
             return ufunc.reduce(x, self.axes, dtype)
-        room = np.full(self.shape, self.identity, wire)
+        (room := np.empty(self.shape, wire))[...] = self.identity
         if self.place:
             ufunc.reduce(x, self.axes, dtype, room[self.place])
         return room
@@ -70,7 +70,7 @@ class _AxisReduction(NamedTuple):
     def finish(self, total: Array) -> Array:
         if self.divisor is not None:
             cells = self.divisor or math.nan  # The mean of no cells is NaN.
-            on_gpu = not np.isscalar(total) and on_device(total)
+            on_gpu = on_device(total) and not isinstance(total, np.generic)
             total = subnormals.divide(total, cells) if on_gpu else total / cells
         return total if total.dtype == self.dtype else total.astype(self.dtype)
 

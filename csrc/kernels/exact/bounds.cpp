@@ -80,11 +80,8 @@ void ColumnSums::write() {
             high[into] = sum.high, low[into] = all.high;
             lost[into] += lost[lane] + std::fabs(lows.low) + std::fabs(all.low);
         }
-        for (std::size_t column = 0; column < columns_; ++column) {
-            const double slack = -2 * lost[column];  // Its own sum was rounded too.
-            lower_[column * parts_ + part] = {high[column], sum_below(low[column], slack)};
-            negated_[column * parts_ + part] = {-high[column], sum_below(-low[column], slack)};
-        }
+        kernels_.bound(lanes_of(part, 0), 1, lower_ + part, parts_, columns_);
+        kernels_.bound(lanes_of(part, 0), -1, negated_ + part, parts_, columns_);
     }
     lower_ += columns_ * parts_, negated_ += columns_ * parts_;
 }

@@ -13,21 +13,8 @@
 
 namespace mpicoll::exact {
 
-// At most a + b, and equal to it if that is a double.
-inline double sum_below(double a, double b) {
-    const auto [sum, error] = two_sum(a, b);
-    // The error's sign is as good as random, so it must not cost a branch.
-    const double step = from_bits(to_bits(std::fabs(sum) * 0x1p-52) & -std::uint64_t{error < 0});
-    return sum - step + error * 0;  // The last term is NaN after an overflow.
-}
-
-// Lower bounds on a sum and on its negative are what ranks exchange. This bounds the sum of two.
-inline Expansion add_below(Expansion a, Expansion b) {
-    const Expansion sum = two_sum(a.high, b.high);
-    return {sum.high, sum_below(sum_below(a.low, b.low), sum.low)};
-}
-
-// The double nearest to a sum, or NaN if these bounds on it and on its negative do not tell.
+// Ranks exchange lower bounds on a sum and on its negative. This gives the double nearest to the
+// sum, or NaN if they do not tell.
 double round_between(Expansion lower, Expansion negated);
 
 // Sums along the middle axis of elements that come in the C order of (any, length, columns).

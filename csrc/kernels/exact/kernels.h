@@ -44,6 +44,12 @@ inline __attribute__((always_inline)) Expansion two_sum(double a, double b) {
     return {sum, (a - (sum - of_b)) + (b - of_b)};
 }
 
+// At most a + b, and equal to it if that is a double. The last term is NaN after an overflow.
+inline __attribute__((always_inline)) double sum_below(double a, double b) {
+    const Expansion sum = two_sum(a, b);
+    return sum.high - __builtin_fabs(sum.high) * (sum.low < 0 ? 0x1p-52 : 0.0) + sum.low * 0;
+}
+
 // Sums side by side, as bounds.h tells. Each is within about `lost` of high + low.
 struct Lanes {
     double *high, *low, *lost;
@@ -60,6 +66,10 @@ struct Kernels {
     Split split_products;  // null without a fused multiply-add
     int most_levels;       // past this, adding terms one by one is faster
     AddRow add_row, add_row_of_products;
+    // Of lower bounds on two numbers, one on their sum, which may take the place of either.
+    void (*add_below)(const Expansion* a, const Expansion* b, Expansion* sum, std::size_t count);
+    // Lower bounds on the lanes' sums times `sign`, written to every `step`-th place.
+    void (*bound)(Lanes sums, double sign, Expansion* out, std::size_t step, std::size_t count);
 };
 
 // Those that this processor can run, fastest first.

@@ -94,7 +94,26 @@ TARGET void add_row(Lanes sums, const double* __restrict x, const double* __rest
   }
 }
 
+TARGET void add_below(const Expansion* a, const Expansion* b, Expansion* out, std::size_t count) {
+#pragma GCC ivdep
+  for (std::size_t i = 0; i < count; ++i) {
+    const Expansion sum = two_sum(a[i].high, b[i].high);
+    const double low = sum_below(sum_below(a[i].low, b[i].low), sum.low);
+    out[i].high = sum.high, out[i].low = low;
+  }
+}
+
+TARGET void bound(Lanes sums, double sign, Expansion* out, std::size_t step, std::size_t count) {
+#pragma GCC ivdep
+  for (std::size_t i = 0; i < count; ++i) {
+    out[i * step].high = sign * sums.high[i];
+    // What was lost counts twice, since its own sum was rounded too.
+    out[i * step].low = sum_below(sign * sums.low[i], -2 * sums.lost[i]);
+  }
+}
+
 constexpr Kernels kernels(const char* name, int most_levels) {
   const Split products = kFused ? Split{split<true>} : nullptr;
-  return {name, scan, split<false>, products, most_levels, add_row<false>, add_row<true>};
+  return {name, scan, split<false>, products, most_levels,
+          add_row<false>, add_row<true>, add_below, bound};
 }
