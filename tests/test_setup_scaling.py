@@ -50,8 +50,9 @@ PICKLES = """
 @pytest.mark.parametrize("ranks", [8, pytest.param(17, marks=pytest.mark.slow)])
 def test_a_rank_loads_no_pickle_for_each_rank(job, ranks):
     found = json.loads(job(ranks, PICKLES, timeout=250).stdout)
-    # The root of a binomial tree hears from log2(ranks), and two kinds of piece are broadcast.
-    assert found.pop("empty pieces") == (ranks - 1).bit_length() + 3
+    # Few ranks load the one other kind of piece. Among more, the root of a binomial tree hears from
+    # log2(ranks), and the two kinds are broadcast.
+    assert found.pop("empty pieces") == (1 if ranks <= 16 else (ranks - 1).bit_length() + 3)
     assert found == {"init": 1, "split": 0, "wrap": 0, "Dup": 0, "share": 2, "sort": 0}
 
 
