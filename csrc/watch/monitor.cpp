@@ -36,7 +36,7 @@ enum : char {
 };
 
 // Seconds.
-constexpr double answers_after = 1, first_look = 1.5, second_look = 4, standstill_after = 10;
+constexpr double answers_after = 1, second_look = 4, standstill_after = 10;
 constexpr double longest_step = 0.5;  // In a longer one the process was suspended.
 constexpr double stagger = 0.5;       // For each doubling of the rank.
 
@@ -58,6 +58,8 @@ struct Roll {
     bool polls, in_mpi;
 } roll;
 double next_roll = 0;
+// It grows with each false start, lest a program of long transfers pay for a judge in every step.
+double first_look = 1.2;
 
 // The standstill that a judge has last looked at.
 struct {
@@ -95,7 +97,7 @@ void ask_more() {
 // The age of a standstill at which a judge is worth its start.
 double next_due() {
     const bool may_be_proved = roll.in_mpi && !roll.polls && !roll.collective;
-    if (may_be_proved && judged.age < first_look) return std::min(first_look, timeout);
+    if (may_be_proved && judged.age == 0) return std::min(first_look, timeout);
     if (may_be_proved && judged.age < second_look) return std::min(second_look, timeout);
     return std::min(judged.age < standstill_after ? standstill_after : 2 * judged.age, timeout);
 }
@@ -103,7 +105,10 @@ double next_due() {
 void conclude_roll() {
     if (roll.epochs != judged.epochs) judged = {roll.epochs, 0, false};
     const double early = next_due() - roll.age;
-    if (early <= 0 && !judge.is_running()) judged.age = roll.age, call_judge(false);
+    if (early <= 0 && !judge.is_running()) {
+        if (judged.age == 0) first_look = std::min(1.25 * first_look, standstill_after);
+        judged.age = roll.age, call_judge(false);
+    }
     next_roll = now + std::clamp(early, 0.2, std::max(1.0, still.seconds / 8));
     const int slowest = roll.latest;
     roll = {}, roll.first = slowest;

@@ -61,7 +61,7 @@ void publish(Word handle, const Comm& made) {
     }
     comm->name = made.name | 1, comm->sort = made.sort, comm->probeable = made.probeable;
     comm->rank = made.rank, comm->size = made.size;
-    comm->issued = comm->history = comm->children = 0, comm->ignored = false;
+    comm->issued = comm->history = comm->children[0] = comm->children[1] = 0, comm->ignored = false;
     std::memcpy(comm->label, made.label, sizeof made.label);
     comm->handle = handle;
 }
@@ -72,6 +72,17 @@ void measure(Word handle, Comm& comm) {
     mpi.Comm_rank(handle, &comm.rank);
     (inter ? mpi.Comm_remote_size : mpi.Comm_size)(handle, &comm.size);
     comm.sort = inter ? Comm::Sort::inter : Comm::Sort::intra;
+}
+
+// Such as Dup()#1.Split(0)#2, as Python's calls spell it.
+void write_label(Comm& made, const Comm& parent, Call call, int color, int ordinal) {
+    const char* maker = signature(call).name + std::strlen("MPI_");
+    if (!std::strncmp(maker, "Comm_", 5)) maker += 5;
+    char shown[16] = "";
+    if (call == Call::Comm_split) std::snprintf(shown, sizeof shown, "%d", color);
+    std::snprintf(made.label, sizeof made.label, "%.40s%s%c%.25s(%s)#%d",
+                  std::strlen(parent.label) > 40 ? ".." : parent.label, *parent.label ? "." : "",
+                  *maker & ~('a' - 'A'), maker + 1, shown, ordinal);
 }
 
 void release_thread(void* place) {
@@ -101,12 +112,13 @@ void add_comm(Word handle, Comm::Sort sort, Comm* parent, Call call, int key) {
     remove_comm(handle);
     if (!parent) return;
     const Signature& maker = signature(call);
-    int ordinal = maker.kind == Kind::among_some ? 0 : ++parent->children;
+    int ordinal = maker.kind == Kind::among_some ? 0 : ++parent->children[maker.has('r')];
     if (handle == mpi.null_comm) return;
 
     Comm made{};
     made.sort = sort == Comm::Sort::intra ? parent->sort : sort;
-    made.rank = parent->rank, made.size = parent->size, made.name = mix(parent->name, ordinal);
+    made.rank = parent->rank, made.size = parent->size,
+    made.name = mix(mix(parent->name, ordinal), maker.has('r'));
     if ((made.probeable = sort == Comm::Sort::intra && !maker.has('r'))) {
         measure(handle, made);
         if (ordinal) {
@@ -120,12 +132,7 @@ void add_comm(Word handle, Comm::Sort sort, Comm* parent, Call call, int key) {
             made.name = mix(made.name, ordinal = count_uses(made.name));
         }
     }
-    char color[16] = "";
-    if (call == Call::Comm_split) std::snprintf(color, sizeof color, "(%d)", key);
-    const bool is_long = std::strlen(parent->label) > 40;
-    std::snprintf(made.label, sizeof made.label, "%.40s%s%.26s%s#%d",
-                  is_long ? ".." : parent->label, *parent->label ? "." : "",
-                  maker.name + std::strlen("MPI_"), color, ordinal);
+    write_label(made, *parent, call, key, ordinal);
     publish(handle, made);
 }
 

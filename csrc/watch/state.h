@@ -51,7 +51,8 @@ struct Comm {
     Sort sort;
     bool ignored;    // It carries mpicoll's own messages.
     bool probeable;  // MPI has finished making it, and will tell when it is freed.
-    int rank, size, children;
+    int rank, size;
+    int children[2];  // Made by blocking calls, and by MPI_Comm_idup, which mpicoll itself uses.
     char label[96];
 };
 
