@@ -130,23 +130,25 @@ class Standstill:
         return self._unjoined[key]
 
     def _has_matching_pair(self) -> bool:
+        """A transfer on a freed or unknown communicator is taken to match any with its tag."""
         sends: set[tuple[int, int, int, int]] = set()
         receives: set[tuple[int, int, int, int]] = set()
+        tags: dict[tuple[str, bool], set[int]] = collections.defaultdict(set)
         for rank, each in self._under_way():
             if each.kind not in ("send", "receive") or each.peer == NOBODY:
                 continue
             comm = self.records[rank].comms.get(each.comm)
+            matched = {each.tag, ANYONE} if each.kind == "send" else {each.tag}
+            tags[each.kind, False] |= matched
             if comm is None or comm.inter:
-                return True  # For all that is known.
-            if each.kind == "receive":
+                tags[each.kind, True] |= matched
+            elif each.kind == "receive":
                 receives.add((comm.name, comm.rank, each.peer, each.tag))
             else:
-                sends.update(
-                    (comm.name, each.peer, source, tag)
-                    for source in (comm.rank, ANYONE)
-                    for tag in (each.tag, ANYONE)
-                )
-        return not sends.isdisjoint(receives)
+                sources = comm.rank, ANYONE
+                sends.update((comm.name, each.peer, s, tag) for s in sources for tag in matched)
+        by_tag = (tags["send", vague] & tags["receive", not vague] for vague in (True, False))
+        return any(by_tag) or not sends.isdisjoint(receives)
 
     def _senders(self, rank: int, thread: Thread) -> Iterator[int]:
         if thread.published:
@@ -196,8 +198,11 @@ class Standstill:
             return thread.published.last_calls
         comms = self.records[rank].comms
         comm = next((comms.get(each.comm) for each in thread.transfers if each.number), None)
-        earlier = itertools.groupby(reversed(comm.history[1:] if comm else ()))
-        return "; ".join(history.counted(call, len(list(run))) for call, run in earlier)
+        if comm is None or len(comm.history) < 2:
+            return ""
+        runs = itertools.groupby(reversed(comm.history[1:]))
+        calls = "; ".join(history.counted(call, len(list(run))) for call, run in runs)
+        return f"{calls} (collectives on {comm.label or 'COMM_WORLD'})"
 
 
 def _is_at_rest(thread: Thread, before: Thread | None, stack: Sequence[locations.Place]) -> bool:

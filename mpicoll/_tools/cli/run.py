@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     site = str(Path(_mpi4py.__file__).absolute().with_name("site"))
     chosen = {
         "PYTHONPATH": _ahead_in("PYTHONPATH", site),
-        "LD_PRELOAD": _ahead_in("LD_PRELOAD", _watch_library()),
+        "LD_PRELOAD": (library := _watch_library()) and _ahead_in("LD_PRELOAD", library),
         "MPICOLL_TIMEOUT": args.timeout,
         "MPICOLL_TRACE": args.trace and str(args.trace.absolute()),
         "MPICOLL_SAME_LINE": "1" if args.same_line else None,
@@ -59,10 +59,12 @@ def _ahead_in(variable: str, path: str) -> str:
     return f"{path}:{os.environ[variable]}" if variable in os.environ else path
 
 
-def _watch_library() -> str:
-    """``csrc/watch/exports.cpp`` explains the choice."""
+def _watch_library() -> str | None:
+    """``csrc/watch/exports.cpp`` explains the choice. The program says so if there is none."""
     binding = "eager" if hasattr(ctypes.CDLL(None), "MPI_Send_c") else "lazy"
     path = str(Path(engine.__file__).absolute().with_name(f"watch.{binding}.so"))
+    if not os.access(path, os.R_OK):
+        return None
     if not set(path) & set(" :$"):  # LD_PRELOAD has no way to quote these.
         return path
     os.set_inheritable(fd := os.open(path, os.O_RDONLY), True)
