@@ -15,7 +15,7 @@ from mpicoll._diagnosis import mismatches
 from mpicoll._diagnosis.history import ANYONE
 from mpicoll._mpi4py import datatypes, log
 from mpicoll._mpi4py.waits import MpiGroup
-from mpicoll._runtime.turn import Turn
+from mpicoll._runtime.callback import Callback
 from mpicoll._schedule.turn import Settled
 from mpicoll.errors import MismatchError
 
@@ -51,7 +51,7 @@ class _Side(NamedTuple):
     expects: Sequence[tuple[int, _Block]] = ()
 
 
-def arbitrate(turn: Turn, group: MpiGroup, name: int) -> object:
+def arbitrate(turn: Callback, group: MpiGroup, name: int) -> object:
     """Gives ``IN_MPI``, or raises on all ranks. ``name`` is the communicator's in the log."""
     call = turn.arguments["values"]
     made = [each for each in log.calls(name) if each.agreement <= turn.call.number]
@@ -90,7 +90,7 @@ def unbalanced(call: tuple[Any, ...], rank: int, number: int) -> MismatchError:
     return collective_errors.duplicate(error, rank != 0)
 
 
-def _earlier_mismatch(turn: Turn, group_name: str, own: Sequence[log.Call]) -> MismatchError:
+def _earlier_mismatch(turn: Callback, group_name: str, own: Sequence[log.Call]) -> MismatchError:
     """It is no ``Settled`` error, so it closes the communicator: packets may be left over."""
     logs = turn.distinct({call.number: call.kind for call in own})
     number = log.first_difference(logs)

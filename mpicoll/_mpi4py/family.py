@@ -16,9 +16,9 @@ from mpicoll._launch.settings import Settings, resolve
 from mpicoll._mpi4py import comparison, log
 from mpicoll._mpi4py.waits import MpiGroup
 from mpicoll._runtime import join, setup_calls
+from mpicoll._runtime.callback import Callback
 from mpicoll._runtime.endpoint import Endpoint
 from mpicoll._runtime.state import CommState, open_states
-from mpicoll._runtime.turn import Turn
 
 # A closed state tells a rank that waits for it why. So states are kept for another communicator
 # only in a program that has freed this many.
@@ -31,7 +31,7 @@ class State(CommState):
     """It takes no communicator from MPI, and leaves the trace to the entries."""
 
     group_class = MpiGroup
-    bare = True
+    is_wrapped = True
     group: MpiGroup
     members: tuple[int, ...]
     caller: Any
@@ -44,7 +44,7 @@ class State(CommState):
         """Its MPI communicator is being freed."""
         self.group.comm, self._was_ahead = MpiGroup.comm, self._is_ahead()
 
-    def arbitrate(self, turn: Turn) -> Any:
+    def arbitrate(self, turn: Callback) -> Any:
         return comparison.arbitrate(turn, self.group, self.name)
 
     def close(self, how: str, reported: bool = False) -> None:
@@ -136,11 +136,11 @@ class Family:
         advances = threaded() or not endpoint.native.networked
         with endpoint.expecting() as offer:
             topology = endpoint.site(members, settings.check, settings.algorithm).topology
-            founding = setup_calls.found(comm, topology, offer.terms, advances)
-            state = State(endpoint, members, founding.id, settings, OwnCalls)
-            state.open(offer, founding.board, founding.same_spare)
-        state.members, state.name, state.caller = members, founding.id, state.calls()
-        starter = state.calls(starts=True) if founding.willing else None
+            setup = setup_calls.agree_on_setup(comm, topology, offer.terms, advances)
+            state = State(endpoint, members, setup.id, settings, OwnCalls)
+            state.open(offer, setup.board, setup.same_spare)
+        state.members, state.name, state.caller = members, setup.id, state.calls()
+        starter = state.calls(starts=True) if setup.progresses else None
         state.for_entries = (
             *(state.caller, starter, state.calls(quiet=True), state.context),
             *(state.id, state.rank, state.size, state.recorder is not None),

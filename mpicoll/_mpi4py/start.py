@@ -74,5 +74,5 @@ def _prepare() -> bool:
         return False
     deadlocks.list_sends = waits.list_sends
     hooks.notes.append(note_on_failure)
-    leaving.farewells.append(entries.unlink_all)  # Whatever comes later is mpi4py's alone.
+    leaving.exit_callbacks.append(entries.unlink_all)  # Whatever comes later is mpi4py's alone.
     return True

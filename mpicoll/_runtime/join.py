@@ -51,9 +51,9 @@ def join(
         topology = endpoint.site(members, settings.check, settings.algorithm).topology
         deadlocks.nodes[endpoint.channel] = topology.node_of
         with endpoint.expecting() as offer:
-            founding = setup_calls.found(private, topology, offer.terms)
-            state = CommState(endpoint, members, founding.id, settings, calls)
-            state.open(offer, founding.board, founding.same_spare)
+            setup = setup_calls.agree_on_setup(private, topology, offer.terms)
+            state = CommState(endpoint, members, setup.id, settings, calls)
+            state.open(offer, setup.board, setup.same_spare)
         private.Free()
     _prepare_to_leave()
     notebooks.follow(enter_cell, after_failed_cell)

@@ -19,15 +19,15 @@ from mpicoll.errors import _summary
 # Seconds, after which processes that have failed to answer once are asked for the last time.
 _PATIENCE = 30.0
 
-farewells: list[Callable[[], None]] = []  # Called once the communicators have been closed.
+exit_callbacks: list[Callable[[], None]] = []  # Called once the communicators have been closed.
 
 
 def linger(limit: float) -> bool:
     """Answers peers until all are leaving, or for ``limit`` seconds. False if some are lost."""
     stop_service()
     runtime().stop()
-    for farewell in farewells:
-        farewell()
+    for callback in exit_callbacks:
+        callback()
     error = getattr(sys, "last_value", None)
     how = "has ended" + f" with status {hooks.exit_status}" * bool(hooks.exit_status)
     deadlocks.note_end(how + (f" after {_summary(error).splitlines()[0]}" if error else ""))

@@ -52,22 +52,24 @@ class SetupCalls:
         return pickle.loads(data)
 
 
-class Founding(NamedTuple):
+class Setup(NamedTuple):
     """What the ranks of a new communicator have settled."""
 
     id: int
     board: tuple[int, int]  # That of this node's first rank.
     same_spare: bool
-    willing: bool
+    progresses: bool  # On every rank, started calls go on while it is in calls of MPI's.
 
 
-def found(comm: MPI.Intracomm, topology: Topology, terms: Terms, willing: bool = True) -> Founding:
-    """Collective: one reduction, of two words for each node. ``willing`` is and-ed over ranks."""
+def agree_on_setup(
+    comm: MPI.Intracomm, topology: Topology, terms: Terms, progresses: bool = True
+) -> Setup:
+    """Collective: one reduction, of two words for each node."""
     words, at = np.zeros(4 + 2 * len(topology.nodes), np.uint64), 4 + 2 * topology.node
     id = 0 if topology.rank else secrets.randbits(64)
-    words[:4] = id, terms[2], terms[2] ^ (2**64 - 1), not willing
+    words[:4] = id, terms[2], terms[2] ^ (2**64 - 1), not progresses
     if not topology.local_rank:
         words[at : at + 2] = terms[:2]
     comm.Allreduce(MPI.IN_PLACE, words, MPI.BOR)
-    id, ones, zeros, unwilling = words[:4].tolist()
-    return Founding(id, tuple(words[at : at + 2].tolist()), not ones & zeros, not unwilling)
+    id, ones, zeros, stalling = words[:4].tolist()
+    return Setup(id, tuple(words[at : at + 2].tolist()), not ones & zeros, not stalling)

@@ -27,9 +27,9 @@ from mpicoll._launch.library import NO_LIBRARY, is_serial
 from mpicoll._launch.mpi import MPI
 from mpicoll._launch.settings import Settings, seconds
 from mpicoll._runtime import heap
+from mpicoll._runtime.callback import Callback
 from mpicoll._runtime.endpoint import Endpoint, Offer, Spare, plans
 from mpicoll._runtime.tracing import Recorder, recorder
-from mpicoll._runtime.turn import Turn
 from mpicoll._schedule.plan import Plan
 from mpicoll._schedule.turn import Settled
 from mpicoll.errors import Error, LaunchError, _summary
@@ -39,7 +39,7 @@ open_states: dict["CommState", None] = {}
 
 class CommState:
     group_class = Group
-    bare = False  # It has no MPI communicator of its own, and the executor does not trace it.
+    is_wrapped = False  # It has no MPI communicator of its own, and the executor does not trace it.
     origin: Origin = None
     recorder: Recorder | None
     splits = 0
@@ -63,7 +63,7 @@ class CommState:
         self.rank, self.size = site.nodes.rank, site.nodes.size
         world = MPI.COMM_WORLD
         self.recorder = parent.recorder if parent else recorder(world.rank, world.size)
-        trace = self.recorder.native if self.recorder and not self.bare else None
+        trace = self.recorder.native if self.recorder and not self.is_wrapped else None
         self.context = engine.Context(
             endpoint.runtime, endpoint.native, site.native, id, plans, site.number, trace
         )
@@ -72,11 +72,11 @@ class CommState:
             self.context.same_line = True
         self.guards = 0
         self.closed: str | None = None
-        self.turn: Turn | None = None  # Of the collective that is in its callback.
+        self.turn: Callback | None = None  # Of the collective that is in its callback.
         self.gpu: Any = None  # The executor of device arrays, once there have been any.
         self._members = members
         self._error: BaseException | None = None  # Of the calls that its closing broke off.
-        self._doomed: BaseException | None = None
+        self._pending_error: BaseException | None = None
         self._exited = False
         self._shutting = threading.RLock()
 
@@ -85,7 +85,7 @@ class CommState:
     ) -> None:
         """Collective. ``board`` is the one that this node's first rank has offered."""
         local, entered = self.site.topology.local, time.monotonic()
-        if not self.bare:
+        if not self.is_wrapped:
             self._public = offer.public(self._members, self.id, same_spare, timeout)
         self.context.open(board)
         offer.board_taken = local[0] == self.rank and len(local) > 1
@@ -94,7 +94,7 @@ class CommState:
             endpoint.channel, self.id, self._members, self.context, endpoint.packets, self.origin
         )
         open_states[self] = None
-        if self.recorder and not self.bare:  # Its making is its collective number 0.
+        if self.recorder and not self.is_wrapped:  # Its making is its collective number 0.
             file, line, _ = locations.caller()
             times = entered, entered, time.monotonic()
             self.recorder.record(self.id, 0, "init", file, line, 0, *times, rank=self.rank)
@@ -154,7 +154,7 @@ class CommState:
                 self._drain()
                 if self.gpu is not None:
                     self.gpu.finish()
-                self._raise_doom()
+                self._raise_pending()
             self._shut(Cause(self.rank, how, reported), Error(f"rank {self.rank} {how}"), False)
         finally:
             self.context.busy = False
@@ -169,17 +169,19 @@ class CommState:
     def abandon(self, error: BaseException) -> None:
         """Closes at once, because a call has broken off and the ranks are out of step."""
         if devices.this_thread.is_ours and not threaded():
-            self._doomed = error  # Only the program's thread may call MPI, when it next waits.
+            self._pending_error = (
+                error  # Only the program's thread may call MPI, when it next waits.
+            )
             while not self.closed:
                 time.sleep(0.01)
         how = f"gave up after {_summary(error).splitlines()[0]}"
         self._shut(Cause(self.rank, how, True), error, True)
 
-    def doom(self, error: Error) -> None:
+    def fail_later(self, error: Error) -> None:
         """For any thread: a call that has returned has failed on the GPU, so the next raises."""
         if not self.closed:
             logging.getLogger("mpicoll").error("mpicoll: on rank %d, %s", self.rank, error)
-            self._doomed, self.context.closed = error, True
+            self._pending_error, self.context.closed = error, True
 
     def end_daemon(self) -> None:
         if self._exited and threading.current_thread().daemon:
@@ -187,7 +189,7 @@ class CommState:
 
     def check_open(self, name: str) -> None:
         self.end_daemon()
-        self._raise_doom()
+        self._raise_pending()
         if self.closed:
             raise Error(f"{name}: the communicator is closed, because {self.closed}")
 
@@ -195,7 +197,7 @@ class CommState:
         """It has found nothing."""
         deadlocks.note_poll(self.group, f"probe(source={source!r}, tag={tag!r})", "probe")
 
-    def arbitrate(self, turn: Turn) -> Any:
+    def arbitrate(self, turn: Callback) -> Any:
         """The result of a call whose ranks have not simply agreed."""
         return turn.reconcile()
 
@@ -224,8 +226,8 @@ class CommState:
     def watch(self, call: engine.Call, timed: bool, title: str | None = None) -> None:
         if self.closed:
             return
-        if self._doomed:
-            return self.abandon(self._doomed)
+        if self._pending_error:
+            return self.abandon(self._pending_error)
         watcher = call.watcher = call.watcher or Watcher(
             self.group, self.site.topology.local, title
         )
@@ -241,7 +243,7 @@ class CommState:
             if offered and gpu and gpu.replay(call, offered):
                 return offered[-1]
             devices.this_thread.is_ours |= call.started
-            self.turn = turn = Turn(self, call, outer)
+            self.turn = turn = Callback(self, call, outer)
             return turn.run()
         except Settled as settled:
             error = settled.error
@@ -259,7 +261,7 @@ class CommState:
             return self.endpoint.public(members, self.id, self.context.timeout)
 
         in_background = call.started or (call.nested and devices.this_thread.is_ours)
-        possible = not self.bare and (threaded() or not in_background)
+        possible = not self.is_wrapped and (threaded() or not in_background)
         self._mpi = Connection(self.group)
         try:
             self._mpi.open(self.site.topology, make, self.calls(nested=True), possible)
@@ -276,10 +278,10 @@ class CommState:
     def break_off(self, call: engine.Call, error: BaseException) -> None:
         self.abandon(error)
 
-    def _raise_doom(self) -> None:
-        if self._doomed and not self.closed:
-            self.abandon(self._doomed)
-            raise self._doomed
+    def _raise_pending(self) -> None:
+        if self._pending_error and not self.closed:
+            self.abandon(self._pending_error)
+            raise self._pending_error
 
     def _drain(self) -> None:
         for handle, name, place in self.context.started():
@@ -325,7 +327,11 @@ class CommState:
 
 def after_failed_cell(failure: notebooks.Failure) -> None:
     for state in list(open_states):
-        if state.size > 1 and not state.bare and state.context.thread == threading.get_ident():
+        if (
+            state.size > 1
+            and not state.is_wrapped
+            and state.context.thread == threading.get_ident()
+        ):
             with contextlib.suppress(Error):
                 state.calls(starts=True, quiet=True).failed_cell(failure)
 

@@ -116,7 +116,7 @@ def test_python_ints_of_every_length_are_exact_or_raise(comm):
 
 
 def test_many_ranks_compare_their_pieces_in_a_tree(comm, monkeypatch):
-    monkeypatch.setattr("mpicoll._runtime.turn._FEW_RANKS", 0)
+    monkeypatch.setattr("mpicoll._runtime.callback._FEW_RANKS", 0)
     values = [0.5, 1, True, 2][: comm.size]
     assert_same(comm.allgather(values[comm.rank]), np.array(values))
 

@@ -30,10 +30,10 @@ _T = TypeVar("_T")
 _FEW_RANKS = 16  # Among these, one allgather is quicker than a tree.
 
 
-class Turn:
+class Callback:
     """``mpicoll._schedule.turn.Turn`` describes it."""
 
-    def __init__(self, state: CommState, call: engine.Call, outer: Turn | None) -> None:
+    def __init__(self, state: CommState, call: engine.Call, outer: Callback | None) -> None:
         self.call, self.arguments, self.name = call, call.arguments, call.method.planner.__name__
         self.rank, self.size, self.nodes = state.rank, state.size, state.nodes
         self.comm, self.start = state.calls(nested=True), state.calls(starts=True, nested=True)
@@ -42,7 +42,7 @@ class Turn:
         self._outer = outer
 
     @property
-    def _outermost(self) -> Turn:
+    def _outermost(self) -> Callback:
         """The call that the user made. A reference to itself would keep its arguments alive."""
         return self._outer._outermost if self._outer else self
 
@@ -144,7 +144,7 @@ class Turn:
 
         state = self._state
         if state.gpu is None:
-            state.gpu = Executor(self, state.id, state.settings, state.doom)
+            state.gpu = Executor(self, state.id, state.settings, state.fail_later)
             state.context.offer = state.gpu.offer
         return state.gpu.run(self, self._plan, movement)
 
