@@ -106,13 +106,15 @@ def decide(
     step: Callable[[], _T],
     conclude: Callable[[list[_T]], _U],
     *,
+    if_same: Callable[[_T], _U] | None = None,
     error: type[Error] | None = None,
 ) -> _U:
     """Like ``gather``, but only rank 0 gets the results; all get what it concludes from them.
 
-    If ``conclude`` fails, that is no one rank's fault, and all raise the same.
+    If ``conclude`` fails, that is no one rank's fault, and all raise the same. With ``if_same``,
+    each rank concludes for itself where all have the same result, which saves a broadcast.
     """
-    return _settle(comm, call, step, conclude, None, error)
+    return _settle(comm, call, step, conclude, if_same, error)
 
 
 def lead(
@@ -132,18 +134,6 @@ def agree(
     """Like ``run``, and raises ``MismatchError`` unless all ranks give the same settings."""
     conclude = functools.partial(compare, remedy=remedy)
     _settle(comm, call, lambda: opening(call, step()), conclude, _nothing, None)
-
-
-def is_unanimous(
-    comm: Communicator | None, call: str, step: Callable[[], Opening], remedy: str
-) -> bool:
-    """Like ``agree``, and tells whether all ranks have the same ``extra``, other than None."""
-
-    def conclude(openings: list[Opening]) -> bool:
-        compare(openings, remedy)
-        return openings[0].extra is not None and len({each.extra for each in openings}) == 1
-
-    return _settle(comm, call, step, conclude, lambda said: said.extra is not None, None)
 
 
 def opening(call: str, settings: Mapping[str, Hashable], extra: Any = None) -> Opening:

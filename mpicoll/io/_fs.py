@@ -1,5 +1,6 @@
 """Finds the file system that a path, a URL or ``fs=`` stands for."""
 
+import functools
 import os
 import re
 from typing import Any, TypeAlias
@@ -19,19 +20,19 @@ def spell(path: object) -> str:
 
 def resolve(path: Path, fs: FileSystem | None = None) -> tuple[FileSystem, str]:
     """An fsspec file system, and the path's name in it. Local names are absolute."""
-    import fsspec
-
     name = spell(path)
     if not name:
         raise ValueError("the path is empty")
-    if fs is None:
-        if "://" in name:
-            return _anchored(*fsspec.core.url_to_fs(name))
+    if fs is None and "://" not in name:
         # Not url_to_fs, which takes "::" in a plain file name for a chain of URLs.
-        fs = fsspec.filesystem("file")
         if re.match(r"(file|local):(?!/)", name):  # fsspec would drop that, and name another file.
             name = f"./{name}"
-    elif not isinstance(fs, fsspec.AbstractFileSystem):
+        return _anchored(_local(), _local()._strip_protocol(name))
+    import fsspec
+
+    if fs is None:
+        return _anchored(*fsspec.core.url_to_fs(name))
+    if not isinstance(fs, fsspec.AbstractFileSystem):
         raise TypeError(
             f"fs must be an fsspec file system, such as fsspec.filesystem('s3'): {fs!r}"
         )
@@ -52,8 +53,8 @@ def note_written(name: str) -> None:
 def resolve_to_read(path: Path, fs: FileSystem | None) -> tuple[FileSystem, str]:
     """Like ``resolve``, but past any cache if this process has written the file."""
     fs, name = resolve(path, fs)
-    is_written = any(name[:at] in _written for at, mark in enumerate(name + "/") if mark == "/")
-    return uncached(fs) if is_written else fs, name
+    heads = (name[:at] for at, mark in enumerate(name + "/") if mark == "/")
+    return uncached(fs) if _written and not _written.isdisjoint(heads) else fs, name
 
 
 def is_local(fs: FileSystem) -> bool:
@@ -61,9 +62,14 @@ def is_local(fs: FileSystem) -> bool:
 
     They may not for a subclass of the local file system, whose methods would be bypassed.
     """
+    return type(fs) is type(_local())
+
+
+@functools.cache
+def _local() -> FileSystem:
     from fsspec.implementations.local import LocalFileSystem
 
-    return type(fs) is LocalFileSystem
+    return LocalFileSystem()
 
 
 def uncached(fs: FileSystem) -> FileSystem:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from mpicoll._base import collective_errors
 from mpicoll.errors import MismatchError
 from mpicoll.io._arrays.dataset import Dataset
+from mpicoll.io._arrays.dtypes import DType
 from mpicoll.io._formats.versions import Stamp, Version
 
 if TYPE_CHECKING:
@@ -34,17 +35,14 @@ class Opened(NamedTuple):
     versions: Sequence[Version]
     shape: tuple[int, ...] = ()
     #: What else must be the same on all ranks.
-    form: str = ""
+    dtype: DType | None = None
+    chunks: tuple[int, ...] | None = None
     #: What may differ. The ranks are told whether it does.
     signature: object = None
 
     @classmethod
     def of(cls, versions: Sequence[Version], array: Dataset) -> Opened:
-        return cls(
-            versions,
-            array.shape,
-            f"{array.dtype} in chunks {array.chunks}".removesuffix(" in chunks None"),
-        )
+        return cls(versions, array.shape, array.dtype, array.chunks)
 
     def check(self) -> None:
         """Raises unless all that has been read so far is of these versions."""
@@ -56,7 +54,8 @@ class _Seen(NamedTuple):
     stamps: list[tuple[str, Stamp]]
     may_grow: bool
     shape: tuple[int, ...]
-    form: str
+    dtype: DType | None
+    chunks: tuple[int, ...] | None
     signature: object
 
 
@@ -77,6 +76,9 @@ def open_alike(
 
     Gives the keys that have a signature, and the same one on all ranks.
     """
+    if collective_errors.place(comm)[1] == 1:
+        collective_errors.run(comm, call, lambda: open_some(dict.fromkeys(keys)))
+        return ()
     opened: dict[str, Opened] = {}
     judge = _Judge()
     verdict = _Verdict(dict.fromkeys(keys), {})
@@ -88,7 +90,7 @@ def open_alike(
         )
 
     while verdict.again:
-        verdict = collective_errors.decide(comm, call, step, judge.conclude)
+        verdict = collective_errors.decide(comm, call, step, judge.conclude, if_same=_unanimous)
     if verdict.copies:
         versions = {each.name: each for found in opened.values() for each in found.versions}
         _compare_copies(comm, call, versions, verdict.copies)
@@ -98,7 +100,13 @@ def open_alike(
 def _seen(opened: Opened) -> _Seen:
     stamps = [(each.name, each.stamp) for each in opened.versions]
     may_grow = any(each.may_grow for each in opened.versions)
-    return _Seen(stamps, may_grow, opened.shape, opened.form, opened.signature)
+    return _Seen(stamps, may_grow, *opened[1:])
+
+
+def _unanimous(own: collective_errors.Opening) -> _Verdict:
+    return _Verdict(
+        {}, {}, tuple([k for k, seen in own.extra.items() if seen.signature is not None])
+    )
 
 
 class _Judge:
@@ -123,11 +131,11 @@ class _Judge:
 
         again: dict[str, Limit] = {}
         for key, seen in by_key.items():
-            arrays = [f"{each.form}, of shape {each.shape}" for each in seen]
-            if len(set(arrays)) == 1:
+            if len({(each.dtype, each.chunks, each.shape) for each in seen}) == 1:
                 continue
-            is_growing = len({(each.form, len(each.shape)) for each in seen}) == 1
+            is_growing = len({(each.dtype, each.chunks, len(each.shape)) for each in seen}) == 1
             if not (may_retry and is_growing and any(each.may_grow for each in seen)):
+                arrays = [f"{x.dtype} of shape {x.shape}, with chunks {x.chunks}" for x in seen]
                 raise collective_errors.disagreement(said, "the array", arrays, _REMEDY)
             again[key] = tuple(map(min, zip(*(each.shape for each in seen), strict=True)))
         copies = {name: held for name, held in unlike.items() if _in_doubt(held)}

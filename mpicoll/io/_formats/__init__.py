@@ -1,6 +1,7 @@
 """Files of arrays that other programs write and read. A file is known by its content."""
 
 import contextlib
+import os
 import posixpath
 import zipfile
 
@@ -46,7 +47,7 @@ def open_any(
         raise ValueError(f"{path} is {kind}, which cannot be read as a stream. Unpack it first.")
     if opened.is_remote and read_ahead != source.SEEKING:
         opened = source.open_source(path, fs, files, source.SEEKING)
-    return hdf5.Hdf5(opened, fs, files) if kind == "an HDF5 file" else _archive(opened, files)
+    return hdf5.Hdf5(opened, files) if kind == "an HDF5 file" else _archive(opened, files)
 
 
 def describe(path: _fs.Path, fs: _fs.FileSystem | None) -> dict[str, Info] | None:
@@ -70,17 +71,19 @@ def kind_of(path: _fs.Path, fs: _fs.FileSystem | None) -> str | None:
 
 
 def _kind(opened: Source) -> str | None:
-    if opened.head().startswith(npy.MAGIC):
+    if (head := opened.head()).startswith(npy.MAGIC):
         return "a .npy file"
-    if opened.head().startswith(classic.MAGICS):
+    if head.startswith(classic.MAGICS):
         return "a netCDF file"
-    if opened.head().startswith(_ZIP):
+    if head.startswith(_ZIP):
         return "a zip archive"
     return "an HDF5 file" if hdf5.has_signature(opened) else None
 
 
 def _zarr_metadata(fs: _fs.FileSystem, name: str) -> str | None:
     """The file that makes it a store. Raises for another kind of folder."""
+    if _fs.is_local(fs) and os.path.isfile(name):
+        return None
     is_folder = False
     # A web server shows a folder as a page or not at all, so there only the name can tell.
     if not name.rstrip("/").endswith(".zarr"):

@@ -19,7 +19,8 @@ def dataset_at(file: Any, name: str) -> Any:
     # Also for a group, for a link that leads nowhere or in circles, and if it is open as below.
     absent = contextlib.suppress(KeyError, ValueError, RuntimeError)
     with absent:
-        if not isinstance(found := file[name], h5py.Dataset) or found.shape is None:
+        found = h5py.Dataset(h5py.h5d.open(file.id, name.encode()), readonly=not file.swmr_mode)
+        if found.shape is None:
             return None
         if not found.external:
             return found

@@ -15,14 +15,11 @@ _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 _DTYPES = {"double": "f8", "single": "f4", "logical": "?", "char": "U1"} | {n: n for n in _INTEGERS}
 
 
-def class_of(found: Any) -> str | None:
-    name = found.attrs.get("MATLAB_class")
-    return name.decode(errors="replace") if isinstance(name, bytes) else name
-
-
 def array(found: Any, stored: FileArray, what: str) -> FileArray:
     """``stored`` has the numbers of the h5py dataset ``found``."""
-    dtype = np.dtype(_DTYPES.get(class_of(found) or "", object))
+    name = found.attrs["MATLAB_class"]
+    name = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+    dtype = np.dtype(_DTYPES.get(name, object))
     if found.attrs.get("MATLAB_empty"):  # Its shape is stored in place of its numbers.
         shape = found[...].ravel().tolist() if found.size <= 64 else []
         if 0 not in shape:

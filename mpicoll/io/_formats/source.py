@@ -59,17 +59,17 @@ def open_source(
     fs, name = _fs.resolve_to_read(path, fs)
     if _fs.is_local(fs):
         stream = files.enter_context(io.BufferedReader(io.FileIO(name), _HEAD))
-        status = os.fstat(stream.fileno())
         source = Source(path, stream)
-        if stat.S_ISREG(status.st_mode):
+        if stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
             version = versions.of_descriptor(spelled_alike(path), stream.fileno())
             file = ranges.File(stream.fileno())
             source = Source(path, stream, version.stamp.size, file, (version,))
     else:
         source = _remote(path, fs, name, files, read_ahead)
 
+    head = source.head()
     for magic, codec in _CODECS.items():
-        if source.head().startswith(magic):
+        if head.startswith(magic):
             # By name, since Python may have been built without some of them.
             plain = importlib.import_module(codec).open(source.stream)
             return Source(path, files.enter_context(plain), versions=source.versions)

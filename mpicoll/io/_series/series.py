@@ -215,7 +215,13 @@ class Series:
                 "append", settings, glance.checksum if glance and is_like else None
             )
 
-        is_repeat = collective_errors.is_unanimous(self._comm, "append", look, _SAME)
+        def conclude(openings: list[collective_errors.Opening]) -> bool:
+            collective_errors.compare(openings, _SAME)
+            return openings[0].extra is not None and len({each.extra for each in openings}) == 1
+
+        is_repeat = collective_errors.decide(
+            self._comm, "append", look, conclude, if_same=lambda own: conclude([own])
+        )
         number, glance = said
         if is_repeat and self._file and self._checked:
             pairs = zip(self._checked.joined.items(), glance.arrays, strict=True)
