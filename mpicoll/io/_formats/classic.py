@@ -53,9 +53,7 @@ class Classic(Container):
         header = Header(source.path, source.stream, source.size)
         self._attributes, self._variables = header.attributes, header.variables
         recorded = [each for each in self._variables.values() if each.has_records]
-        sizes = [each.nbytes for each in recorded]
-        # Each is padded to four bytes, unless it is the only one.
-        self._record_bytes = sizes[0] if len(sizes) == 1 else sum(n + -n % 4 for n in sizes)
+        self._record_bytes = header.record_bytes
         self._records = header.records or 0
         if recorded and header.records is None:
             if source.size is None:
@@ -115,6 +113,12 @@ class Header:
                 raise self._damaged(f"the data of {name!r:.80} would lie within it")
             if variable.nbytes * max((variable.has_records and self.records) or 0, 1) >= 2**63:
                 raise self._damaged(f"{name!r:.80} is larger than any file")
+
+    @property
+    def record_bytes(self) -> int:
+        """Each variable in a record is padded to four bytes, unless it is the only one."""
+        sizes = [each.nbytes for each in self.variables.values() if each.has_records]
+        return sizes[0] if len(sizes) == 1 else sum(n + -n % 4 for n in sizes)
 
     def _variable(self) -> _Variable:
         if (ndim := self._count()) > _MOST_AXES:

@@ -46,7 +46,7 @@ class NetcdfFile(File):
             for name, each in recorded.items()
         }
         self._begins = {name: each.begin for name, each in recorded.items()}
-        self._record_bytes = sum(each.nbytes + -each.nbytes % 4 for each in recorded.values())
+        self._record_bytes = header.record_bytes
         self._count = header.records or 0
         if size < self._size(self._count):
             raise OSError(f"{path} has been cut short: it lacks a part of its {self._count} steps")

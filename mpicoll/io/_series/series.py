@@ -345,7 +345,8 @@ class Series:
         file, ranks = self._file, Ranks(comm, "append", self._path)
         assert file is not None
         if file.step_bytes <= tiles.LARGE_BYTES:
-            ranks.lead(partial(self._write_alone, file, time, steps.gathered(comm, arrays)))
+            wholes = {n: x._replace(x=x.gathered(comm), boxes=None) for n, x in arrays.items()}
+            ranks.lead(partial(self._write_alone, file, time, wholes))
         else:
             self._write_together(ranks, file, time, arrays)
         self._times.append(time)

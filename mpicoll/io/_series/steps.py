@@ -1,23 +1,18 @@
-"""What keeps a step cheap: knowing one that is like the last, and gathering a short one."""
+"""Tells a step that is like the last, which then needs no full checks."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import pickle
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll._base.arrays import Array
 from mpicoll._layout import Layout
-from mpicoll.io._arrays import memory, tiles
+from mpicoll.io._arrays import memory
 from mpicoll.io._arrays.values import Block
-from mpicoll.io._writers.content import Held
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 
 class Glance(NamedTuple):
@@ -60,27 +55,3 @@ def _place(block: Block) -> bytes | None:
             (type(block.layout).__name__, layout, block.axis, block.dims, block.attrs)
         )
     return None
-
-
-def gathered(comm: Communicator | None, arrays: Mapping[str, Held]) -> dict[str, Held]:
-    """Collective. Rank 0 gets each array whole, flat and on the host."""
-    found = {}
-    for name, (x, shape, dtype, boxes, labels) in arrays.items():
-        is_split = comm is not None and boxes is not None and comm.size > 1
-        if x.size and not memory.is_flat(x, dtype):
-            x = memory.snapshot(x, dtype)
-        if 0 in shape:
-            x = np.empty(shape, dtype)
-        elif is_split:
-            assert comm is not None and boxes is not None
-            layout = _layout(shape, comm.size, boxes.tobytes())
-            mine = x if x.size else np.empty(tiles.shape_of(tiles.box_at(boxes, comm.rank)), dtype)
-            x = comm.assemble(mine, layout, root=0)
-        found[name] = Held(x, shape, dtype, None, labels)
-    return found
-
-
-@functools.lru_cache(maxsize=64)
-def _layout(shape: tuple[int, ...], size: int, boxes: bytes) -> Layout:
-    table = np.frombuffer(boxes, np.int64).reshape(size, len(shape), 2)
-    return Layout.from_boxes(shape, [tiles.within(box) for box in tiles.boxes_in(table)])

@@ -19,7 +19,7 @@ from mpicoll.io._formats.zarr import SERIES
 from mpicoll.io._series.file import File, foreign
 from mpicoll.io._storage import Storage
 from mpicoll.io._writers import zarr
-from mpicoll.io._writers.content import Held, Ranks
+from mpicoll.io._writers.content import Held, Ranks, deliver
 from mpicoll.io._writers.names import TIME
 
 _CHUNK = re.compile(r"c\.(\d+)(\.\d+)*")
@@ -69,10 +69,7 @@ class ZarrFile(File):
             put = partial(zarr.put_file, storage, join(self.path, name))
             return zarr.Sink(self._node(name, step + 1), array.shape, how, put, step)
 
-        sinks = ranks.run(lambda: {name: sink(name, array) for name, array in arrays.items()})
-        for name, array in arrays.items():
-            if all(array.shape) and array.dtype.itemsize:
-                array.deliver(ranks, sinks[name])
+        deliver(ranks, ranks.run(lambda: [(x, sink(name, x)) for name, x in arrays.items()]))
 
     def commit(self, storage: Storage, earlier: Sequence[float], time: float) -> None:
         count, files = len(earlier) + 1, {}  # type: ignore[var-annotated]

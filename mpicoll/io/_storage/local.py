@@ -92,15 +92,15 @@ class Local:
         An NFS client that writes past what it takes for the end of a file fills the rest of the
         page with zeros, and sends those too, over what another client has put there.
         """
-        with FileIO(path, "x") as file:
-            file.truncate(size)
-            os.fsync(file.fileno())
+        self.make_claim(path)
+        self.resize(path, size)
 
     def resize(self, path: str, size: int) -> None:
         """Like ``allocate``, for a file that exists."""
         with FileIO(os.open(path, os.O_WRONLY), "w") as file:
             file.truncate(size)
-            os.fsync(file.fileno())
+            if _is_on_nfs(path):
+                os.fsync(file.fileno())
 
     @contextlib.contextmanager
     def update(self, path: str) -> Iterator[Callable[[memoryview, int], object]]:
@@ -182,14 +182,15 @@ class Local:
         self.sync_folder(posixpath.dirname(target))
         return True
 
-    def remove(self, path: str) -> bool:
-        """Removes a file for good, and tells whether it was there."""
+    def remove(self, path: str, *, sync: bool = True) -> bool:
+        """Removes a file, and tells whether it was there."""
         try:
             os.unlink(path)
         except FileNotFoundError:
             return False
-        with contextlib.suppress(FileNotFoundError):
-            self.sync_folder(posixpath.dirname(path))
+        if sync:
+            with contextlib.suppress(FileNotFoundError):
+                self.sync_folder(posixpath.dirname(path))
         return True
 
     def remove_many(self, paths: Iterable[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 from mpicoll._base import collective_errors
 from mpicoll._base.arrays import Array
 from mpicoll._layout import Box, Table
+from mpicoll._layout.layout import _restore
 from mpicoll.io import _messages
-from mpicoll.io._arrays import exchange, tiles
+from mpicoll.io._arrays import exchange, memory, tiles
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._arrays.dtypes import DType
 from mpicoll.io._arrays.labels import NONE, Labels
@@ -88,7 +90,7 @@ class Form(Protocol):
 
 class Content(Form, Protocol):
     def deliver(self, ranks: Ranks, sink: Sink) -> None:
-        """Collective, and only called if the array has bytes."""
+        """Collective. The array has bytes."""
 
 
 class Held(NamedTuple):
@@ -100,14 +102,30 @@ class Held(NamedTuple):
     boxes: Table | None
     labels: Labels
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def gathered(self, comm: Communicator | None) -> Array:
+        """Collective. Rank 0 gets the whole array, flat and on the host."""
+        x = self.x
+        if not self.nbytes:
+            return np.empty(self.shape, self.dtype)
+        if x.size and not memory.is_flat(x, self.dtype):
+            x = memory.snapshot(x, self.dtype)
+        if comm is None or comm.size == 1 or self.boxes is None:
+            return x
+        layout = _restore(self.shape, self.boxes)
+        x = x if x.size else np.empty(layout.local_shape(comm.rank), self.dtype)
+        return comm.assemble(x, layout, root=0)
+
     def deliver(self, ranks: Ranks, sink: Sink) -> None:
         rank, size = collective_errors.place(ranks.comm)
         if size == 1:
             ranks.run(lambda: sink.put(self.x, tiles.whole(self.shape)))
             return
         assert ranks.comm is not None
-        nbytes = math.prod(self.shape) * self.dtype.itemsize
-        table = sink.tiles(tiles.size_for(nbytes, size))
+        table = sink.tiles(tiles.size_for(self.nbytes, size))
         held = tiles.whole(self.shape)
         mine: Iterable[Box]
         if self.boxes is None:
@@ -150,3 +168,29 @@ class Copied(NamedTuple):
             self.source.fill(tile, box)
             ranks.naming(sink.put)(tile.view(self.dtype), box)
             self.advance(tile.nbytes)
+
+
+def deliver(ranks: Ranks, pairs: Iterable[tuple[Content, Sink]]) -> None:
+    """Collective, and in order. Rank 0 writes the short arrays, many at a time."""
+    is_first = collective_errors.place(ranks.comm)[0] == 0
+
+    def put(short: list[tuple[Array, Sink]]) -> None:
+        for x, sink in short if is_first else ():
+            sink.put(x, tiles.whole(x.shape))
+
+    short: list[tuple[Array, Sink]] = []
+    nbytes = 0
+    for array, sink in pairs:
+        is_short = isinstance(array, Held) and array.nbytes <= tiles.LARGE_BYTES
+        if short and (nbytes >= tiles.TILE_BYTES or not is_short):
+            ranks.run(partial(put, short))
+            short, nbytes = [], 0
+        if not (all(array.shape) and array.dtype.itemsize):
+            continue
+        if isinstance(array, Held) and is_short:
+            short.append((array.gathered(ranks.comm), sink))
+            nbytes += array.nbytes
+        else:
+            array.deliver(ranks, sink)
+    if short:
+        ranks.run(partial(put, short))

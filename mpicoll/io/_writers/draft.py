@@ -93,7 +93,10 @@ class Beside(Draft):
             draft._put_back(storage)
         replaces = _check_target(storage, target, is_folder)
         try:
-            storage.make_folder(draft._folder)
+            if isinstance(storage, Local) and storage.is_folder(parent):
+                os.makedirs(draft._folder)  # A draft need not outlive a crash, so no sync.
+            else:
+                storage.make_folder(draft._folder)
             if replaces and isinstance(storage, Local):  # Others may have no right to the data.
                 permissions.make_private(draft._folder)
             storage.make_claim(draft.claim)
@@ -121,7 +124,7 @@ class Beside(Draft):
             self.check(storage)
             replaces = _check_target(storage, self.target, self.is_folder)
             # NFS may have answered the check from a cache, but only its server removes a file.
-            if isinstance(storage, Local) and not storage.remove(self.claim):
+            if isinstance(storage, Local) and not storage.remove(self.claim, sync=False):
                 raise self._overtaken()
             try:
                 if replaces and isinstance(storage, Local):

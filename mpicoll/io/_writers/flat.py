@@ -18,7 +18,7 @@ from mpicoll.io._arrays import memory, tiles
 from mpicoll.io._formats import npy
 from mpicoll.io._formats.standins import Encoding
 from mpicoll.io._storage import Local, Storage
-from mpicoll.io._writers.content import Content, Job, Ranks
+from mpicoll.io._writers.content import Content, Job, Ranks, deliver
 
 _WriteAt = Callable[[memoryview, int], object]
 
@@ -104,8 +104,10 @@ def _deliver(
     write_at: _WriteAt,
     in_order: bool,
 ) -> None:
-    for name, place in sorted(places.items(), key=lambda item: item[1].offset):
-        arrays[name].deliver(ranks, _Sink(arrays[name].shape, place, write_at, in_order))
+    ordered = [
+        (arrays[name], places[name]) for name in sorted(places, key=lambda n: places[n].offset)
+    ]
+    deliver(ranks, [(x, _Sink(x.shape, place, write_at, in_order)) for x, place in ordered])
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from mpicoll.io._formats.container import need
 from mpicoll.io._formats.zarr import COMPLETE
 from mpicoll.io._storage import Storage
 from mpicoll.io._writers import cf, names
-from mpicoll.io._writers.content import Form, Job
+from mpicoll.io._writers.content import Form, Job, deliver
 
 METADATA = "zarr.json"
 _CHUNK_BYTES = 4 << 20
@@ -64,16 +64,9 @@ def write(job: Job) -> None:
                 encoding(name, array.dtype).warn(name)
         return {name: _metadata(name, array, name in job.in_time) for name, array in arrays.items()}
 
-    def prepare() -> dict[str, Sink]:
-        return {
-            name: Sink(
-                nodes[name],
-                array.shape,
-                encoding(name, array.dtype),
-                partial(put_file, job.storage, posixpath.join(root, name)),
-            )
-            for name, array in job.arrays.items()
-        }
+    def sink(name: str, array: Form) -> Sink:
+        put = partial(put_file, job.storage, posixpath.join(root, name))
+        return Sink(nodes[name], array.shape, encoding(name, array.dtype), put)
 
     def end() -> None:
         """The root's comes last, since in an object store it is what makes the store appear."""
@@ -89,10 +82,7 @@ def write(job: Job) -> None:
             job.storage.sync_folder(folder)
 
     nodes = job.ranks.lead(begin)
-    sinks = job.ranks.run(prepare)
-    for name, array in job.arrays.items():
-        if all(array.shape) and array.dtype.itemsize:
-            array.deliver(job.ranks, sinks[name])
+    deliver(job.ranks, job.ranks.run(lambda: [(x, sink(n, x)) for n, x in job.arrays.items()]))
     job.ranks.lead(end)
 
 
