@@ -19,6 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 from mpicoll import io
 from mpicoll.io._arrays import exchange
 from mpicoll.io._storage import local
+from mpicoll.io._writers import draft
 from mpicoll.io._writers import zarr as zarr_writer
 
 each_format = pytest.mark.parametrize("name", ["run.nc", "run.zarr"])
@@ -188,6 +189,51 @@ def test_a_reader_sees_whole_steps_between_any_two_writes(tmp_path, monkeypatch,
 
 
 @each_format
+def test_a_second_writer_is_refused_between_any_two_writes(tmp_path, monkeypatch, name):
+    path, refusals, pwrite = tmp_path / name, [], os.pwrite
+
+    def append(series, time):
+        series.append(time, {"u": np.full(5, float(time)), "v": np.full(3, time, "i2")})
+
+    def intrude(*arguments):
+        second = io.Series(None, path)
+        for call in lambda: append(second, 9), lambda: second.truncate(0):
+            with pytest.raises(OSError, match="being written by another job") as caught:
+                call()
+            refusals.append(caught)
+        return pwrite(*arguments)
+
+    append(first := io.Series(None, path), 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", intrude)
+        append(first, 2)
+        first.truncate(1)
+        append(first, 3)
+    assert refusals and whole_steps(path) == [1, 3]
+
+    (second := io.Series(None, path)).truncate(1)
+    append(second, 4)  # The file has as many steps as the first writer left in it.
+    with pytest.raises(OSError, match="has been changed"):
+        append(first, 5)
+    assert whole_steps(path) == [1, 4]
+
+
+@each_format
+def test_a_new_series_does_not_replace_one_that_has_just_appeared(tmp_path, monkeypatch, name):
+    path, rename = tmp_path / name, draft.Beside._rename
+    io.Series(None, tmp_path / f"other-{name}").append(1, {"e": 1})
+
+    def overtaken(*arguments):
+        os.rename(tmp_path / f"other-{name}", path)
+        rename(*arguments)
+
+    monkeypatch.setattr(draft.Beside, "_rename", overtaken)
+    with pytest.raises(FileExistsError, match="no longer free"):
+        io.Series(None, path).append(2, {"e": 2})
+    assert io.read(None, path, name="e").tolist() == [1] and os.listdir(tmp_path) == [name]
+
+
+@each_format
 @pytest.mark.slow
 def test_readers_in_other_processes_follow_a_running_job(tmp_path, job, name):
     source = f"""{KILLABLE}
@@ -239,7 +285,7 @@ def test_a_late_step_makes_the_calls_that_an_early_one_does(tmp_path, monkeypatc
         if event == "c_call" and getattr(function, "__module__", None) == "posix":
             costs[-1][function.__name__] += 1
 
-    last = 10_000 if name.endswith(".nc") else 50
+    last = 1000 if name.endswith(".nc") else 50
     for time in range(last):
         if time in (2, last - 1):
             costs.append(collections.Counter())

@@ -242,7 +242,8 @@ def test_a_store_that_is_committed_while_another_job_begins_stays_whole(
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES[:2])
-def test_a_file_has_its_final_size_and_is_synced_before_any_write(tmp_path, monkeypatch, suffix):
+def test_on_nfs_a_file_has_its_final_size_and_is_synced_first(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(io._storage.local, "_is_on_nfs", lambda path: True)
     events, fsync, pwrite = [], os.fsync, os.pwrite
 
     def noting(name, function):

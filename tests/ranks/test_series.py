@@ -207,7 +207,7 @@ def test_other_files_grids_and_units_are_refused(comm, path):
 def test_a_second_writer_is_noticed(comm, path):
     first, early = io.Series(comm, path), io.Series(comm, path)
     first.append(0, step(comm, 0))
-    with pytest.raises(FileExistsError, match="has appeared"):
+    with pytest.raises(FileExistsError, match="no longer free"):
         early.append(0, step(comm, 0))
     second = io.Series(comm, path)
     first.append(1, step(comm, 1))

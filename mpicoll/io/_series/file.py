@@ -6,9 +6,10 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from mpicoll.io._arrays.dataset import Info
-from mpicoll.io._storage import Storage
+from mpicoll.io._storage import Local, Storage
 from mpicoll.io._writers.content import Held, Ranks
 from mpicoll.io._writers.draft import refusal
 
@@ -29,7 +30,10 @@ class File(ABC):
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in steps if x.dtype is not None)
 
     @abstractmethod
-    def read_times(self, storage: Storage) -> list[float]: ...
+    def read_times(self, storage: Storage, first: int = 0) -> list[float]: ...
+
+    @abstractmethod
+    def lock(self, storage: Local) -> AbstractContextManager[None]: ...
 
     @abstractmethod
     def is_unchanged(self, storage: Storage) -> bool:

@@ -3,6 +3,7 @@
 import os
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -57,12 +58,15 @@ class NetcdfFile(File):
     def _offset(self, name: str, step: int) -> int:
         return self._begins[name] + step * self._record_bytes
 
-    def read_times(self, storage: Storage) -> list[float]:
-        times = np.empty((self._count, 1), ">f8")
+    def read_times(self, storage: Storage, first: int = 0) -> list[float]:
+        times = np.empty((self._count - first, 1), ">f8")
         with storage.open(self.path) as read_into:
-            for step, time in enumerate(times.view(np.uint8)):
+            for step, time in enumerate(times.view(np.uint8), first):
                 read_into(time.data, self._offset(TIME, step))
         return list(times[:, 0].tolist())
+
+    def lock(self, storage: Local) -> AbstractContextManager[None]:
+        return storage.lock(self.path, create=False)
 
     def is_unchanged(self, storage: Storage) -> bool:
         return storage.read(self.path, len(self._header)) == self._header

@@ -20,7 +20,7 @@ from mpicoll.io._arrays.joining import Joined
 from mpicoll.io._checkpoint import background, load
 from mpicoll.io._formats.zarr import SERIES
 from mpicoll.io._series import clock, fitting, steps
-from mpicoll.io._series.file import File, foreign
+from mpicoll.io._series.file import File
 from mpicoll.io._series.netcdf import NetcdfFile
 from mpicoll.io._series.zarr import ZarrFile
 from mpicoll.io._writers import netcdf, variables, zarr
@@ -68,6 +68,7 @@ class Series:
         self._private: Communicator | None = None  # For steps in the background.
         self._pending: background.Saving | None = None
         self._checked: _Checked | None = None
+        self._lock = contextlib.ExitStack()  # Rank 0 holds it while the file is being changed.
         self._is_closed = False
         self._is_tidy = False  # Whether no part of an uncommitted step is left, as rank 0 knows.
 
@@ -163,8 +164,8 @@ class Series:
             collective_errors.compare(openings, _SAME)
             count = bisect.bisect_right(self._times, openings[0].extra)
             if self._file and count < len(self._times):
-                with _messages.naming(self._path):
-                    self._check_unchanged(self._file)
+                with _messages.naming(self._path), self._lock:
+                    self._take(self._file)
                     self._file.cut(self._storage, count)
             return count
 
@@ -289,6 +290,11 @@ class Series:
     def _open(self) -> File:
         return _FORMATS[self._form][0](self._storage, self._path)
 
+    def _open_new(self) -> File:
+        if (file := self._open()).read_times(self._storage):
+            raise self._changed()
+        return file
+
     def _check_coords(self, path: _fs.Path, fs: _fs.FileSystem | None) -> None:
         if not self._coords:
             return
@@ -316,13 +322,6 @@ class Series:
         self, comm: Communicator | None, time_attrs: Mapping[str, Any], step: Mapping[str, Joined]
     ) -> None:
         """With the coordinates, and with no step."""
-        ranks = Ranks(comm, "append", self._path)
-
-        def check_free() -> None:
-            if self._exists():
-                raise foreign(self._path, "has appeared since the series was opened")
-
-        ranks.lead(check_free)
         related = self._related(step)
         time = Joined((), np.dtype(float), None, labels.checked(TIME, (), time_attrs))
         # Time comes last, so that writing it gives a netCDF record its full length.
@@ -330,7 +329,7 @@ class Series:
         attrs = {**self._fixed.attrs, SERIES: np.array(1, np.int32)}
         place = self._storage, self._path, self._form
         _writers.store(comm, "append", *place, self._coords, {}, attrs, in_time)
-        self._file, self._coords, self._is_tidy = ranks.lead(self._open), {}, True
+        self._file, self._coords = Ranks(comm, "append", self._path).lead(self._open_new), {}
 
     def _add(
         self,
@@ -344,11 +343,12 @@ class Series:
             self._create(comm, time_attrs, {n: Joined(*each[1:]) for n, each in arrays.items()})
         file, ranks = self._file, Ranks(comm, "append", self._path)
         assert file is not None
-        if file.step_bytes <= tiles.LARGE_BYTES:
-            wholes = {n: x._replace(x=x.gathered(comm), boxes=None) for n, x in arrays.items()}
-            ranks.lead(partial(self._write_alone, file, time, wholes))
-        else:
-            self._write_together(ranks, file, time, arrays)
+        with self._lock:
+            if file.step_bytes <= tiles.LARGE_BYTES:
+                wholes = {n: x._replace(x=x.gathered(comm), boxes=None) for n, x in arrays.items()}
+                ranks.lead(partial(self._write_alone, file, time, wholes))
+            else:
+                self._write_together(ranks, file, time, arrays)
         self._times.append(time)
         file.refresh(self._storage)
 
@@ -378,7 +378,7 @@ class Series:
             raise
 
     def _begin(self, file: File) -> None:
-        self._check_unchanged(file)
+        self._take(file)
         if not self._is_tidy:
             file.cut(self._storage, len(self._times))
         self._is_tidy = False
@@ -386,17 +386,26 @@ class Series:
     def _commit(self, file: File, time: float) -> None:
         file.commit(self._storage, self._times, time)
         self._is_tidy = True
+        self._lock.close()  # Before any rank returns.
 
     def _undo(self, file: File) -> None:
         with contextlib.suppress(Exception):  # The first error says more.
             file.cut(self._storage, len(self._times))
 
-    def _check_unchanged(self, file: File) -> None:
-        if not file.is_unchanged(self._storage):
-            raise OSError(
-                f"{self._path} has been changed since this job opened it. Only one job at a time "
-                "may write to a series."
-            )
+    def _take(self, file: File) -> None:
+        """Locks the file, and raises unless it is as this job found it or left it."""
+        storage, last = self._storage, max(len(self._times) - 1, 0)
+        try:
+            if isinstance(storage, _storage.Local):
+                self._lock.enter_context(file.lock(storage))
+        except BlockingIOError:
+            raise self._changed("is being written by another job") from None
+        # Another job may have cut it, and then added as many steps again.
+        if not file.is_unchanged(storage) or file.read_times(storage, last) != self._times[last:]:
+            raise self._changed()
+
+    def _changed(self, how: str = "has been changed since this job opened it") -> OSError:
+        return OSError(f"{self._path} {how}. Only one job at a time may write to a series.")
 
 
 def _form(storage: _storage.Storage, path: str) -> str:

@@ -7,6 +7,7 @@ their chunks, of which the last is replaced at each step.
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from posixpath import join
 
@@ -17,7 +18,7 @@ from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._formats.container import need
 from mpicoll.io._formats.zarr import SERIES
 from mpicoll.io._series.file import File, foreign
-from mpicoll.io._storage import Storage
+from mpicoll.io._storage import Local, Storage
 from mpicoll.io._writers import zarr
 from mpicoll.io._writers.content import Held, Ranks, deliver
 from mpicoll.io._writers.names import TIME
@@ -51,11 +52,16 @@ class ZarrFile(File):
             self.variables[name] = Info(array.shape[1:], array.dtype, dims, node["attributes"])
         self._times_in_chunk: int = zarr.in_memory(self._nodes[TIME], {}).chunks[0]
 
-    def read_times(self, storage: Storage) -> list[float]:
+    def read_times(self, storage: Storage, first: int = 0) -> list[float]:
         buffer = need("zarr.buffer", "zarr").default_buffer_prototype().buffer
-        keys = [f"c.{number}" for number in range(-(-self._count // self._times_in_chunk))]
+        length = self._times_in_chunk
+        keys = [f"c.{number}" for number in range(first // length, -(-self._count // length))]
         files = {key: buffer.from_bytes(storage.read(join(self.path, TIME, key))) for key in keys}
-        return list(zarr.in_memory(self._nodes[TIME], files)[:].tolist())
+        return list(zarr.in_memory(self._nodes[TIME], files)[first:].tolist())
+
+    def lock(self, storage: Local) -> AbstractContextManager[None]:
+        """Every other file is replaced now and then, and Zarr warns of a stray one in a group."""
+        return storage.lock(join(self.path, TIME, ".lock"), create=True)
 
     def is_unchanged(self, storage: Storage) -> bool:
         storage.refresh(self.path)

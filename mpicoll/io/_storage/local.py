@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import errno
+import fcntl
 import functools
 import mmap
 import os
 import posixpath
 import shutil
 import stat
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 
@@ -17,6 +19,7 @@ from mpicoll.io._arrays.ranges import LOCAL, File
 _WRITEBACK_BYTES = 8 << 20  # The disk is set to work each time that this much has been written.
 _SYNC_FILE_RANGE_WRITE = 2
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_F_OFD_SETLK = 37  # A lock of the open file, so two threads exclude each other too.
 _NFS = 0x6969  # Its type, in statfs.
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
@@ -127,6 +130,31 @@ class Local:
             with FileIO(path) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
+    @contextlib.contextmanager
+    def lock(self, path: str, *, create: bool) -> Iterator[None]:
+        """Raises ``BlockingIOError`` if it is held. It ends with its process, however that ends.
+
+        It is on a byte that no file has, so it hinders no reader even where locks are mandatory.
+        """
+
+        def set_to(kind: int) -> None:
+            try:
+                fcntl.fcntl(
+                    file, _F_OFD_SETLK, struct.pack("hhqqi0q", kind, os.SEEK_SET, 2**62, 1, 0)
+                )
+            except PermissionError as error:  # POSIX allows either answer.
+                raise BlockingIOError from error
+            except OSError as error:
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL):
+                    raise
+
+        with FileIO(os.open(path, os.O_WRONLY | os.O_CREAT * create, 0o666), "w") as file:
+            set_to(fcntl.F_WRLCK)
+            try:
+                yield
+            finally:
+                set_to(fcntl.F_UNLCK)  # A child that was forked meanwhile would keep it.
+
     def make_folder(self, path: str) -> None:
         parent = posixpath.dirname(path)
         if not os.path.lexists(parent):
@@ -162,8 +190,13 @@ class Local:
         self.sync_folder(posixpath.dirname(target))
 
     def move_if_free(self, source: str, target: str) -> bool:
-        """Moves a folder, unless ``target`` is more than an empty one."""
+        """Moves a file or a folder, unless ``target`` is more than an empty folder."""
         try:
+            if os.path.isfile(source):
+                with contextlib.suppress(OSError):  # Not all file systems have links.
+                    os.link(source, target)
+                if os.path.lexists(target) and not os.path.samefile(source, target):
+                    return False
             self.move(source, target)
         except OSError as error:
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):

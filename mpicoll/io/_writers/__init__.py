@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mpicoll._base import collective_errors
@@ -47,9 +48,14 @@ def store(
     attrs: Mapping[str, Any] | None = None,
     in_time: Mapping[str, Form] | None = None,
 ) -> None:
-    """Collective. The attributes and all names are known to suit the format."""
+    """Collective. The attributes and all names are known to suit the format.
+
+    With ``in_time`` it is a new series, which replaces nothing.
+    """
     write, is_folder = _FORMS[form]
-    begun = collective_errors.lead(comm, call, lambda: draft.begin(storage, target, is_folder))
+    begun = collective_errors.lead(
+        comm, call, partial(draft.begin, storage, target, is_folder, not in_time)
+    )
     try:
         # What cannot be written in parts is written by rank 0 alone.
         if is_folder or flat.has_offsets(storage):

@@ -55,13 +55,13 @@ class Draft(abc.ABC):
         )
 
 
-def begin(storage: Storage, target: str, is_folder: bool) -> Draft:
+def begin(storage: Storage, target: str, is_folder: bool, may_replace: bool) -> Draft:
     if isinstance(storage, Local):
         target = os.path.realpath(target)  # A link keeps leading to the data.
     with _messages.naming(target):
         if is_folder and storage.holds_objects:
             return InPlace.begin(storage, target)
-        return Beside.begin(storage, target, is_folder)
+        return Beside.begin(storage, target, is_folder, may_replace)
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,17 @@ class Beside(Draft):
     """
 
     is_folder: bool
+    may_replace: bool
 
     @classmethod
-    def begin(cls, storage: Storage, target: str, is_folder: bool) -> Draft:
+    def begin(cls, storage: Storage, target: str, is_folder: bool, may_replace: bool) -> Draft:
         parent, name = posixpath.split(target)
         digest = hashlib.blake2b(os.fsencode(name), digest_size=4).hexdigest()
         home = join(parent, f".{re.sub(r'[^0-9A-Za-z_.-]', '_', name[:60])}.{digest}.draft")
 
         def at(name: str) -> Beside:
-            return cls(target, join(home, name, "pending"), join(home, name, "content"), is_folder)
+            paths = join(home, name, "pending"), join(home, name, "content")
+            return cls(target, *paths, is_folder, may_replace)
 
         draft = at(secrets.token_hex(8))
         with tidying(home), contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -140,10 +142,10 @@ class Beside(Draft):
         permissions.inherit(self.content, self.target)
 
     def _rename(self, storage: Storage) -> None:
-        if not self.is_folder:
+        if self.may_replace and not self.is_folder:
             storage.move(self.content, self.target)
         elif not storage.move_if_free(self.content, self.target):
-            if not _root_metadata(storage, self.target):
+            if not (self.may_replace and _root_metadata(storage, self.target)):
                 raise refusal(self.target, "is no longer free")
             if not storage.swap(self.content, self.target) and not (
                 storage.move_if_free(self.target, join(self._home, _ASIDE))
