@@ -16,9 +16,10 @@ from checkpoints import assert_same
 from formats import STORES
 from fsspec.implementations.local import LocalFileSystem
 
-from mpicoll.io import _feed, feed
+from mpicoll.io import feed
 from mpicoll.io._arrays import ranges
-from mpicoll.io._readers import arrays
+from mpicoll.io._feeder import batches as feeding
+from mpicoll.io._feeder import stored as arrays
 
 X = np.arange(23 * 6.0).reshape(23, 2, 3) + 0.5
 
@@ -45,7 +46,7 @@ def saved(tmp_path):
 
 @pytest.fixture
 def small_buffers(monkeypatch):
-    monkeypatch.setattr(_feed, "_CHUNK_VALUES", 50)
+    monkeypatch.setattr(feeding, "_CHUNK_VALUES", 50)
     monkeypatch.setattr(arrays, "_WINDOW", 250)
     monkeypatch.setattr(ranges, "LOCAL", ranges.LOCAL._replace(window_bytes=500))
 
@@ -257,7 +258,7 @@ def eventually(condition):
 
 @pytest.mark.parametrize("ending", ["close", "drop", "drop unused", "finish"])
 def test_it_reads_ahead_and_leaves_nothing_behind(saved, ending):
-    fs, size = Watched(), _feed._CHUNK_VALUES
+    fs, size = Watched(), feeding._CHUNK_VALUES
     batches = feed({"x": saved(np.ones(4 * size))}, {"x": ()}, size, fs=fs)
     if ending != "drop unused":
         next(batches)

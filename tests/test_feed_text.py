@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpicoll.io import _feed, feed
-from mpicoll.io._readers import text as text_reader
+from mpicoll.io import feed
+from mpicoll.io._feeder import batches as feeding
+from mpicoll.io._feeder import text as text_reader
 
 TABLE = [[1.5, -2, 30], [4, 0.25, 6e3]]
 
@@ -444,7 +445,7 @@ def test_numbers_comments_and_line_ends_that_straddle_blocks(read, monkeypatch, 
     names = ["a;b;c"] * (block % 3 == 0)
     monkeypatch.setattr(text_reader, "_BLOCK_BYTES", block)
     monkeypatch.setattr(text_reader, "_BLOCK_VALUES", 77)
-    monkeypatch.setattr(_feed, "_CHUNK_VALUES", 500)
+    monkeypatch.setattr(feeding, "_CHUNK_VALUES", 500)
     x = np.arange(6000).reshape(-1, 3) / 8
     lines = ["1 2 3"] * 1500 + ["9" * 12000, *names] + [f"{a};{b};{c} # 1" for a, b, c in x]
     lines.insert(2000, "#" + " 5" * 9000)

@@ -30,6 +30,10 @@ LAYERS = [
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 
 
+# Each names the other's class in annotations only.
+HELPERS = {"mpicoll._runtime.callback": "mpicoll._runtime.state"}
+
+
 def run_time_nodes(node):
     """Every node but those under `if TYPE_CHECKING:`."""
     yield node
@@ -80,15 +84,27 @@ def test_imports_point_down():
     assert not upward
 
 
-def test_no_modules_import_each_other_in_a_circle():
+def needs_of(nodes_of):
+    """By module, those that it imports. A package stands for its __init__.py."""
     paths = {
-        ".".join(p.relative_to(jobs.ROOT).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")
+        ".".join(p.relative_to(jobs.ROOT).with_suffix("").parts).removesuffix(".__init__"): p
+        for p in PACKAGE.rglob("*.py")
     }
-    needs = {name: set() for name in paths if not name.endswith("__init__")}
-    for name in needs:
-        for node in run_time_nodes(ast.parse(paths[name].read_text())):
-            if isinstance(node, ast.ImportFrom):
-                named = {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-                needs[name] |= named & needs.keys()
-    assert "mpicoll._schedule.plan" in needs["mpicoll._runtime.state"]
+    needs = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in nodes_of(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                needs[name] |= {alias.name for alias in node.names} & paths.keys()
+            elif isinstance(node, ast.ImportFrom):
+                named = [f"{node.module}.{alias.name}" for alias in node.names]
+                needs[name] |= {each if each in paths else node.module for each in named}
+    return needs
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Neither within functions nor, but for HELPERS, for the sake of types."""
+    graphlib.TopologicalSorter(needs_of(run_time_nodes)).prepare()
+    needs = needs_of(ast.walk)
+    for helper, owner in HELPERS.items():
+        needs[helper].remove(owner)
     graphlib.TopologicalSorter(needs).prepare()

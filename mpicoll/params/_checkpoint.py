@@ -22,7 +22,7 @@ from mpicoll.params._shard import Shard
 from mpicoll.params._variable import sum_dtype
 
 if TYPE_CHECKING:
-    from mpicoll import Communicator
+    from mpicoll._api.communicator import Communicator
 
 
 class _Entry(NamedTuple):

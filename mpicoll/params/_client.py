@@ -14,67 +14,14 @@ from mpicoll._base import clock, rank_sets
 from mpicoll._core import engine
 from mpicoll._diagnosis import choices
 from mpicoll._launch.mpi import MPI
-from mpicoll._runtime.handles import Handle, seconds
 from mpicoll.errors import CommTimeout, DeadlockError, Error
 from mpicoll.params import _tuning, _waiting, _wire
-from mpicoll.params._exchanges import Exchange
 from mpicoll.params._link import Link
-from mpicoll.params._transfers import Transfer
+from mpicoll.params._operations import Exchange, Operation, Transfer
 
 if TYPE_CHECKING:
-    from mpicoll import Communicator
+    from mpicoll._api.communicator import Communicator
     from mpicoll.params._host import Host
-
-
-class Operation(Handle):
-    """One call's exchanges. It is done when none remain."""
-
-    def __init__(
-        self, client: Client, call: str, name: str | None, limit: float, transfer: Transfer
-    ) -> None:
-        self.client = client
-        self.call = call
-        self.name = name
-        self.limit = limit
-        self.meetings = client.meetings  # It comes after so many barriers and saves.
-        self.deadline = clock.now() + limit
-        exchanges, self.result, self.then = transfer
-        self.remaining = len(exchanges)
-        self.error: Exception | None = None
-
-    def done(self) -> bool:
-        if self.remaining:
-            self.client.nudge()
-            if (wait := choices.current()) and wait.is_due():
-                self.client.offer(wait, self)
-        return not self.remaining
-
-    def wait(self, timeout: float | None = None) -> Any:
-        limit = math.inf if timeout is None else seconds(timeout, "wait")
-        if self.remaining and not self.client.drive(self, limit):
-            raise TimeoutError(f"{self} has not finished in {limit:g} s; it goes on")
-        if self.error is not None:
-            self.client.unseen.pop(self.error, None)
-            raise self.error
-        return self.result
-
-    def conclude(self) -> None:
-        """Does what is left once every reply is in."""
-        then, self.then = self.then, None
-        try:
-            if then and self.error is None:
-                then()
-        except Exception as error:
-            self.error = error
-        if self.error is not None:
-            self.client.unseen[self.error] = None
-
-    def __str__(self) -> str:
-        return f"store.{self.call}({'' if self.name is None else repr(self.name)})"
-
-    def __repr__(self) -> str:
-        state = "in progress" if self.remaining else "failed" if self.error else "done"
-        return f"<Handle of {self}, {state}>"
 
 
 class Client:

@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpicoll._base import clock, rank_sets
+from mpicoll._base import clock, collective_errors, rank_sets
 from mpicoll._base.arrays import Array
 from mpicoll._base.wildcard import ANY
 from mpicoll._core import engine
 from mpicoll._diagnosis.choices import Choice
 from mpicoll.errors import CommTimeout, DeadlockError, Error, MismatchError, PeerError
 from mpicoll.params import _tuning, _waiting, _wire
-from mpicoll.params._exchanges import as_bytes
 from mpicoll.params._holdings import Holdings
+from mpicoll.params._operations import as_bytes
 from mpicoll.params._placement import Placed
 from mpicoll.params._replies import Replies
 from mpicoll.params._shard import Shard
 from mpicoll.params._wire import GET, HEADER, Fault
 
 if TYPE_CHECKING:
-    from mpicoll import Communicator
+    from mpicoll._api.communicator import Communicator
 
 
 class _Request:
@@ -245,7 +245,8 @@ class Host:
         notes = {w: pickle.loads(note) for w, (_, note) in sorted(self._parked.items()) if note}
         for worker, note in notes.items():
             if note.problem:
-                return Fault(PeerError, f"save failed on rank {worker}: {note.problem}", (), worker)
+                text = collective_errors.report("save", {worker: note.problem})
+                return Fault(PeerError, text, (), worker)
         calls = [
             (worker, (f"{_wire.MEETINGS[kind]}({notes.get(worker, '')})",))
             for worker, (kind, _) in sorted(self._parked.items())

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from mpicoll._core import engine
 from mpicoll.params import _wire
-from mpicoll.params._exchanges import Exchange
+from mpicoll.params._operations import Exchange
 from mpicoll.params._wire import BODY, REPLY, REQUEST, Wire
 
 

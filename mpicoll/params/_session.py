@@ -20,7 +20,7 @@ from mpicoll.params._placement import Placed
 from mpicoll.params._shard import Shard
 
 if TYPE_CHECKING:
-    from mpicoll import Communicator
+    from mpicoll._api.communicator import Communicator
 
 
 class Session:

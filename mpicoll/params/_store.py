@@ -19,7 +19,7 @@ from mpicoll.params._program import Program
 from mpicoll.params._shard import Shard
 
 if TYPE_CHECKING:
-    from mpicoll import Communicator
+    from mpicoll._api.communicator import Communicator
     from mpicoll.params._client import Client
     from mpicoll.params._session import Session
 

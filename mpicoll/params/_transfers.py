@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +13,8 @@ from mpicoll import strided
 from mpicoll._base.arrays import PYTHON_SCALARS, Array, as_array, as_output, cupy, native, on_device
 from mpicoll._core import rows as kernels
 from mpicoll.params import _rows, _tuning, _wire
-from mpicoll.params._exchanges import Exchange
+from mpicoll.params._operations import Exchange, Transfer
 from mpicoll.params._placement import Lane, Placed
-
-# The exchanges, the result, and what is left to do once every reply is in.
-Transfer: TypeAlias = tuple[list[Exchange], Any, Callable[[], None] | None]
 
 
 def get(placed: Placed, out: Any) -> Transfer:

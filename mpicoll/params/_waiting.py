@@ -15,7 +15,7 @@ from mpicoll.errors import CommTimeout, DeadlockError, PeerError
 from mpicoll.params import _tuning, _wire
 
 if TYPE_CHECKING:
-    from mpicoll import Communicator
+    from mpicoll._api.communicator import Communicator
 
 _questions = itertools.count()
 

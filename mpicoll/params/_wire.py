@@ -23,7 +23,7 @@ from mpicoll._core import engine
 from mpicoll.errors import CommTimeout, DeadlockError, Error
 
 if TYPE_CHECKING:
-    from mpicoll import Communicator
+    from mpicoll._api.communicator import Communicator
 
 # kind, variable, start, stop, rows, bytes in the body. Without rows, start and stop are a range of
 # the flattened block; with them, a range of each row, and the body starts with the row ids.

@@ -10,9 +10,11 @@ from formats import bytes_read
 
 import mpicoll
 from mpicoll import io
-from mpicoll.io import _feed, feed
+from mpicoll.io import feed
 from mpicoll.io._arrays import ranges
-from mpicoll.io._readers import arrays, shared_text, text
+from mpicoll.io._feeder import batches as feeding
+from mpicoll.io._feeder import shared_text, text
+from mpicoll.io._feeder import stored as arrays
 
 pytestmark = pytest.mark.transports("shm", "cyclic")
 several = pytest.mark.mpi(min_size=2)
@@ -65,7 +67,7 @@ def test_different_sets_of_files_raise(comm):
 
 @pytest.mark.parametrize("length", [0, 1, 24, 25, 29, 47])
 def test_ranks_get_disjoint_samples_and_as_many_batches(comm, write, monkeypatch, length):
-    monkeypatch.setattr(_feed, "_CHUNK_VALUES", 90)
+    monkeypatch.setattr(feeding, "_CHUNK_VALUES", 90)
     monkeypatch.setattr(arrays, "_WINDOW", 250)
     monkeypatch.setattr(ranges, "LOCAL", ranges.LOCAL._replace(skip_bytes=200 * (comm.rank % 2)))
     x = np.arange(3.0 * length).reshape(-1, 3)
@@ -110,7 +112,7 @@ def test_text_read_in_shares_gives_what_one_process_reads(comm, write, monkeypat
         monkeypatch.setattr(shared_text, name, value)
     monkeypatch.setattr(text, "_BLOCK_BYTES", 200)
     monkeypatch.setattr(text, "_FIRST_BYTES", 200)
-    monkeypatch.setattr(_feed, "_CHUNK_VALUES", 60)
+    monkeypatch.setattr(feeding, "_CHUNK_VALUES", 60)
     for place, end in zip(range(40, 45), itertools.cycle(["\n", "\r\n", "\r"])):
         lines = [f"{row}.5,{row},{-row}" for row in range(70)]
         lines.insert(place, odd)

@@ -48,12 +48,6 @@ class File(ABC):
     ) -> None:
         """Collective. Writes a step that is not yet counted."""
 
-    def put_alone(
-        self, storage: Storage, step: int, time: float, arrays: Mapping[str, Held]
-    ) -> None:
-        """Like ``put``, for one process that has all arrays whole, flat and on the host."""
-        self.put(Ranks(None, "append", self.path), storage, step, time, arrays)
-
     @abstractmethod
     def commit(self, storage: Storage, earlier: Sequence[float], time: float) -> None: ...
 

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from mpicoll._base.arrays import native
-from mpicoll.io._arrays import memory
 from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._formats import classic
 from mpicoll.io._formats.zarr import SERIES
@@ -86,17 +85,6 @@ class NetcdfFile(File):
         stamp = {self._offset(TIME, step): _TIME.pack(time)}
         flat.update(ranks, storage, self.path, arrays, places, stamp)
         ranks.run(lambda: storage.forget(self.path))
-
-    def put_alone(
-        self, storage: Storage, step: int, time: float, arrays: Mapping[str, Held]
-    ) -> None:
-        assert isinstance(storage, Local)
-        with storage.update(self.path) as write_at:
-            for name, array in arrays.items():
-                how = netcdf.encoding(name, array.dtype)
-                stored = how.encode(array.x.astype(how.real, copy=False))
-                write_at(memory.bytes_of(stored), self._offset(name, step))
-            write_at(memoryview(_TIME.pack(time)), self._offset(TIME, step))
 
     def commit(self, storage: Storage, earlier: Sequence[float], time: float) -> None:
         self._set_count(storage, len(earlier) + 1)

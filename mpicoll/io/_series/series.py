@@ -38,7 +38,7 @@ _SAME = "Pass the same on every rank."
 class _Checked(NamedTuple):
     """The last step that had the full checks."""
 
-    #: As ``steps.glance`` gives it on this rank.
+    #: As ``steps.summary`` gives it on this rank.
     form: object
     #: In the order of this rank's values.
     joined: dict[str, Joined]
@@ -208,12 +208,12 @@ class Series:
 
         def look() -> collective_errors.Opening:
             self._check_usable()
-            number, glance = self._next_time(time), steps.glance(values)
-            said.extend((number, glance))
-            is_like = glance and self._checked and glance.form == self._checked.form
+            number, summary = self._next_time(time), steps.summary(values)
+            said.extend((number, summary))
+            is_like = summary and self._checked and summary.form == self._checked.form
             settings = {"path": self._path, "time": number, "wait": wait}
             return collective_errors.opening(
-                "append", settings, glance.checksum if glance and is_like else None
+                "append", settings, summary.checksum if summary and is_like else None
             )
 
         def conclude(openings: list[collective_errors.Opening]) -> bool:
@@ -223,15 +223,15 @@ class Series:
         is_repeat = collective_errors.decide(
             self._comm, "append", look, conclude, if_same=lambda own: conclude([own])
         )
-        number, glance = said
+        number, summary = said
         if is_repeat and self._file and self._checked:
-            pairs = zip(self._checked.joined.items(), glance.arrays, strict=True)
+            pairs = zip(self._checked.joined.items(), summary.arrays, strict=True)
             # Ranks may have given their values in different orders.
             return number, dict(sorted((name, Held(x, *each)) for (name, each), x in pairs))
         self._checked = None
         own, joined = self._check_values(values)
         in_order = {path: joined[path] for path in own.paths.values()}
-        self._checked = _Checked(glance and glance.form, in_order)
+        self._checked = _Checked(summary and summary.form, in_order)
         return number, own.held(joined)
 
     def _next_time(self, time: Any) -> float:
@@ -355,7 +355,9 @@ class Series:
     def _write_alone(self, file: File, time: float, arrays: Mapping[str, Held]) -> None:
         self._begin(file)
         try:
-            file.put_alone(self._storage, len(self._times), time, arrays)
+            file.put(
+                Ranks(None, "append", self._path), self._storage, len(self._times), time, arrays
+            )
             self._commit(file, time)
         except Exception:
             self._undo(file)

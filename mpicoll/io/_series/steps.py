@@ -15,7 +15,7 @@ from mpicoll.io._arrays import memory
 from mpicoll.io._arrays.values import Block
 
 
-class Glance(NamedTuple):
+class Summary(NamedTuple):
     """A step of plain NumPy arrays and numbers, unchecked."""
 
     #: All that the full checks look at, but for the numbers.
@@ -25,7 +25,7 @@ class Glance(NamedTuple):
     arrays: list[Array]
 
 
-def glance(values: Any) -> Glance | None:
+def summary(values: Any) -> Summary | None:
     """None for a step with anything else, which gets the full checks each time."""
     if type(values) is not dict:
         return None
@@ -44,7 +44,7 @@ def glance(values: Any) -> Glance | None:
             return None
         form.append((name, x.shape, x.dtype, place))
         arrays.append(x)
-    return Glance(form, checksum, arrays)
+    return Summary(form, checksum, arrays)
 
 
 def _place(block: Block) -> bytes | None:

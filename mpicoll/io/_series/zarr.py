@@ -98,8 +98,8 @@ class ZarrFile(File):
             for name in ("", *self._nodes):
                 storage.refresh(folder := join(self.path, name).rstrip("/"))
                 files = storage.names(folder)
-                doomed = [*late(name, files), *filter(_DRAFT.fullmatch, files)]
-                storage.remove_many([join(folder, file) for file in doomed])
+                unwanted = [*late(name, files), *filter(_DRAFT.fullmatch, files)]
+                storage.remove_many([join(folder, file) for file in unwanted])
 
         # With no step to drop, chunks go first: on a full disk, the metadata needs their room.
         is_counted = count == self._count and self.is_unchanged(storage)

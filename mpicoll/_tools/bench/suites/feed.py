@@ -27,7 +27,7 @@ _TEXTS = {
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    for nbytes in bench.sizes(16 * MiB, quick=[64 * KiB]):
+    for nbytes in bench.sizes(16 * KiB, 16 * MiB, quick=[64 * KiB]):
         for kind in (*_TEXTS, "npy", "npy in Fortran order"):
             yield Case(f"feed {kind}", nbytes, partial(_read, bench, nbytes, kind), solo=True)
     for nbytes in bench.sizes(64 * MiB, quick=[64 * KiB]):

@@ -2,12 +2,14 @@
 
 Sizes are of the whole array, which has three axes. Each write makes a new file and syncs it.
 Reads come from the page cache, into arrays that exist. MPI-IO moves the data and no header.
+With short arrays, each rank reads its rows with h5py, or rank 0 gathers and writes them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll import io
-from mpicoll._tools.bench import EXTRA_MEMORY, Bench, Case, Contender, MiB, Skip
+from mpicoll._tools.bench import EXTRA_MEMORY, Bench, Case, Contender, KiB, MiB, Skip
 from mpicoll._tools.bench.suites._field import Field
 
 _SUFFIXES = {"npy": ".npy", "hdf5": ".h5"}
@@ -37,6 +39,11 @@ def cases(bench: Bench) -> Iterator[Case]:
         for name, setup in setups.items():
             yield Case(name, nbytes, partial(setup, True))
             yield Case(f"{name}, extra memory", nbytes, partial(setup, False), meter=EXTRA_MEMORY)
+    for count, nbytes in (1, 16 * KiB), (8 if bench.quick else 200, KiB):
+        for verb in "read", "write", "info":
+            short = partial(_short, bench, verb, count, nbytes)
+            name = f"{verb} hdf5" + " with many short arrays" * (count > 1)
+            yield Case(name, count * nbytes, short)
 
 
 def _field(bench: Bench, nbytes: int, form: str, copies: float) -> tuple[Field, Path]:
@@ -167,4 +174,53 @@ def _read_gzip(bench: Bench, nbytes: int, axis: int, with_peer: bool) -> Iterato
 
         contenders.append(_reader("h5py on one rank", field, index, out, read_alone))
     yield contenders
+    field.clear()
+
+
+def _short(bench: Bench, verb: str, count: int, nbytes: int) -> Iterator[list[Contender]]:
+    field, path = _field(bench, nbytes, "hdf5", 1)
+    import h5py
+
+    x, rows = field.block(0), field.layout(0).slices(bench.rank)[0]
+    names = [f"u{at}" for at in range(count)]
+    write = partial(io.write, bench.comm, path, dict.fromkeys(names, io.Block(x)))
+
+    def plain_write() -> None:
+        if parts := bench.mpi.gather([x.copy() for _ in names]):
+            with h5py.File(path, "w") as file:
+                for name, *blocks in zip(names, *parts, strict=True):
+                    file[name] = np.concatenate(blocks)
+            with open(path, "rb") as written:
+                os.fsync(written.fileno())
+        bench.mpi.Barrier()
+
+    def plain_read() -> Any:
+        with h5py.File(path) as file:
+            return file[names[-1]][rows]
+
+    def plain_info() -> Any:
+        with h5py.File(path) as file:
+            return {name: (u.shape, u.dtype, dict(u.attrs)) for name, u in file.items()}
+
+    def prepare(span: int) -> None:
+        if verb == "write":
+            x[..., 0] = span
+            field.clear()
+
+    contests: dict[str, tuple[Callable[..., Any], ...]] = {
+        "write": (write, plain_write, lambda _: np.array_equal(plain_read(), x)),
+        "read": (
+            partial(io.read, bench.comm, path, name=names[-1]),
+            plain_read,
+            partial(np.array_equal, x),
+        ),
+        "info": (
+            partial(io.info, bench.comm, path),
+            plain_info,
+            lambda found: all(found[name][0] == field.shape for name in names),
+        ),
+    }
+    own, plain, verify = contests[verb]
+    write()
+    yield [Contender("mpicoll", own, verify, prepare), Contender("h5py", plain, verify, prepare)]
     field.clear()

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from mpicoll import params
-from mpicoll._tools.bench import Bench, Case, Contender, MiB, Skip, batch
+from mpicoll._tools.bench import Bench, Case, Contender, KiB, MiB, Skip, batch
 
 _WORKER, _SERVER = 0, 1
 _STOP = -1
@@ -25,11 +25,11 @@ def cases(bench: Bench) -> Iterator[Case]:
     if bench.size < 2:
         raise Skip("it needs 2 ranks: a worker and a server")
     for name, setup in ("get", _get), ("send", _send):
-        for nbytes in bench.sizes(64 * MiB, quick=[MiB]):
+        for nbytes in bench.sizes(64 * KiB, 64 * MiB, quick=[MiB]):
             yield Case(name, nbytes, partial(setup, bench, max(nbytes // 4, 1)), solo=True)
-    count, length = (100, 10_000) if bench.quick else (10_000, 1_000_000)
-    name = f"prefetch {count} of {length} rows"
-    yield Case(name, count * _WIDTH * 4, partial(_prefetch, bench, count, length), solo=True)
+    for count, length in [(100, 10_000)] + [(10_000, 1_000_000)] * (not bench.quick):
+        name = f"prefetch {count} of {length} rows"
+        yield Case(name, count * _WIDTH * 4, partial(_prefetch, bench, count, length), solo=True)
     yield Case("get round trip", _SMALL * 8, partial(_round_trip, bench), solo=True)
 
 

@@ -27,7 +27,7 @@ _LONG_STEP = MiB  # After so long a step, the file is cut back, so that the disk
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    for nbytes in bench.sizes(64 * KiB, 256 * MiB, quick=[64 * KiB, 2 * MiB]):
+    for nbytes in bench.sizes(KiB, 64 * KiB, 256 * MiB, quick=[64 * KiB, 2 * MiB]):
         yield Case("append", nbytes, partial(_append, bench, nbytes))
     late = 30 if bench.quick else 10_000
     yield Case(f"append step {late:,}", 64 * KiB, partial(_late_append, bench, 64 * KiB, late))

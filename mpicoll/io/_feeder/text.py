@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpicoll._core import text as native
+from mpicoll.io._feeder import faults, form, lines
+from mpicoll.io._feeder.samples import Piece, Share, Variable, convert
 from mpicoll.io._formats.source import STREAMING, Source
-from mpicoll.io._readers import faults, form, lines
-from mpicoll.io._readers.reader import Piece, Samples, Share, Team, Variable, convert
-from mpicoll.io._readers.shared_text import SharedText
 
 _BLOCK_BYTES = 1 << 20  # read at a time; the header must end within as many
 _FIRST_BYTES = 96 << 10  # enough for most headers and the rows that are looked at
@@ -31,7 +30,7 @@ class TextReader:
         self, variable: Variable, share: Share, source: Source, reopen: Callable[[], Source]
     ) -> None:
         """``reopen`` gives a source of the same file that suits reading it in parts."""
-        self.variable, self.share, self.source, self._reopen = variable, share, source, reopen
+        self.variable, self.share, self.source, self.reopen = variable, share, source, reopen
         self.dtype = np.dtype(float) if variable.dtype is None else variable.dtype
         self._parsed, self._range = _storage(variable, self.dtype)
         first = source.stream.read(min(_FIRST_BYTES, _BLOCK_BYTES))
@@ -90,9 +89,6 @@ class TextReader:
         # The first request has brought a small remote file whole.
         is_small = size <= (STREAMING if self.source.is_remote else _FIRST_BYTES)
         return None if self.origin is None or is_small else (size, self.origin, self.form)
-
-    def join(self, team: Team) -> Samples:
-        return SharedText(self, self._reopen, team)
 
     def ending(self, line: int | None = None) -> str:
         line = line or self._parser.last_line

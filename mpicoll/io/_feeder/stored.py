@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from mpicoll.io._arrays import ranges, tiles
 from mpicoll.io._arrays.dataset import Dataset
+from mpicoll.io._feeder.dealer import Dealer
+from mpicoll.io._feeder.samples import Piece, Share, Team, Variable, convert
 from mpicoll.io._formats.array import Converted, Transposed
 from mpicoll.io._formats.contiguous import Contiguous
 from mpicoll.io._formats.decoding import Decoder
-from mpicoll.io._readers.dealer import Dealer
-from mpicoll.io._readers.reader import Piece, Share, Team, Variable, convert
 
 # In bytes: a block of rows as a rule, and the most that one grows to so as to hold whole chunks.
 _WINDOW = 16 << 20

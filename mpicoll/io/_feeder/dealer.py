@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpicoll._base import collective_errors
+from mpicoll.io._feeder.samples import Share, Team
 from mpicoll.io._formats import source
-from mpicoll.io._readers.reader import Share, Team
 
 #: A block's values in the file's order, and what all ranks must know of it.
 Block = tuple[NDArray[Any], Any]

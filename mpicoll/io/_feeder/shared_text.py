@@ -12,17 +12,13 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from mpicoll.io._formats.source import Source
-from mpicoll.io._readers.dealer import Block, Dealer
-from mpicoll.io._readers.reader import Piece, Share, Team
-
-if TYPE_CHECKING:
-    from mpicoll.io._readers.text import TextReader
+from mpicoll.io._feeder.dealer import Block, Dealer
+from mpicoll.io._feeder.samples import Piece, Share, Team
+from mpicoll.io._feeder.text import TextReader
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 32 << 10, 1 << 20
 _LONGEST_LINE = 4 << 20
@@ -55,10 +51,10 @@ class _Mark(NamedTuple):
 class SharedText:
     length: int | None = None
 
-    def __init__(self, alone: TextReader, reopen: Callable[[], Source], team: Team) -> None:
+    def __init__(self, alone: TextReader, team: Team) -> None:
         assert alone.origin is not None and alone.source.size is not None
         self.variable, self._alone = alone.variable, alone
-        self._source = functools.cache(reopen)
+        self._source = functools.cache(alone.reopen)
         self._origin, self._end = alone.origin, alone.source.size
         share = max(-(-(self._end - self._origin) // team.comm.size), _SMALLEST_BLOCK)
         self._block_bytes = -(-share // -(-share // _LARGEST_BLOCK))  # As many for each rank.

@@ -1,18 +1,17 @@
-"""Reads one variable's samples from a file, for ``feed``.
-
-``arrays`` reads stored arrays. ``text`` reads text, once ``form`` has made out its top with
-``lines``, ``header`` and ``dialect``. Ranks share the work through ``dealer``.
-"""
+"""Chooses the reader for a file."""
 
 import contextlib
 
 from mpicoll.io import _formats, _fs
+from mpicoll.io._feeder.samples import Samples, Share, Team, Variable
+from mpicoll.io._feeder.shared_text import SharedText
+from mpicoll.io._feeder.stored import ArrayReader
+from mpicoll.io._feeder.text import TextReader
 from mpicoll.io._formats import source
 from mpicoll.io._opening import Limit, Opened
-from mpicoll.io._readers import arrays, text
-from mpicoll.io._readers.reader import Piece, Reader, Samples, Share, Team, Variable
 
-__all__ = ["Piece", "Reader", "Samples", "Share", "Team", "Variable", "open_reader"]
+#: Samples that each rank reads by itself.
+Reader = ArrayReader | TextReader
 
 
 def open_reader(
@@ -28,9 +27,7 @@ def open_reader(
         opened = _formats.open_any(path, fs, files, source.STREAMING)
         if not isinstance(opened, source.Source):
             array = opened.open(variable.name, "(path, name)", decode=variable.decode).within(limit)
-            return arrays.ArrayReader(variable, share, array, files), Opened.of(
-                opened.versions, array
-            )
+            return ArrayReader(variable, share, array, files), Opened.of(opened.versions, array)
         if variable.name is not None:
             raise ValueError(
                 f"{path} is text, so it has no array named {variable.name!r}. "
@@ -46,4 +43,9 @@ def open_reader(
                     raise first.changed()
             return again
 
-        return text.TextReader(variable, share, opened, reopen), Opened(opened.versions)
+        return TextReader(variable, share, opened, reopen), Opened(opened.versions)
+
+
+def shared(reader: Reader, team: Team) -> Samples:
+    """The same samples, read collectively by ranks whose readers have the same ``signature``."""
+    return SharedText(reader, team) if isinstance(reader, TextReader) else reader.join(team)

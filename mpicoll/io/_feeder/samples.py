@@ -123,16 +123,6 @@ class Samples(Protocol):
         """The file and the place of its last sample, for a message."""
 
 
-class Reader(Samples, Protocol):
-    """Samples that each rank reads by itself."""
-
-    def signature(self) -> object:
-        """What must be equal on all ranks for them to ``join``, or None if they should not."""
-
-    def join(self, team: Team) -> Samples:
-        """The same samples, with the work shared among the ranks. Their reads are collective."""
-
-
 def convert(stored: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], int | None]:
     """The values as ``dtype``, and the index of the first that more than rounding has changed."""
     with np.errstate(all="ignore"):

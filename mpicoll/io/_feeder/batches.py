@@ -20,9 +20,10 @@ from numpy.typing import DTypeLike, NDArray
 from mpicoll._base import collective_errors, pieces, rank_sets
 from mpicoll.errors import Error, MismatchError
 from mpicoll.io import _fs, _opening
+from mpicoll.io._feeder.arguments import checked_count, variables_of
+from mpicoll.io._feeder.readers import Reader, open_reader, shared
+from mpicoll.io._feeder.samples import Piece, Samples, Share, Team, Variable
 from mpicoll.io._formats import source
-from mpicoll.io._readers import Piece, Reader, Samples, Share, Team, Variable, open_reader
-from mpicoll.io._readers.arguments import checked_count, variables_of
 
 if TYPE_CHECKING:
     from mpicoll._api.communicator import Communicator
@@ -175,7 +176,7 @@ class _ReadAhead:
             self._joint = sorted(alike)
             for name in self._joint:
                 team = Team(comm, _CALL, variables[name].path, self._submit)
-                self._readers[name] = readers[name].join(team)
+                self._readers[name] = shared(readers[name], team)
 
     def read(self, start: int, stop: int) -> Future[dict[str, Piece | Exception]]:
         names = [name for name in self._readers if name not in self._joint]

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from mpicoll._core.text import is_number
 from mpicoll.io import _messages
-from mpicoll.io._readers import dialect, faults, header, lines
-from mpicoll.io._readers.lines import Line
-from mpicoll.io._readers.reader import Variable
+from mpicoll.io._feeder import dialect, faults, header, lines
+from mpicoll.io._feeder.lines import Line
+from mpicoll.io._feeder.samples import Variable
 
 _SEPARATORS = (";", "\t", ",")
 

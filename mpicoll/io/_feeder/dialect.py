@@ -7,8 +7,8 @@ import re
 from typing import NamedTuple
 
 from mpicoll._core.text import could_be_one_number, is_missing
-from mpicoll.io._readers.lines import Line, unquoted
-from mpicoll.io._readers.reader import Variable
+from mpicoll.io._feeder.lines import Line, unquoted
+from mpicoll.io._feeder.samples import Variable
 
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?\d*,\d+(?:[eEdD][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}(?:,\d{3})+")

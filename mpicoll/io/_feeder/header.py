@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterable
 
 from mpicoll._core.text import is_missing, is_number
-from mpicoll.io._readers import faults, lines
-from mpicoll.io._readers.lines import Line
-from mpicoll.io._readers.reader import Variable
+from mpicoll.io._feeder import faults, lines
+from mpicoll.io._feeder.lines import Line
+from mpicoll.io._feeder.samples import Variable
 
 _BINARY = re.compile(r"[\0-\x08\x0e-\x19]")
 _NOTE = re.compile(r"\s*(?:[%!@]|//|\"?[^\W\d][^:=,;\t]*[:=])")  # "% made by", "grid: 3 4"

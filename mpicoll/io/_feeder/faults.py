@@ -1,7 +1,7 @@
 """Says what is wrong with a line of text, and what to do about it."""
 
 from mpicoll._core.text import could_be_one_number, is_missing
-from mpicoll.io._readers.reader import Variable
+from mpicoll.io._feeder.samples import Variable
 
 _MISSING = "Pass missing=np.nan, or another value to put in its place."
 _REASONS = {

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpicoll.io import _fs
-from mpicoll.io._readers.reader import Variable
+from mpicoll.io._feeder.samples import Variable
 
 _T = TypeVar("_T")
 
