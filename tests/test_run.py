@@ -153,6 +153,7 @@ def test_every_object_for_an_intracommunicator_is_checked(run):
             comm, handle = compiled_dup()
             check(comm)
             library.MPI_Comm_free(ctypes.byref(handle))
+        assert world.Split(world.rank).allreduce(1) == 1
         later, request = world.Idup()
         request.Wait()
         check(later)

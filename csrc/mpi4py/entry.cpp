@@ -340,6 +340,7 @@ PyObject* unlink(PyObject*, PyObject* arguments) {
     unsigned long long key;
     int only_this;
     if (!PyArg_ParseTuple(arguments, "Kp", &key, &only_this)) return nullptr;
+    if (!only_this && library.handle_bytes == sizeof(int)) key = unsigned(key);  // It has a sign.
     const auto removed = (only_this ? by_object : by_handle).extract(key);
     latest = {};
     Py_RETURN_NONE;

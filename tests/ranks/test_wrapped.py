@@ -219,8 +219,9 @@ def test_derived_communicators_are_wrapped(comms):
             with pytest.raises(mpicoll.MismatchError, match="root"):
                 comm.bcast(None, comm.rank)
         assert comm.allreduce(1) == comm.size
+        same_handle = MPI.Intracomm(comm)
         comm.Free()
-        assert entries.owner(comm) is None
+        assert entries.owner(same_handle) is None
     assert entries.owner(plain) is None and mpicoll.wrap(wrapped) is wrapped
 
 
