@@ -13,6 +13,7 @@ import numpy as np
 # Bytes. From this length on the executor lets a result keep the memory in which it has arrived.
 _APART_FROM = 64 << 10
 _ALIGNMENT = 16
+_PADDING = [bytes(-length % _ALIGNMENT) for length in range(_ALIGNMENT)]
 
 Parts = list[bytes | memoryview]  # They travel end to end.
 
@@ -29,10 +30,10 @@ def dumps(call: str, padded: bool, obj: Any) -> bytes | Parts:
     buffers: list[memoryview] = []
     data = plain(call, obj, partial(_is_in_band, buffers))
     if not buffers:
-        return data + _padding(data) if padded else data
+        return data + _PADDING[len(data) % _ALIGNMENT] if padded else data
     table = np.array([0, 1 + len(buffers), len(data), *map(len, buffers)], np.int64).tobytes()
     parts: Parts = [table, data, *buffers]
-    return [each for part in parts for each in (part, _padding(part))]
+    return [each for part in parts for each in (part, _PADDING[len(part) % _ALIGNMENT])]
 
 
 def dumps_each(call: str, size: int, who: str, objs: Any) -> tuple[bytes | Parts, list[int]]:
@@ -41,7 +42,9 @@ def dumps_each(call: str, size: int, who: str, objs: Any) -> tuple[bytes | Parts
     if isinstance(objs, list | tuple):
         messages = [dumps(call, True, obj) for obj in objs]
     elif np.iterable(objs):  # A generator may fill one array again and again.
-        messages = [(data := plain(call, obj)) + _padding(data) for obj in objs]
+        messages = [
+            data + _PADDING[len(data) % _ALIGNMENT] for data in map(partial(plain, call), objs)
+        ]
     else:
         raise TypeError(f"{call}: {who} must pass one object per rank, not {objs!r:.80}")
     if len(messages) != size:
@@ -67,7 +70,3 @@ def _is_in_band(apart: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     if not (short := len(raw := buffer.raw()) < _APART_FROM):
         apart.append(raw)
     return short
-
-
-def _padding(part: bytes | memoryview) -> bytes:
-    return bytes(-len(part) % _ALIGNMENT)
