@@ -1,6 +1,8 @@
 // What each kind of call notes, before and after the real one. Its arguments pass unchanged.
 #pragma once
 
+#include <utility>
+
 #include "watch/state.h"
 
 namespace mpicoll::watch {
@@ -61,8 +63,11 @@ class Interception {
     }
 
     void release() const {
-        if constexpr (form.has('C')) remove_comm(pointee<'C'>());
-        else if (Request* request = find_request(pointee<'R'>())) *request = {};
+        if constexpr (form.has('C')) return remove_comm(pointee<'C'>());
+        Request* request = find_request(pointee<'R'>());
+        const Request freed = request ? std::exchange(*request, {}) : Request{};
+        if (freed.state == Request::State::active && freed.transfer.sends)
+            keep_for_good(freed.transfer);
     }
 
     template <class Real>
@@ -96,8 +101,10 @@ class Interception {
         const int error = real();
         thread_.unblock();
         if (form.has('F') || form.has('W')) remove_comm(handle);
+        if (error && comm && transfer.number) comm->erred = true;
         if (error) return error;
 
+        if (call == Call::Bsend || call == Call::Ibsend) keep_for_good(transfer);
         using State = Request::State;
         using Sort = Comm::Sort;
         if (form.has('r'))

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <initializer_list>
@@ -24,7 +25,12 @@ bool Judge::start(const char* first_line) {
     posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
     posix_spawn_file_actions_adddup2(&actions, stderr_fd_, STDOUT_FILENO);
     posix_spawn_file_actions_adddup2(&actions, stderr_fd_, STDERR_FILENO);
-    if (posix_spawn(&pid_, command_[0], &actions, nullptr, command_, environment_)) pid_ = 0;
+    if (const int error =
+            posix_spawn(&pid_, *command_, &actions, nullptr, command_, environment_)) {
+        dprintf(stderr_fd_, "mpicoll: all ranks wait, and %s cannot be started to look: %s\n",
+                *command_, std::strerror(error));
+        pid_ = 0, command_ = nullptr;
+    }
     posix_spawn_file_actions_destroy(&actions);
     close(ends[1]);
     fd_ = ends[0], filled_ = taken_ = 0;
@@ -65,7 +71,7 @@ char* Judge::hear() {
 // It ends when its input does.
 void Judge::stop() {
     if (!pid_) return;
-    close(fd_), waitpid(pid_, nullptr, 0);
+    shutdown(fd_, SHUT_RDWR), close(fd_), waitpid(pid_, nullptr, 0);
     pid_ = 0;
 }
 

@@ -61,7 +61,8 @@ void publish(Word handle, const Comm& made) {
     }
     comm->name = made.name | 1, comm->sort = made.sort, comm->probeable = made.probeable;
     comm->rank = made.rank, comm->size = made.size;
-    comm->issued = comm->history = comm->children[0] = comm->children[1] = 0, comm->ignored = false;
+    comm->issued = comm->history = comm->children[0] = comm->children[1] = 0,
+    comm->ignored = comm->erred = false;
     std::memcpy(comm->label, made.label, sizeof made.label);
     comm->handle = handle;
 }
@@ -110,7 +111,7 @@ void add_world() {
 // them alike without a message. The first rank tells apart those that one call makes.
 void add_comm(Word handle, Comm::Sort sort, Comm* parent, Call call, int key) {
     remove_comm(handle);
-    if (!parent) return;
+    if (!parent || parent->erred) return;
     const Signature& maker = signature(call);
     int ordinal = maker.kind == Kind::among_some ? 0 : ++parent->children[maker.has('r')];
     if (handle == mpi.null_comm) return;

@@ -49,6 +49,7 @@ struct Comm {
     std::uint64_t issued;   // Collectives begun.
     std::uint64_t history;  // The latest eight, a byte for each.
     Sort sort;
+    bool erred;      // One of its collectives has failed, so its ranks may be counting differently.
     bool ignored;    // It carries mpicoll's own messages.
     bool probeable;  // MPI has finished making it, and will tell when it is freed.
     int rank, size;
@@ -96,6 +97,12 @@ inline Request requests[1 << request_bits];
 inline Request* find_request(Word handle) {
     Request& found = requests[bucket_of(handle, request_bits)];
     return found.handle == handle ? &found : nullptr;
+}
+
+// A send whose end the program will not see stays among the requests, until another replaces it.
+inline void keep_for_good(const Transfer& send) {
+    const Word key = mix(mix(send.comm, send.peer), send.tag);
+    requests[bucket_of(key, request_bits)] = {0, send, Request::State::active};
 }
 
 // A counter that only one thread changes.

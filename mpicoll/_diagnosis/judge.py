@@ -108,6 +108,8 @@ def prove(monitor: Monitor, first: Standstill) -> Standstill | None:
 
 def judge_standstill(monitor: Monitor) -> None:
     first = monitor.look()
+    if first.may_await_others():
+        return
     status = first.exit_status() or 1
     if first.has_no_deadline() and (proof := prove(monitor, first)):
         return monitor.end_job(f"mpicoll.DeadlockError: {proof.title()}\n{proof.table()}", status)

@@ -20,7 +20,7 @@ from mpicoll._diagnosis.records import Published
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-_process = ctypes.PyDLL(None)  # Its calls are short, and keep the GIL.
+_process = ctypes.CDLL(None)
 # Seconds. Most waits are over before they are worth describing.
 _DESCRIBED_AFTER, _DESCRIBED_EVERY = 0.15, 0.5
 

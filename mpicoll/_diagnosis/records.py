@@ -48,6 +48,7 @@ class Comm(NamedTuple):
     issued: int  # Collectives begun.
     history: Sequence[str]  # The latest of those, from the last backwards.
     unmatched: Sequence[tuple[int, int]]  # By sender and tag.
+    erred: bool = False  # One of its collectives has failed, so `issued` may be off.
 
     def collective(self, number: int) -> str | None:
         """Which call that was, if it is remembered."""

@@ -45,6 +45,10 @@ class Standstill:
         on_file = len(calls) == 1 and self.waits[0][1].call.startswith("MPI_File")
         return on_file or all(thread.has_ended for _, thread in self.waits)
 
+    def may_await_others(self) -> bool:
+        """Whether some rank waits on a communicator that may reach processes of another job."""
+        return any(each.call and not each.comm for _, t in self.waits for each in t.transfers)
+
     def exit_status(self) -> int:
         return max((t.published.status for _, t in self.waits if t.published), default=0)
 
@@ -122,7 +126,7 @@ class Standstill:
         name, number, call = key = collective.comm, collective.number, collective.call
         if key not in self._unjoined:
             theirs = [self.records[peer].comms[name] for peer in self._members[name].values()]
-            self._unjoined[key] = any(
+            self._unjoined[key] = not any(comm.erred for comm in theirs) and any(
                 comm.collective(number) not in (call, None)
                 or (comm.issued < number and collective.kind == "collective")
                 for comm in theirs

@@ -22,6 +22,7 @@ Outcome if_open(PyObject* object, Body body) {
     if (context.closed) return Outcome::closed;
     try {
         const bool over = body(context);
+        calls_completed += over;
         return context.closed ? Outcome::closed : over ? Outcome::done : Outcome::waiting;
     } catch (const Fault& fault) {
         set_error(fault);

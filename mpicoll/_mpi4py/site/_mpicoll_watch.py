@@ -50,8 +50,12 @@ def _redirect_ctypes(library: ctypes.CDLL) -> None:
     look_up = ctypes.CDLL.__getitem__
 
     def __getitem__(self: ctypes.CDLL, name: str) -> Any:
+        has_prefix = isinstance(name, str) and name.startswith("MPI_")
+        is_mpis = has_prefix and hasattr(self, f"P{name}")
+        if has_prefix and name.endswith("_c") and not is_mpis:
+            # The library's address for it may be null, at which older versions of ctypes crash.
+            raise AttributeError(f"{self._name}: undefined symbol: {name}")
         found: Any = look_up(self, name)
-        is_mpis = isinstance(name, str) and name.startswith("MPI_") and hasattr(self, f"P{name}")
         if is_mpis and (ours := library.mpicoll_watch_own(name.encode())):
             found = self._FuncPtr(ours)
             found.__name__ = name
