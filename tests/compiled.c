@@ -23,6 +23,8 @@ void prepare(void) {
     MPI_Comm_free(&split);
 }
 
+int handle(void) { return MPI_Comm_c2f(own); }
+
 void barrier(void) { MPI_Barrier(own); }
 
 void sum(void) { MPI_Allreduce(&x, &y, 1, MPI_DOUBLE, MPI_SUM, own); }

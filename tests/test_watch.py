@@ -85,6 +85,17 @@ def test_a_deadlock_across_languages(run):
     ]
 
 
+def test_a_communicator_that_compiled_code_hands_back(run):
+    source = """
+        comm = MPI.Comm.f2py(c.handle())
+        comm.Barrier()
+        comm.recv(source=0) if rank == 0 else c.barrier()
+    """
+    rows = report(run(source, check=False), "mpicoll.DeadlockError")
+    assert rows[1] == f"rank 0 recv(source=0, tag=ANY) on {OWN} job.py:6 in <module>"
+    assert rows[2].startswith("rank 1 MPI_Barrier") and OWN in rows[2]
+
+
 def test_a_wrong_tag_where_every_rank_holds_its_gil(run):
     source = """
         c.barrier(); c.barrier()
@@ -151,7 +162,7 @@ def test_a_rank_that_has_ended_and_a_call_through_ctypes(run):
     source = "rank and ctypes.PyDLL(MPI.__file__).MPI_Barrier(ctypes.c_void_p(world.handle))"
     title, _, row, *_ = report(run(source, check=False), "mpicoll.DeadlockError")
     assert title.endswith("rank 1 waits for rank 0, which has ended")
-    assert re.fullmatch(r"rank 1 MPI_Barrier \(collective \d+\) job.py:4 in <module>", row)
+    assert row == "rank 1 MPI_Barrier (collective 3) job.py:4 in <module>"  # After two splits.
 
 
 def test_a_timeout_ends_a_master_that_polls(run):

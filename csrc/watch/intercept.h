@@ -30,6 +30,8 @@ class Interception {
     using Function = int (*)(Words...);
     static constexpr Signature form = signature(call);
     static constexpr bool makes = form.has('o') || form.has('p') || form.has('q');
+    static constexpr bool is_collective =
+        form.kind == Kind::collective || form.kind == Kind::neighborhood;
     static inline std::atomic<Function> next_{nullptr};
 
     [[gnu::cold, gnu::noinline]] static void find(const void* caller) {
@@ -72,64 +74,65 @@ class Interception {
 
     template <class Real>
     int communicate(Real real) const {
+        using State = Request::State;
+        using Sort = Comm::Sort;
         const Word handle = subject();
         Comm* comm = find_comm(handle);
         if (comm && comm->ignored && !makes) {
             const int error = real();
-            if (form.has('r') && !error) remember({}, Request::State::ignored);
+            if (form.has('r') && !error) new_request(State::ignored);
             return error;
         }
-        const Transfer transfer = describe(comm);
+        const std::uint64_t name = comm ? comm->name : 0;
         if constexpr (form.kind == Kind::probe) {
             const int error = real();
             // A message that is only looked at is still there.
             if (form.has('g') && !error && output<'g'>()) return thread_.progress.add(), 0;
-            thread_.transfers[0] = transfer, thread_.polled = call, thread_.polls.add();
+            describe(thread_.transfers[0], name, 0), thread_.polled = call, thread_.polls.add();
             return error;
         }
         const bool from_mpi4py = caller_ - python.checked_from < python.checked_bytes;
-        if (!from_mpi4py || !comm || comm->sort != Comm::Sort::intra)
+        if (!from_mpi4py || !comm || comm->sort != Sort::intra)
             ++thread_.calls[static_cast<int>(call)];
 
+        const std::uint64_t ordinal = comm && is_collective ? comm->begin_collective(call) : 0;
         if (!form.has('r')) {
-            thread_.transfers[0] = transfer;
-            if (form.has('d') && form.has('s'))
-                thread_.transfers[1] = {transfer.comm, 0,    transfer.count, number<'s'>(),
-                                        number<'u'>(), call, false};
+            describe(thread_.transfers[0], name, ordinal);
+            if (form.has('d') && form.has('s')) describe<false>(thread_.transfers[1], name, 0);
             thread_.block(call);
         }
         const int error = real();
         thread_.unblock();
         if (form.has('F') || form.has('W')) remove_comm(handle);
-        if (error && comm && transfer.number) comm->erred = true;
+        if (error && ordinal) comm->erred = true;
         if (error) return error;
 
-        if (call == Call::Bsend || call == Call::Ibsend) keep_for_good(transfer);
-        using State = Request::State;
-        using Sort = Comm::Sort;
-        if (form.has('r'))
-            remember(transfer, form.kind == Kind::persistent ? State::inactive : State::active);
+        if (call == Call::Bsend || call == Call::Ibsend) {
+            Transfer send;
+            describe(send, name, 0), keep_for_good(send);
+        }
+        constexpr State state = form.kind == Kind::persistent ? State::inactive : State::active;
+        if (form.has('r')) describe(new_request(state).transfer, name, ordinal);
         if (form.has('o')) add_comm(pointee<'o'>(), Sort::intra, comm, call, number<'k'>());
         if (form.has('p')) add_comm(pointee<'p'>(), Sort::file, comm, call, 0);
         if (form.has('q')) add_comm(pointee<'q'>(), Sort::window, comm, call, 0);
         return 0;
     }
 
-    Transfer describe(Comm* comm) const {
-        constexpr bool sends = form.has('d');
-        constexpr bool counted = form.kind == Kind::collective || form.kind == Kind::neighborhood;
-        return {comm ? comm->name : 0,
-                comm && counted ? comm->begin_collective(call) : 0,
-                large ? static_cast<std::int64_t>(word<'n'>()) : number<'n'>(),
-                sends ? number<'d'>() : number<'s'>(),
-                sends ? number<'t'>() : number<'u'>(),
-                call,
-                sends};
+    // In place: to copy a struct that has just been written would wait for all earlier stores, and
+    // so for MPI's own to a peer's cache.
+    template <bool sends = form.has('d')>
+    void describe(Transfer& into, std::uint64_t comm, std::uint64_t ordinal) const {
+        into.comm = comm, into.number = ordinal, into.call = call, into.sends = sends;
+        into.count = large ? static_cast<std::int64_t>(word<'n'>()) : number<'n'>();
+        into.peer = sends ? number<'d'>() : number<'s'>();
+        into.tag = sends ? number<'t'>() : number<'u'>();
     }
 
-    void remember(const Transfer& transfer, Request::State state) const {
+    Request& new_request(Request::State state) const {
         const Word handle = pointee<'r'>();
-        requests[bucket_of(handle, request_bits)] = {handle, transfer, state};
+        Request& request = requests[bucket_of(handle, request_bits)];
+        return request.handle = handle, request.state = state, request;
     }
 
     // MPI overwrites the handles of complete requests, so they are copied first.

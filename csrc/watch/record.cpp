@@ -127,7 +127,7 @@ void write_comm(FILE* out, const Comm& comm) {
     std::fprintf(out, "{\"name\":%lu,\"rank\":%d,\"size\":%d,\"inter\":%s,\"issued\":%lu",
                  comm.name, comm.rank, comm.size, truth(comm.sort == Comm::Sort::inter),
                  comm.issued);
-    std::fprintf(out, ",\"erred\":%s", truth(comm.erred));
+    std::fprintf(out, ",\"erred\":%s,\"set_up\":%lu", truth(comm.erred), comm.set_up);
     write_text(out, "label", *given && std::strncmp(given, "MPI", 3) ? given : comm.label);
     write_unmatched(out, comm);
     {

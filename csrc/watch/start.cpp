@@ -142,6 +142,16 @@ MPICOLL_EXPORT void mpicoll_watch_connect(const void* in_mpi4py, const std::uint
         nullptr);
 }
 
+MPICOLL_EXPORT const char* mpicoll_watch_label(Word handle) {
+    const Comm* comm = watching ? find_comm(mpi.handle(handle)) : nullptr;
+    return comm ? comm->label : "";
+}
+
+MPICOLL_EXPORT void mpicoll_watch_end_set_up(Word handle) {
+    if (Comm* comm = watching ? find_comm(mpi.handle(handle)) : nullptr)
+        comm->set_up = comm->issued;
+}
+
 MPICOLL_EXPORT void mpicoll_watch_ignore(Word handle) {
     if (Comm* comm = watching ? find_comm(mpi.handle(handle)) : nullptr) comm->ignored = true;
 }

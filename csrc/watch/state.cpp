@@ -61,7 +61,7 @@ void publish(Word handle, const Comm& made) {
     }
     comm->name = made.name | 1, comm->sort = made.sort, comm->probeable = made.probeable;
     comm->rank = made.rank, comm->size = made.size;
-    comm->issued = comm->history = comm->children[0] = comm->children[1] = 0,
+    comm->issued = comm->set_up = comm->history = comm->children[0] = comm->children[1] = 0,
     comm->ignored = comm->erred = false;
     std::memcpy(comm->label, made.label, sizeof made.label);
     comm->handle = handle;

@@ -47,6 +47,7 @@ struct Comm {
     Comm* next;
     std::uint64_t name;     // The same on all its ranks.
     std::uint64_t issued;   // Collectives begun.
+    std::uint64_t set_up;   // The first so many were mpicoll's own.
     std::uint64_t history;  // The latest eight, a byte for each.
     Sort sort;
     bool erred;      // One of its collectives has failed, so its ranks may be counting differently.

@@ -61,6 +61,19 @@ def ignore(comm: MPI.Comm) -> None:
         _function("ignore", None, ctypes.c_size_t)(comm.handle)
 
 
+def end_set_up(comm: MPI.Comm) -> None:
+    """Its collectives so far have been mpicoll's own, which reports leave out."""
+    if is_loaded():
+        _function("end_set_up", None, ctypes.c_size_t)(comm.handle)
+
+
+def label(comm: MPI.Comm) -> str:
+    """Such as ``Dup()#2``, the same on all its ranks whoever has made it, or else empty."""
+    if not is_loaded():
+        return ""
+    return str(_function("label", ctypes.c_char_p, ctypes.c_size_t)(comm.handle).decode())
+
+
 def publish(wait: object, blocks: bool, describe: Callable[[], Published]) -> None:
     """Follows each poll in vain. ``wait`` changes when the thread has moved on, or data has."""
     if not is_loaded():

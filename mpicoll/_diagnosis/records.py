@@ -49,6 +49,7 @@ class Comm(NamedTuple):
     history: Sequence[str]  # The latest of those, from the last backwards.
     unmatched: Sequence[tuple[int, int]]  # By sender and tag.
     erred: bool = False  # One of its collectives has failed, so `issued` may be off.
+    set_up: int = 0  # The first so many were mpicoll's own.
 
     def collective(self, number: int) -> str | None:
         """Which call that was, if it is remembered."""

@@ -202,9 +202,9 @@ class Standstill:
             return thread.published.last_calls
         comms = self.records[rank].comms
         comm = next((comms.get(each.comm) for each in thread.transfers if each.number), None)
-        if comm is None or len(comm.history) < 2:
+        if comm is None or not (earlier := comm.history[1 : comm.issued - comm.set_up]):
             return ""
-        runs = itertools.groupby(reversed(comm.history[1:]))
+        runs = itertools.groupby(reversed(earlier))
         calls = "; ".join(history.counted(call, len(list(run))) for call, run in runs)
         return f"{calls} (collectives on {comm.label or 'COMM_WORLD'})"
 
@@ -231,7 +231,10 @@ def _spell(thread: Thread, comms: Mapping[int, Comm]) -> str:
 def _spell_transfer(transfer: Transfer, comms: Mapping[int, Comm]) -> str:
     if not transfer.call:
         return "a request"
-    label = comms[transfer.comm].label if transfer.comm in comms else "another communicator"
-    call = transfer.call + f" (collective {transfer.number})" * bool(transfer.number)
+    comm = comms.get(transfer.comm)
+    label, number = (
+        ("another communicator", 0) if comm is None else (comm.label, transfer.number - comm.set_up)
+    )
+    call = transfer.call + f" (collective {number})" * (number > 0)
     dest, source = (transfer.peer if transfer.kind == k else NOBODY for k in ("send", "receive"))
     return history.spell_call(call, dest, source, transfer.tag, label)

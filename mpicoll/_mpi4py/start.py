@@ -6,7 +6,7 @@ import itertools
 from mpi4py import MPI
 
 from mpicoll._core import entries
-from mpicoll._diagnosis import deadlocks, reports
+from mpicoll._diagnosis import deadlocks, preloaded, reports
 from mpicoll._launch import hooks
 from mpicoll._mpi4py import methods, waits, wrapped
 from mpicoll._mpi4py.family import Family, note_on_failure
@@ -43,6 +43,7 @@ def wrap_everything(together: bool) -> None:
     entries.adopt_by(functools.partial(_adopt, family))
     if together:
         world.open()
+        preloaded.end_set_up(MPI.COMM_WORLD)
 
 
 def _family(comm: MPI.Intracomm, is_everything: bool) -> Family:

@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from mpicoll._base import clock
 from mpicoll._core import entries
-from mpicoll._diagnosis import deadlocks, history
+from mpicoll._diagnosis import deadlocks, history, preloaded
 from mpicoll._diagnosis.channel import Group, waiting_in
 from mpicoll._diagnosis.stalls import Waiting, Watch
 from mpicoll._diagnosis.wait_graph import Kind, Need
@@ -20,6 +20,7 @@ from mpicoll._diagnosis.wait_graph import Kind, Need
 # many bytes a second.
 _SLOWEST_TRANSFER = 4 << 20
 _MOST_PROBED, _MOST_SHOWN = 64, 3
+_FOREIGN = "Comm()"  # Compiled code has made it, and ranks number those as they meet them.
 _OF_COLLECTIVE = -3  # In the place of a tag, for a packet that one collective waits for.
 
 
@@ -73,8 +74,10 @@ class MpiGroup(Group):
     @property
     def name(self) -> str:
         """The program's own for it, if it has one."""
-        given = self.comm.Get_name() if self.comm and self.key in self.channel.groups else ""
-        return given if given and not given.startswith("MPI") else super().name
+        is_open, name = bool(self.comm) and self.key in self.channel.groups, super().name
+        if is_open and (given := self.comm.Get_name()) and not given.startswith("MPI"):
+            return given
+        return (is_open and name.startswith(_FOREIGN) and preloaded.label(self.comm)) or name
 
     def holds(self, source: int, tag: int) -> bool:
         return bool(self.comm) and self.comm.Iprobe(source, tag)
