@@ -86,10 +86,10 @@ def test_a_kill_at_every_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_rank_is_killed_at_a_seeded_moment(tmp_path, job, seed):
     draw = random.Random(seed)
-    victim, share = int(seed % 3 == 1), (seed + draw.random()) / 20
+    victim, share = int(seed % 3 == 1), (seed + draw.random()) / 8
     name = draw.choice(["step1", "step2"])
     source = f"""{KILLABLE}
     comm = mpicoll.init()

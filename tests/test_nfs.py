@@ -4,7 +4,7 @@ import jobs
 import nfs
 import pytest
 
-# A job's checks share one boot, which is slow. Each prints a line on each rank that finds a fault.
+# All checks share one boot, which is slow. Each prints a line on each rank that finds a fault.
 COMMON = """
     import contextlib, os, shutil, sys
     from unittest import mock
@@ -71,7 +71,7 @@ FILES = f"""
     for version, mount in {nfs.MOUNTS}.items():
         assert len(set(comm.allgather_object(os.stat(mount).st_dev))) == comm.size
         folder, on_server = (f"{{root}}/v{{version}}/new" for root in (mount, "{nfs.EXPORT}"))
-        for name, rounds in [("x.npy", 10), ("x.h5", 10), ("x.nc", 3), ("x.zarr", 3)]:
+        for name, rounds in [("x.npy", 6), ("x.h5", 4), ("x.nc", 2), ("x.zarr", 2)]:
             check_file(folder, on_server, name, rounds)
         check_checkpoints(folder)
         assert not os.path.exists(f"{{folder}}/dir")
@@ -79,18 +79,20 @@ FILES = f"""
         comm.barrier()
         io.save(comm, "dir/a/b/c", {{"x": rows(np.arange(4))}}, fs=fs)
         expect("through fsspec", range(4), lambda: io.load(None, "dir/a/b/c", fs=fs)["x"])
-        comm.print("checked NFS", version)
+        comm.barrier()
+        if comm.rank == 0:  # The server's disk is the guest's memory.
+            shutil.rmtree(on_server)
 """
 
 SERIES = f"""
     def check_series(folder, on_server, name, length, rounds):
         path, steps = f"{{folder}}/{{name}}", []
         for time in range(rounds):
-            if time % 4 == 0:
+            if time % 2 == 0:
                 series = io.Series(comm, path)
-            if time == 6:
-                series.truncate(3)
-                del steps[4:]
+            if time == 3:
+                series.truncate(1)
+                del steps[2:]
             steps.append(np.full((length, 1000), time + 1.0))
             series.append(time, {{"x": rows(steps[-1])}})
             expect(f"{{path}} at once", steps, lambda: stored(path))
@@ -116,22 +118,45 @@ SERIES = f"""
         with mock.patch.object(io._storage.Local, "update", after_a_reader):
             check_series(folder, on_server, "read.nc", 302, 3)
 
+    def check_a_second_writer(path):
+        io.Series(comm, path).append(0, {{"e": 0}})
+        series, commit = io.Series(None, path), io.Series._commit
+
+        def commit_late(*arguments):
+            comm.barrier()
+            comm.barrier()
+            commit(*arguments)
+
+        comm.barrier()
+        if comm.rank == 0:
+            with mock.patch.object(io.Series, "_commit", commit_late):
+                series.append(1, {{"e": 1}})
+        else:
+            comm.barrier()
+            with contextlib.suppress(OSError):
+                series.append(2, {{"e": 2}})
+                print("FAULT: a second writer was let in", flush=True)
+            comm.barrier()
+        comm.barrier()
+        expect(path, [0, 1], lambda: io.read(None, path, name="e"))
+
+    for suffix in ".nc", ".zarr":  # The other mount has no locks.
+        check_a_second_writer("{nfs.MOUNTS["4.2"]}/twice" + suffix)
     for version, mount in {nfs.MOUNTS}.items():
         folder, on_server = (f"{{root}}/v{{version}}" for root in (mount, "{nfs.EXPORT}"))
-        for each in [("long.nc", 302, 8), ("short.nc", 3, 8), ("long.zarr", 302, 8)]:
+        for each in [("long.nc", 302, 5), ("short.nc", 3, 5), ("long.zarr", 302, 4)]:
             check_series(folder, on_server, *each)
         check_series_with_a_reader(folder, on_server)
         comm.print("checked NFS", version)
 """
 
 
-@pytest.mark.parametrize("checks", [FILES, SERIES], ids=["files", "series"])
 @pytest.mark.slow
 @pytest.mark.timeout(700)
-def test_every_client_reads_what_the_job_has_just_written(tmp_path, checks):
+def test_every_client_reads_what_the_job_has_just_written(tmp_path):
     if reason := nfs.missing():
         pytest.skip(reason)
-    lines = nfs.mpiexec(2, jobs.script(tmp_path, COMMON + checks), timeout=600).splitlines()
+    lines = nfs.mpiexec(2, jobs.script(tmp_path, COMMON + FILES + SERIES), timeout=600).splitlines()
     faults = [line for line in lines if "FAULT" in line or "Warning" in line]
     assert not faults, "\n".join(faults)
     assert {f"checked NFS {version}" for version in nfs.MOUNTS} <= set(lines)

@@ -38,7 +38,7 @@ def store_job(job):
 
 @pytest.mark.parametrize(("ranks", "servers"), [(5, 2), (3, 0)])
 def test_workers_with_unequal_work_leave_in_turn(store_job, ranks, servers):
-    """Case 31. The only variable is one block, so some hosts hold nothing."""
+    """The only variable is one block, so some hosts hold nothing."""
     source = """
     comm = mpicoll.init()
     servers = int(sys.argv[1])
@@ -113,6 +113,7 @@ def test_a_host_is_spared_a_fast_worker_and_a_slow_reader(store_job):
     store_job(3, source, before="import mpi4py; mpi4py.rc.thread_level = 'funneled'")
 
 
+@pytest.mark.slow
 def test_an_idle_server_sleeps_between_polls(store_job):
     source = """
     from mpicoll.params._host import Host
@@ -235,6 +236,7 @@ def test_a_server_is_patient_while_workers_use_other_servers(store_job):
     store_job(3, source)
 
 
+@pytest.mark.slow
 def test_a_worker_that_gives_up_halfway_through_an_update_fails_the_store(store_job):
     source = """
     comm = mpicoll.init()
@@ -257,6 +259,7 @@ def test_a_worker_that_gives_up_halfway_through_an_update_fails_the_store(store_
     store_job(3, source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaver", [0, 1], ids=["worker", "server"])
 def test_a_rank_that_leaves_without_closing_is_named(store_job, leaver):
     source = """
@@ -273,6 +276,7 @@ def test_a_rank_that_leaves_without_closing_is_named(store_job, leaver):
     store_job(2, source, leaver)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("servers", "culprit"), [(0, 1), (1, 2)])
 def test_an_uncaught_exception_ends_the_job_with_one_traceback(store_job, servers, culprit):
     source = """

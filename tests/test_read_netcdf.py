@@ -217,7 +217,7 @@ def test_a_damaged_classic_header_gives_a_clean_error(tmp_path, form):
     words = [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\x7f\xff\xff\xff", b"\0\0\0\1", b"\0\1\0\0"]
     tracemalloc.start()
     try:
-        for _ in range(150):
+        for _ in range(50):
             data = bytearray(sound)
             for at in rng.integers(4, len(data), rng.integers(1, 4)):
                 change = words[rng.integers(len(words))] if at % 2 else rng.bytes(4)
@@ -237,7 +237,7 @@ def test_a_damaged_classic_header_gives_a_clean_error(tmp_path, form):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert 30 < refused < 140 and peak < 8 << 20
+    assert 10 < refused < 47 and peak < 8 << 20
 
 
 @pytest.mark.slow

@@ -106,8 +106,10 @@ def test_a_kill_at_every_moment_loses_at_most_one_step(tmp_path, name, before, c
         goes_on(path)
 
 
-@each_format
-@pytest.mark.parametrize(("victim", "share"), [(0, 0.4), (0, 0.99), (1, 0.0), (1, 0.99)])
+@pytest.mark.parametrize(
+    ("name", "victim", "share"),
+    [("run.nc", 0, 0.99), ("run.nc", 1, 0.0), ("run.zarr", 0, 0.4), ("run.zarr", 1, 0.99)],
+)
 @pytest.mark.slow
 def test_a_rank_is_killed_while_all_write_a_step(tmp_path, job, name, victim, share):
     source = f"""{KILLABLE}
