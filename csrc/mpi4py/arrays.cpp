@@ -37,12 +37,12 @@ void let_mpi_progress(const Link& link) {
     PyEval_RestoreThread(thread);
 }
 
-bool balanced(PyObject* sums) {
+}  // namespace
+
+bool is_balanced(PyObject* sums) {
     const std::uint64_t* sum = words_in(sums);
     return !sum[of_bytes] && (!sum[of_elements] || sum[untyped]);
 }
-
-}  // namespace
 
 Sums Collective::sums(bool for_engine) const {
     Sums sum{};
@@ -170,7 +170,7 @@ Ref Collective::run_in_steps(bool on_engine) {
     checked.x = checked.out = array_of_sums(on_engine);
     on_engine &= submit(check, link_.caller, digest, checked) != library.in_mpi;
     timing_.meet();
-    if (varies() && !balanced(checked.x)) {
+    if (varies() && !is_balanced(checked.x)) {
         submit(check, link_.quiet, mix(digest, link_.rank), {});  // So that Python looks at it.
         on_engine = false;
     }
@@ -180,33 +180,6 @@ Ref Collective::run_in_steps(bool on_engine) {
     if (left) left = on_engine ? left - 1 : calls_in_steps;
     if (entry_.pattern == Pattern::none) let_mpi_progress(link_);
     return on_engine ? borrow(Py_None) : call_.original();
-}
-
-// Its ranks move on at once, so the sums are kept until the request is waited for.
-Ref Collective::start() {
-    Operands checked;
-    if (varies()) checked.x = checked.out = array_of_sums(false);
-    Ref agreement = submit(check, link_.starter, signature(), checked);
-    Ref request = call_.original();
-    Pending pending{request, call_.link, &entry_};
-    pending.number = link_.issued, pending.agreement = std::move(agreement);
-    if (varies()) pending.arguments = arguments();
-    remember(std::move(pending));
-    return request;
-}
-
-bool verify(Pending& pending, bool wait) {
-    static PyObject *done = PyUnicode_InternFromString("done"),
-                    *outcome = PyUnicode_InternFromString("wait");
-    const Ref agreement = pending.agreement;
-    if (!agreement) return true;
-    if (!wait && Ref(PyObject_CallMethodNoArgs(agreement, done)) != Py_True) return false;
-    const Ref sums(PyObject_CallMethodNoArgs(agreement, outcome));
-    if (pending.arguments && PyArray_Check(sums) && !balanced(sums))
-        Ref(PyObject_CallMethod(pending.link->owner, "refuse_unbalanced", "OK",
-                                (PyObject*)pending.arguments, (unsigned long long)pending.number));
-    pending.agreement = pending.arguments = {};
-    return true;
 }
 
 }  // namespace mpicoll::mpi4py

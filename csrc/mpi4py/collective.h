@@ -29,7 +29,8 @@ using Sums = std::array<std::uint64_t, sum_count>;
 Ref agree(Link& link, PyObject* method, PyObject* caller, std::uint64_t digest, PyObject* arguments,
           const Operands& operands = {}, int root = -1);
 
-class Packets;
+// Whether the ranks' `Sums`, added up in this array, cancel.
+bool is_balanced(PyObject* sums);
 
 class Collective {
   public:
@@ -65,6 +66,10 @@ class Collective {
     Operands operands() const;
     Ref run_at_once(bool on_engine);
     Ref run_in_steps(bool on_engine);
+
+    // started.cpp
+    bool is_plain() const;
+    Ref start_in_mpi() const;
     Ref start();
 
     // repeats.cpp

@@ -50,7 +50,7 @@ struct {
 
 const LinkRef* find_link(PyObject* comm, bool adopts = true) {
     if (!PyObject_TypeCheck(comm, library.comm)) return nullptr;
-    const MpiHandle handle = library.handle(comm, library.comm_offset);
+    const MpiHandle handle = library.handle(comm);
     if (comm == latest.object && handle == latest.handle) return latest.link;
     const LinkRef* link = nullptr;
     if (const auto own = by_object.find(std::uintptr_t(comm)); own != by_object.end()) {
@@ -180,7 +180,7 @@ PyObject* configure(PyObject*, PyObject* arguments) {
     unsigned long long iprobe, recv, get_status;
     PyObject *note_call, *packets;
     if (!PyArg_ParseTuple(arguments, "(KKK)(nnn)(iii)O!O!OOOO!O!O(OOOOO)(OOO)(OO)", &iprobe, &recv,
-                          &get_status, &to.handle_bytes, &to.comm_offset, &to.request_offset,
+                          &get_status, &to.handle_bytes, &to.handle_offset, &to.buffers_offset,
                           &to.any_source, &to.any_tag, &to.proc_null, &PyType_Type, &to.datatype,
                           &PyType_Type, &to.comm, &to.null_request, &to.in_place, &to.exception,
                           &PyTuple_Type, &to.ops, &PyTuple_Type, &to.op_names, &to.in_mpi,
@@ -202,9 +202,10 @@ PyObject* make_entry(PyObject*, PyObject* arguments) {
         auto& to = *reinterpret_cast<Entry*>(static_cast<PyObject*>(made));
         PyObject* places;
         int kind, pattern, form;
-        if (!PyArg_ParseTuple(arguments, "OUO!O!(OOO)iiipO", &to.original, &to.name, &PyTuple_Type,
+        if (!PyArg_ParseTuple(arguments, "OUO!O!(OOO)iiipOK", &to.original, &to.name, &PyTuple_Type,
                               &to.names, &PyTuple_Type, &to.defaults, to.helpers, to.helpers + 1,
-                              to.helpers + 2, &kind, &pattern, &form, &to.pickles, &places))
+                              to.helpers + 2, &kind, &pattern, &form, &to.pickles, &places,
+                              &to.function))
             throw Raised{};
         if (kind != int(Kind::python) && kind != int(Kind::outer) &&
             PyTuple_GET_SIZE(to.names) > most_parameters)
@@ -240,7 +241,7 @@ PyObject* link(PyObject*, PyObject* arguments) {
         int only_this;
         if (!PyArg_ParseTuple(arguments, "O!Op", library.comm, &comm, &owner, &only_this))
             throw Raised{};
-        const MpiHandle handle = library.handle(comm, library.comm_offset);
+        const MpiHandle handle = library.handle(comm);
         const LinkRef made = owner == Py_None ? nullptr : std::make_shared<Link>();
         if (made) made->handle = handle, made->owner = borrow(owner);
         const LinkRef replaced =

@@ -17,9 +17,9 @@ namespace mpicoll::mpi4py {
 
 // What Python has told of MPI, of mpi4py and of its own part.
 struct Library {
-    // The handle of a communicator or a request.
-    MpiHandle handle(PyObject* object, std::size_t offset) const {
-        const char* field = reinterpret_cast<char*>(object) + offset;
+    // The handle of a communicator, a request or an op.
+    MpiHandle handle(PyObject* object) const {
+        const char* field = reinterpret_cast<char*>(object) + handle_offset;
         if (handle_bytes == sizeof(int)) return *reinterpret_cast<const unsigned*>(field);
         return *reinterpret_cast<const MpiHandle*>(field);
     }
@@ -27,7 +27,8 @@ struct Library {
     int (*iprobe)(int, int, MpiHandle, int*, void*);
     int (*recv)(void*, int, MpiHandle, int, int, MpiHandle, void*);
     int (*request_get_status)(MpiHandle, int*, void*);
-    Py_ssize_t handle_bytes, comm_offset, request_offset;
+    // In mpi4py's objects, as its header MPI.h lays them out. A request keeps its buffers alive.
+    Py_ssize_t handle_bytes, handle_offset, buffers_offset;
     int any_source, any_tag, proc_null;
     PyTypeObject *datatype, *comm;
     PyObject *null_request, *in_place, *exception;
@@ -143,6 +144,7 @@ struct Entry {
     Kind kind;
     Pattern pattern;
     Buffer::Form form;
+    unsigned long long function;  // MPI's own, if the entry may call that directly, or 0.
     int pickles;
     int index;          // The same in all processes.
     int places[roles];  // Among the parameters, or -1.
@@ -226,7 +228,7 @@ class Watch {
 Ref list_collectives(std::uint64_t name, std::size_t most);
 Ref list_used();
 
-// collective.cpp and arrays.cpp
+// collective.cpp and started.cpp
 Ref run_collective(Invocation& call);
 Ref describe_collective(Invocation& call);
 // Raises if the ranks did not agree. Unless `wait`, it is false while that is still open.

@@ -30,7 +30,7 @@ struct alignas(16) Status {
     char fields[128];
 };
 
-MpiHandle handle_of(PyObject* request) { return library.handle(request, library.request_offset); }
+MpiHandle handle_of(PyObject* request) { return library.handle(request); }
 bool is_null(PyObject* request) { return handle_of(request) == handle_of(library.null_request); }
 
 // After an error too, which mpi4py's own call then reports.
@@ -192,6 +192,7 @@ std::vector<PendingRef> find_requests(const Invocation& call, bool& all) {
     const bool listed = call.has(counts) && (PyList_Check(given) || PyTuple_Check(given));
     PyObject* const* items = listed ? PySequence_Fast_ITEMS(given) : &given;
     std::vector<PendingRef> found;
+    found.reserve(listed ? PySequence_Fast_GET_SIZE(given) : 1);
     all = true;
     for (Py_ssize_t i = 0; i < (listed ? PySequence_Fast_GET_SIZE(given) : 1); ++i) {
         const bool is_request = PyObject_TypeCheck(items[i], Py_TYPE(library.null_request));

@@ -23,6 +23,7 @@ def entry(
     form: int,
     pickles: bool,
     places: Sequence[int],
+    function: int,
     /,
 ) -> Entry: ...
 def install(kind: type, name: str, method: object, /) -> None:

@@ -78,12 +78,14 @@ def library_path() -> str | None:
     return next((path for path in _mapped_files() if "/libmpi" in path), None)
 
 
-def function_address(name: str) -> int:
+def function_address(name: str, watched: bool = False) -> int:
     """Of an MPI function: a preloaded profiler's, or that of mpi4py's library.
 
-    mpicoll's own calls are not the program's, and so go past the library of ``mpicoll run``.
+    mpicoll's own calls are not the program's, and so go past the library of ``mpicoll run``,
+    unless they are ``watched``.
     """
-    if name != "Finalize" and (find := getattr(ctypes.CDLL(None), "mpicoll_watch_next", None)):
+    watched |= name == "Finalize"
+    if not watched and (find := getattr(ctypes.CDLL(None), "mpicoll_watch_next", None)):
         find.restype = ctypes.c_void_p
         if address := find(f"MPI_{name}".encode()):
             return int(address)

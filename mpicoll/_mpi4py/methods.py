@@ -77,6 +77,16 @@ _OBJECTS: Mapping[str, tuple[Kind, Pattern, plans.Planner | None]] = {
     "neighbor_allgather": (Kind.OBJECTS, Pattern.NEIGHBOR_ALLGATHER, None),
     "neighbor_alltoall": (Kind.OBJECTS, Pattern.NEIGHBOR_ALLTOALL, None),
 }
+_STARTED_DIRECTLY = [
+    "Ibcast",
+    "Igather",
+    "Iscatter",
+    "Iallgather",
+    "Ialltoall",
+    "Ireduce",
+    "Iallreduce",
+    "Iscan",
+]
 _CLASSES = MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Cartcomm, MPI.Request
 _MAJOR_VERSION = "4"
 
@@ -186,25 +196,42 @@ def _prepare(
     entry = entries.entry(
         *(original, name, names, defaults, helpers, kind, pattern, form),
         *(name.islower() if pickles is None else pickles, places),
+        function_address(name, watched=True) if name in _STARTED_DIRECTLY else 0,
     )
     functools.update_wrapper(entry, original)
     _prepared[name] = owner, entry if found is original else classmethod(entry)
 
 
+def _layout() -> tuple[int, int, int]:
+    """The bytes of a handle, its place in mpi4py's objects, and that of a request's buffers.
+
+    mpi4py's C header declares these fields. They are tried here, since it may have changed.
+    """
+    width, place = MPI._sizeof(MPI.Comm), MPI._addressof(MPI.COMM_WORLD) - id(MPI.COMM_WORLD)
+    pointer = ctypes.sizeof(ctypes.c_void_p)
+    last = MPI.Request.__basicsize__ - pointer
+    fields = [
+        (each, place, width, each.handle) for each in (MPI.COMM_WORLD, MPI.SUM, MPI.Request())
+    ]
+    for each, offset, nbytes, value in [*fields, (MPI.Request(), last, pointer, id(None))]:
+        is_inside = 0 < offset <= type(each).__basicsize__ - nbytes
+        if not is_inside or ctypes.string_at(id(each) + offset, nbytes) != _bytes(value, nbytes):
+            raise LookupError("its objects are laid out in another way")
+    return width, place, last
+
+
+def _bytes(value: int, nbytes: int) -> bytes:
+    return (value & (1 << 8 * nbytes) - 1).to_bytes(nbytes, sys.byteorder)
+
+
 def _configure() -> None:
-    """The entries read handles where they lie in mpi4py's objects, so that is tried first."""
-    comm, request, width = MPI.COMM_WORLD, MPI.REQUEST_NULL, MPI._sizeof(MPI.Comm)
-    for each in comm, request:
-        found = ctypes.string_at(MPI._addressof(each), width)
-        inside = 0 < MPI._addressof(each) - id(each) < type(each).__basicsize__
-        if not inside or int.from_bytes(found, sys.byteorder) != each.handle:
-            raise LookupError("it keeps its handles elsewhere")
-    MPI._comm_lock  # noqa: B018  # `Wrapped.lock` needs it.
+    if not hasattr(MPI, "_comm_lock"):
+        raise LookupError("it has no locks for collectives of objects")
     entries.configure(
         tuple(map(function_address, ("Iprobe", "Recv", "Request_get_status"))),
-        (width, MPI._addressof(comm) - id(comm), MPI._addressof(request) - id(request)),
+        _layout(),
         (MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL),
-        *(MPI.Datatype, MPI.Comm, request, MPI.IN_PLACE, MPI.Exception),
+        *(MPI.Datatype, MPI.Comm, MPI.REQUEST_NULL, MPI.IN_PLACE, MPI.Exception),
         tuple(getattr(MPI, name) for name in datatypes.OPS),
         tuple(name for name, _ in datatypes.OPS.values()),
         IN_MPI,

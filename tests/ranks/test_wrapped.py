@@ -73,6 +73,13 @@ def calls(n):
         lambda c, x, y: c.Alltoallv([x, pairs], [y, pairs]),
         lambda c, x, y: c.Alltoallv(place, [y, pairs]),
         lambda c, x, y: c.Alltoallv([x, pairs], [y, (pairs, gaps if RANK else None)]),
+        lambda c, x, y: c.Ibcast(y, LAST).Wait(),
+        lambda c, x, y: c.Igather(x[:n], [y, n], LAST).Wait(),
+        lambda c, x, y: c.Iscatter([x, n], y[:n], LAST).wait(),
+        lambda c, x, y: c.Iallgather(x[:n].copy(), [y, n]).Wait(),
+        lambda c, x, y: c.Ialltoall(x, y).Wait(),
+        lambda c, x, y: c.Ireduce(x, y, MPI.PROD, LAST).Wait(),
+        lambda c, x, y: c.Iscan(x, y).Wait(),
         lambda c, x, y: c.Igatherv(x[:own], [y, counts], LAST).Wait(),
         lambda c, x, y: MPI.Request.Waitall([c.Iallreduce(x, y), c.Ibarrier()]),
         lambda c, x, y: c.Sendrecv(x, (RANK + 1) % SIZE, 5, y, (RANK - 1) % SIZE),
@@ -99,6 +106,13 @@ def test_ops(comms, op):
         for comm, out in zip(comms, results, strict=True):
             comm.Allreduce(x, out, getattr(MPI, op))
         assert np.array_equal(*results)
+
+
+def test_a_request_keeps_its_buffers_until_it_is_complete(comms):
+    x = np.ones(3)
+    request, alive = MPI.Request(comms[1].Ibcast(x)), weakref.ref(x)
+    del x
+    assert alive() is not None and request.Wait()
 
 
 def test_objects(comms):
