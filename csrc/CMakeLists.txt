@@ -40,8 +40,8 @@ mpicoll_extension(_process
   bindings/process.cpp
   process/clock.cpp process/exit_hook.cpp process/relay.cpp process/watchdog.cpp)
 mpicoll_extension(entries
-  mpi4py/arrays.cpp mpi4py/buffers.cpp mpi4py/collective.cpp mpi4py/entry.cpp mpi4py/log.cpp
-  mpi4py/messages.cpp mpi4py/objects.cpp mpi4py/repeats.cpp mpi4py/started.cpp)
+  mpi4py/arrays.cpp mpi4py/buffers.cpp mpi4py/collective.cpp mpi4py/entry.cpp mpi4py/links.cpp
+  mpi4py/log.cpp mpi4py/messages.cpp mpi4py/objects.cpp mpi4py/repeats.cpp mpi4py/started.cpp)
 set_target_properties(entries PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${MPICOLL_LTO})
 mpicoll_extension(exact bindings/exact.cpp
   kernels/exact/accumulator.cpp kernels/exact/blocks.cpp kernels/exact/bounds.cpp

@@ -116,7 +116,8 @@ def test_what_mpicoll_needs_for_itself_stays_out_of_the_programs_way(tmp_path):
 
         node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
         os.environ["OMP_NUM_THREADS"] = str(node.allreduce(1) - 1)
-        import numpy, threadpoolctl
+        from numpy.linalg import norm
+        import threadpoolctl
         assert {pool["num_threads"] for pool in threadpoolctl.threadpool_info()} <= {1}
 
         dumps = lambda obj, protocol=None: json.dumps(obj).encode()
@@ -152,14 +153,15 @@ def test_every_object_for_an_intracommunicator_is_checked(run):
         for _ in range(2):  # MPI may use the handle again.
             comm, handle = compiled_dup()
             check(comm)
-            library.MPI_Comm_free(ctypes.byref(handle))
+            assert library.MPI_Comm_free(ctypes.byref(handle)) == 0
         assert world.Split(world.rank).allreduce(1) == 1
         later, request = world.Idup()
         request.Wait()
         check(later)
         check(world.Split(world.rank).Create_intercomm(0, world, 1 - world.rank).Merge())
     """
-    assert run(2, source).stdout.split() == ["MismatchError"] * 5
+    done = run(2, source)
+    assert (done.stdout.split(), done.stderr) == (["MismatchError"] * 5, "")
 
 
 STARTED_IN_C = """

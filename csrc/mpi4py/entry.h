@@ -224,6 +224,13 @@ class Watch {
     Ref watcher_;
 };
 
+extern PyTypeObject* entry_type;
+
+// links.cpp. Null if the object's calls pass through. With `adopts`, an unknown handle may be
+// wrapped.
+const LinkRef* find_link(PyObject* comm, bool adopts = true);
+extern PyMethodDef link_functions[];
+
 // log.cpp
 Ref list_collectives(std::uint64_t name, std::size_t most);
 Ref list_used();

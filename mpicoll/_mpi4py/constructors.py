@@ -82,7 +82,7 @@ def _free(entry: Entry, wrapped: Wrapped, comm: Any, /, *given: Any, **named: An
 def _revoke(entry: Entry, wrapped: Wrapped, comm: Any, /, *given: Any, **named: Any) -> None:
     """Later calls must fail as MPI's do, so they are left to it."""
     entry.original(comm, *given, **named)
-    wrapped.close(entry.name)
+    wrapped.give_up(entry.name)
     pass_through(comm)
 
 

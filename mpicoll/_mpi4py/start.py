@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 
 from mpi4py import MPI
 
@@ -14,6 +15,7 @@ from mpicoll._mpi4py.wrapped import Wrapped
 from mpicoll._runtime import leaving
 
 _foreign = itertools.count(1)
+_adopting = threading.RLock()
 
 
 def wrap_copy(comm: MPI.Intracomm) -> MPI.Intracomm:
@@ -56,11 +58,14 @@ def _family(comm: MPI.Intracomm, is_everything: bool) -> Family:
 def _adopt(family: Family, comm: MPI.Comm) -> None:
     """The program has used a handle that no wrapped call has made."""
     try:
-        is_intra = bool(comm) and not comm.Is_inter() and comm.Get_size() > 1
-        if is_intra and MPI.UNDEFINED not in family.members(intra := MPI.Intracomm(comm)):
-            Wrapped(intra, family, (None, "Comm", "", next(_foreign))).follow()
-        else:
-            wrapped.pass_through(comm)
+        with _adopting:
+            if comm and wrapped.is_known(comm):  # Another thread has just adopted it.
+                return
+            is_intra = bool(comm) and not comm.Is_inter() and comm.Get_size() > 1
+            if is_intra and MPI.UNDEFINED not in family.members(intra := MPI.Intracomm(comm)):
+                Wrapped(intra, family, (None, "Comm", "", next(_foreign))).follow()
+            else:
+                wrapped.pass_through(comm)
     except MPI.Exception:  # It is not valid, as the call itself will find.
         entries.unlink(comm.handle, False)
 

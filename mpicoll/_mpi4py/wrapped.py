@@ -1,9 +1,10 @@
 """Python's side of one wrapped communicator. The entries call its methods."""
 
 import functools
+import threading
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
 
 from mpi4py import MPI
@@ -35,7 +36,7 @@ class Wrapped:
         self.comm = comm if only_this else MPI.Intracomm(comm)
         self.family, self._origin, self._children = family, origin, 0
         self._key: tuple[int, bool] | None = id(comm) if only_this else comm.handle, only_this
-        self._is_followed = False
+        self._is_followed, self._opening = False, threading.Lock()
         self.link = entries.link(comm, self, only_this)
 
     def follow(self) -> None:
@@ -47,10 +48,14 @@ class Wrapped:
     def open(self) -> None:
         """Collective. Gives it a state on the engine, unless its family cannot have any yet."""
         while _freed:
-            _freed.pop().close(None)
-        self.follow()
-        if not self.family.join(self.comm):
-            return
+            with suppress(IndexError):  # Another thread was quicker.
+                _freed.pop().close(None)
+        with self._opening:
+            self.follow()
+            if not self.state and self.family.join(self.comm):
+                self._open()
+
+    def _open(self) -> None:
         timeout = self.family.settings.timeout
         with deadline(timeout, "checking a new communicator") if timeout else nullcontext():
             state = self.state = self.family.state_for(self.comm, self._origin)
@@ -64,6 +69,13 @@ class Wrapped:
         """``call`` is the one that the program is in, if it closes the communicator itself."""
         if self.state and self.state.link is self.link:
             self.family.retire(self.state, call)
+        self.unlink()
+
+    def give_up(self, call: str) -> None:
+        """Closes it without comparing the last calls, which ranks may have broken off."""
+        if self.state:
+            self.state.link = None
+            self.state.close(f"called {call} at {locations.caller()}")
         self.unlink()
 
     def unlink(self) -> None:
@@ -154,6 +166,10 @@ class _RepeatWatcher(RequestWatcher):
         super().look(awaited, either)
 
 
+def is_known(comm: MPI.Comm) -> bool:
+    return comm.Get_attr(_keyval()) is not None
+
+
 def pass_through(comm: MPI.Comm) -> None:
     """Notes that a handle is not to be checked, for as long as it lasts."""
     entries.link(comm, None, False)
@@ -172,11 +188,11 @@ def _followers(comm: MPI.Comm) -> list[Wrapped]:
 def _keyval() -> int:
     def forget(comm: MPI.Comm, keyval: int, followers: list[Wrapped]) -> None:
         """MPI may call it in the middle of any call, so it makes none itself."""
-        entries.unlink(comm.handle, False)
         for wrapped in followers:
             if (state := wrapped.state) and state.link is wrapped.link:
                 state.detach()
                 _freed.append(wrapped)
             wrapped.unlink()
+        entries.unlink(comm.handle, False)
 
     return MPI.Comm.Create_keyval(delete_fn=forget)

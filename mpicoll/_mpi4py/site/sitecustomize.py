@@ -91,6 +91,7 @@ class _Withheld(_Finder):
         super().__init__()
         self._name, self._then, self._module = name, then, sys.modules.pop(name)
         self._spec = self._module.__spec__
+        self._parts = {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith(f"{name}.")}
         if (package := name.rpartition("."))[0]:
             vars(sys.modules[package[0]]).pop(package[2], None)
 
@@ -105,6 +106,7 @@ class _Withheld(_Finder):
 
     def exec_module(self, module: ModuleType) -> None:
         module.__spec__ = self._spec
+        sys.modules.update(self._parts)
         self.leave()
         self._then()
 
