@@ -19,6 +19,9 @@ _T = TypeVar("_T")
 _U = TypeVar("_U")
 _E = TypeVar("_E", bound=BaseException)
 
+#: What must be the same on all ranks, by name.
+Settings = Mapping[str, Hashable]
+
 
 class Communicator(Protocol):
     """What is needed here of a communicator, which ``init`` needs before there is one."""
@@ -57,8 +60,8 @@ class Opening(NamedTuple):
 
     call: str
     line: str
-    settings: Mapping[str, Hashable]
-    extra: Any = None  # Not compared.
+    settings: Settings
+    extra: Any  # Not compared.
 
 
 def place(comm: Communicator | None) -> tuple[int, int]:
@@ -70,36 +73,6 @@ def place(comm: Communicator | None) -> tuple[int, int]:
     return comm.rank, comm.size
 
 
-def run(
-    comm: Communicator | None,
-    call: str,
-    step: Callable[[], _T],
-    *,
-    error: type[Error] | None = None,
-) -> _T:
-    """This rank's result of ``step``, once it has succeeded everywhere. See ``gather``."""
-    results: list[_T] = []
-    _settle(comm, call, lambda: results.append(step()), _nothing, _nothing, error)
-    return results[0]
-
-
-def gather(
-    comm: Communicator | None,
-    call: str,
-    step: Callable[[], _T],
-    *,
-    error: type[Error] | None = None,
-) -> list[_T]:
-    """Every rank's result of ``step``, which makes no collective call itself.
-
-    If it fails anywhere, all ranks raise with one message: the call, the ranks and the first
-    one's reason. They raise ``error`` if that is given. If not, they raise the built-in or mpicoll
-    type of the failure, so that all take the same ``except`` branch; on ranks that did not fail it
-    is a ``PeerError`` too.
-    """
-    return _settle(comm, call, step, list, lambda outcome: [outcome] * place(comm)[1], error)
-
-
 def decide(
     comm: Communicator | None,
     call: str,
@@ -109,48 +82,96 @@ def decide(
     if_same: Callable[[_T], _U] | None = None,
     error: type[Error] | None = None,
 ) -> _U:
-    """Like ``gather``, but only rank 0 gets the results; all get what it concludes from them.
+    """What rank 0 concludes from every rank's ``step``. Neither makes a collective call itself.
 
-    If ``conclude`` fails, that is no one rank's fault, and all raise the same. With ``if_same``,
-    each rank concludes for itself where all have the same result, which saves a broadcast.
+    If a step fails anywhere, all ranks raise with one message: the call, the ranks and the first
+    one's reason. They raise ``error`` if that is given. If not, they raise the built-in or mpicoll
+    type of the failure, so that all take the same ``except`` branch; on ranks that did not fail it
+    is a ``PeerError`` too. If ``conclude`` fails, all raise the same.
+
+    Where all have the same result, ``if_same`` lets each conclude for itself, with no broadcast.
     """
-    return _settle(comm, call, step, conclude, if_same, error)
+    size = place(comm)[1]
+    outcome, cause = _attempt(call, step)
+    outcomes: Any = [outcome]
+    if comm is not None and size > 1:
+        data, trouble = _attempt(call, lambda: pickle.dumps((not if_same, outcome)))
+        if isinstance(data, Failure):
+            outcome, cause, data = data, trouble, pickle.dumps((not if_same, data))
+        if not sameness.holds(data, lambda words: comm.allreduce(words, "max")):
+            outcomes = _loaded(comm.gather_object(data), {data: outcome})
+        elif if_same and not isinstance(outcome, Failure):
+            return if_same(outcome)
+        else:
+            outcomes = None if comm.rank else [outcome] * size
+    verdict: Any = None
+    if outcomes is not None and not (verdict := _summarise(call, outcomes)):
+        verdict, cause = _attempt(call, lambda: conclude(outcomes))
+        if isinstance(verdict, Failure) and verdict.kind is not MismatchError:
+            verdict = verdict._replace(text=f"{call}: {verdict.text}")
+    if comm is not None and size > 1:
+        verdict = comm.broadcast_object(verdict)
+    if isinstance(verdict, Failure):
+        raise _exception(comm, verdict, cause, error)
+    return verdict  # type: ignore[no-any-return]
+
+
+def run(
+    comm: Communicator | None, call: str, step: Callable[[], _T], error: type[Error] | None = None
+) -> _T:
+    """This rank's result of ``step``, once it has succeeded everywhere."""
+    results: list[_T] = []
+    decide(comm, call, lambda: results.append(step()), _nothing, if_same=_nothing, error=error)
+    return results[0]
+
+
+def gather(comm: Communicator | None, call: str, step: Callable[[], _T]) -> list[_T]:
+    """Every rank's result of ``step``."""
+    return decide(comm, call, step, list, if_same=lambda outcome: [outcome] * place(comm)[1])
 
 
 def lead(
-    comm: Communicator | None,
-    call: str,
-    step: Callable[[], _T],
-    *,
-    error: type[Error] | None = None,
+    comm: Communicator | None, call: str, step: Callable[[], _T], error: type[Error] | None = None
 ) -> _T:
     """The result of ``step``, which rank 0 runs for all."""
     return decide(comm, call, lambda: None, lambda _: step(), error=error)
 
 
-def agree(
-    comm: Communicator | None, call: str, step: Callable[[], Mapping[str, Hashable]], remedy: str
-) -> None:
+def agree(comm: Communicator | None, call: str, step: Callable[[], Settings], remedy: str) -> None:
     """Like ``run``, and raises ``MismatchError`` unless all ranks give the same settings."""
-    conclude = functools.partial(compare, remedy=remedy)
-    _settle(comm, call, lambda: opening(call, step()), conclude, _nothing, None)
+    agree_and_decide(comm, call, lambda: (step(), None), _nothing, remedy, anywhere=True)
 
 
-def opening(call: str, settings: Mapping[str, Hashable], extra: Any = None) -> Opening:
-    return Opening(call, str(locations.caller()), settings, extra)
+def agree_and_decide(
+    comm: Communicator | None,
+    call: str,
+    step: Callable[[], tuple[Settings, Any]],
+    conclude: Callable[[list[Opening]], _U],
+    remedy: str,
+    *,
+    anywhere: bool = False,
+) -> _U:
+    """``step`` gives the settings, and an extra for ``conclude``, which runs if they agree.
 
+    With ``anywhere``, one rank's opening can stand for all that are the same.
+    """
 
-def compare(openings: Sequence[Opening], remedy: str) -> None:
-    """Raises ``MismatchError`` at the first call or setting that differs."""
-    calls = [getattr(each, "call", "another call") for each in openings]
-    if len(set(calls)) > 1:
-        raise disagreement(openings, "call", calls, "Make the same calls in the same order.")
-    if all(each.settings == openings[0].settings for each in openings):
-        return
-    for name in dict.fromkeys(name for each in openings for name in each.settings):
-        values = [each.settings.get(name, "not given") for each in openings]
-        if len(set(values)) > 1:
-            raise disagreement(openings, name, values, remedy)
+    def opening() -> Opening:
+        return Opening(call, str(locations.caller()), *step())
+
+    def compare(openings: list[Opening]) -> _U:
+        calls = [getattr(each, "call", "another call") for each in openings]
+        if len(set(calls)) > 1:
+            raise disagreement(openings, "call", calls, "Make the same calls in the same order.")
+        if any(each.settings != openings[0].settings for each in openings):
+            for name in dict.fromkeys(name for each in openings for name in each.settings):
+                values = [each.settings.get(name, "not given") for each in openings]
+                if len(set(values)) > 1:
+                    raise disagreement(openings, name, values, remedy)
+        return conclude(openings)
+
+    if_same = (lambda own: conclude([own])) if anywhere else None
+    return decide(comm, call, opening, compare, if_same=if_same)
 
 
 def disagreement(
@@ -201,40 +222,6 @@ def on_all(error: _E, rank: int, reporter: int = 0) -> _E:
 def is_on_all(error: BaseException) -> bool:
     """Whether all ranks raise it at the same point, so that they can still act together."""
     return hasattr(error, "_on_all")
-
-
-def _settle(
-    comm: Communicator | None,
-    call: str,
-    step: Callable[[], _T],
-    conclude: Callable[[list[_T]], _U],
-    if_same: Callable[[_T], _U] | None,
-    error: type[Error] | None,
-) -> _U:
-    """``decide``, where ``if_same`` lets each rank conclude for itself from a common outcome."""
-    size = place(comm)[1]
-    outcome, cause = _attempt(call, step)
-    outcomes: Any = [outcome]
-    if comm is not None and size > 1:
-        data, trouble = _attempt(call, lambda: pickle.dumps((not if_same, outcome)))
-        if isinstance(data, Failure):
-            outcome, cause, data = data, trouble, pickle.dumps((not if_same, data))
-        if not sameness.holds(data, lambda words: comm.allreduce(words, "max")):
-            outcomes = _loaded(comm.gather_object(data), {data: outcome})
-        elif if_same and not isinstance(outcome, Failure):
-            return if_same(outcome)
-        else:
-            outcomes = None if comm.rank else [outcome] * size
-    verdict: Any = None
-    if outcomes is not None and not (verdict := _summarise(call, outcomes)):
-        verdict, cause = _attempt(call, lambda: conclude(outcomes))
-        if isinstance(verdict, Failure) and verdict.kind is not MismatchError:
-            verdict = verdict._replace(text=f"{call}: {verdict.text}")
-    if comm is not None and size > 1:
-        verdict = comm.broadcast_object(verdict)
-    if isinstance(verdict, Failure):
-        raise _exception(comm, verdict, cause, error)
-    return verdict  # type: ignore[no-any-return]
 
 
 def _loaded(pickles: list[bytes] | None, known: dict[bytes, Any]) -> list[Any] | None:

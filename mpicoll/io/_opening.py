@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
+from mpicoll._base.collective_errors import agree_and_decide
 from mpicoll.errors import MismatchError
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._arrays.dtypes import DType
 from mpicoll.io._formats.versions import Stamp, Version
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 _REMEDY = "Every rank must see the same file, and it must not change while it is read."
 _ATTEMPTS = 6
@@ -53,17 +52,14 @@ class Opened(NamedTuple):
 class _Seen(NamedTuple):
     stamps: list[tuple[str, Stamp]]
     may_grow: bool
-    shape: tuple[int, ...]
-    dtype: DType | None
-    chunks: tuple[int, ...] | None
-    signature: object
+    found: Opened  # Without its versions.
 
 
 class _Verdict(NamedTuple):
     again: dict[str, Limit]
     #: For each file of which there are copies, the rank that reads each copy.
     copies: dict[str, dict[Stamp, int]]
-    alike: tuple[str, ...] = ()
+    alike: Sequence[str] = ()
 
 
 def open_alike(
@@ -71,7 +67,7 @@ def open_alike(
     call: str,
     keys: Sequence[str],
     open_some: Callable[[Mapping[str, Limit]], Mapping[str, Opened]],
-) -> tuple[str, ...]:
+) -> Sequence[str]:
     """Calls ``open_some``, with all keys and then with those that ranks see differently.
 
     Gives the keys that have a signature, and the same one on all ranks.
@@ -83,14 +79,12 @@ def open_alike(
     judge = _Judge()
     verdict = _Verdict(dict.fromkeys(keys), {})
 
-    def step() -> collective_errors.Opening:
+    def step() -> tuple[collective_errors.Settings, object]:
         opened.update(open_some(verdict.again))
-        return collective_errors.opening(
-            call, {}, {key: _seen(each) for key, each in opened.items()}
-        )
+        return {}, {key: _seen(each) for key, each in opened.items()}
 
     while verdict.again:
-        verdict = collective_errors.decide(comm, call, step, judge.conclude, if_same=_unanimous)
+        verdict = agree_and_decide(comm, call, step, judge.conclude, _REMEDY, anywhere=True)
     if verdict.copies:
         versions = {each.name: each for found in opened.values() for each in found.versions}
         _compare_copies(comm, call, versions, verdict.copies)
@@ -100,13 +94,7 @@ def open_alike(
 def _seen(opened: Opened) -> _Seen:
     stamps = [(each.name, each.stamp) for each in opened.versions]
     may_grow = any(each.may_grow for each in opened.versions)
-    return _Seen(stamps, may_grow, *opened[1:])
-
-
-def _unanimous(own: collective_errors.Opening) -> _Verdict:
-    return _Verdict(
-        {}, {}, tuple([k for k, seen in own.extra.items() if seen.signature is not None])
-    )
+    return _Seen(stamps, may_grow, opened._replace(versions=()))
 
 
 class _Judge:
@@ -117,7 +105,6 @@ class _Judge:
         self._before: dict[str, dict[Stamp, int]] = {}
 
     def conclude(self, said: list[collective_errors.Opening]) -> _Verdict:
-        collective_errors.compare(said, _REMEDY)
         self._attempts += 1
         may_retry = self._attempts < _ATTEMPTS
         by_key = {key: [each.extra[key] for each in said] for key in said[0].extra}
@@ -130,21 +117,19 @@ class _Judge:
             return _Verdict(dict.fromkeys(keys or by_key), {})
 
         again: dict[str, Limit] = {}
+        alike = []
         for key, seen in by_key.items():
-            if len({(each.dtype, each.chunks, each.shape) for each in seen}) == 1:
+            found = [each.found for each in seen]
+            if found[0].signature is not None and all(x == found[0] for x in found):
+                alike.append(key)
+            if len({(each.dtype, each.chunks, each.shape) for each in found}) == 1:
                 continue
-            is_growing = len({(each.dtype, each.chunks, len(each.shape)) for each in seen}) == 1
+            is_growing = len({(each.dtype, each.chunks, len(each.shape)) for each in found}) == 1
             if not (may_retry and is_growing and any(each.may_grow for each in seen)):
-                arrays = [f"{x.dtype} of shape {x.shape}, with chunks {x.chunks}" for x in seen]
+                arrays = [f"{x.dtype} of shape {x.shape}, with chunks {x.chunks}" for x in found]
                 raise collective_errors.disagreement(said, "the array", arrays, _REMEDY)
-            again[key] = tuple(map(min, zip(*(each.shape for each in seen), strict=True)))
-        copies = {name: held for name, held in unlike.items() if _in_doubt(held)}
-        alike = tuple(
-            key
-            for key, (first, *others) in by_key.items()
-            if first.signature is not None and all(o.signature == first.signature for o in others)
-        )
-        return _Verdict(again, copies, alike)
+            again[key] = tuple(map(min, zip(*(each.shape for each in found), strict=True)))
+        return _Verdict(again, {n: held for n, held in unlike.items() if _in_doubt(held)}, alike)
 
 
 def _unlike(by_key: Mapping[str, list[_Seen]]) -> dict[str, dict[Stamp, int]]:
@@ -187,11 +172,11 @@ def _compare_copies(
 ) -> None:
     rank = collective_errors.place(comm)[0]
 
-    def step() -> collective_errors.Opening:
+    def step() -> tuple[collective_errors.Settings, object]:
         own = {name: versions[name] for name in copies if name in versions}
         readers = {name: copies[name][each.stamp] for name, each in own.items()}
         digests = {name: own[name].digest() for name in own if readers[name] == rank}
-        return collective_errors.opening(call, {}, (readers, digests))
+        return {}, (readers, digests)
 
     def conclude(said: list[collective_errors.Opening]) -> None:
         for name in copies:
@@ -201,7 +186,7 @@ def _compare_copies(
             if digests[0][0] > _ALWAYS_COMPARED:
                 _found_equal.append(frozenset(copies[name]))
 
-    collective_errors.decide(comm, call, step, conclude)
+    agree_and_decide(comm, call, step, conclude, _REMEDY)
 
 
 def _different(

@@ -1,14 +1,13 @@
 """Reads each rank's block of an array in an ordinary file."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Hashable, Mapping
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
 from mpicoll._layout import Layout, Table, table_of
 from mpicoll._layout.selection import Selection, select
@@ -16,9 +15,6 @@ from mpicoll.io import _formats, _fs, _opening
 from mpicoll.io._arrays import blocks, exchange, tiles
 from mpicoll.io._formats import source
 from mpicoll.io._formats.array import FileArray
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 _CALL = "read"
 

@@ -1,18 +1,13 @@
 """Shares out a list of files among ranks."""
 
-from __future__ import annotations
-
 import heapq
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from mpicoll._base import collective_errors, rank_sets
-from mpicoll.errors import MismatchError
+from mpicoll._api.communicator import Communicator
+from mpicoll._base import collective_errors
 from mpicoll.io import _fs, _messages
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 _File = TypeVar("_File", bound=_fs.Path)
 _CALL = "shard_files"
@@ -77,15 +72,12 @@ def _order_of_rank_0(comm: Communicator, names: list[str]) -> list[str]:
         for verb, odd in (("lacks", theirs - mine), ("adds", mine - theirs))
         if odd
     ]
-    reports = comm.allgather_object("; ".join(differences))
-    if any(reports):
-        rows = ((r, (report or f"{len(ordered)} files",)) for r, report in enumerate(reports))
-        error = MismatchError(
-            f"ranks disagree in {_CALL}: files\n{rank_sets.table(rows)}\n"
-            "Every rank must list the same files, in any order. "
-            "If only rank 0 can list them, send its list with broadcast_object."
-        )
-        raise collective_errors.on_all(error, comm.rank)
+    files = {"files": "; ".join(differences) or f"{len(ordered)} files"}
+    remedy = (
+        "Every rank must list the same files, in any order. "
+        "If only rank 0 can list them, send its list with broadcast_object."
+    )
+    collective_errors.agree(comm, _CALL, lambda: files, remedy)
     return ordered
 
 

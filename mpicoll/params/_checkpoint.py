@@ -1,14 +1,13 @@
 """A store's shards in the checkpoint format of ``mpicoll.io``."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll import io
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
 from mpicoll._base.arrays import Array, native
 from mpicoll._layout import Layout
@@ -20,9 +19,6 @@ from mpicoll.params._placement import Placed
 from mpicoll.params._program import state_name
 from mpicoll.params._shard import Shard
 from mpicoll.params._variable import sum_dtype
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 
 class _Entry(NamedTuple):

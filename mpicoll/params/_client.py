@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import clock, rank_sets
 from mpicoll._core import engine
 from mpicoll._diagnosis import choices
@@ -20,7 +21,6 @@ from mpicoll.params._link import Link
 from mpicoll.params._operations import Exchange, Operation, Transfer
 
 if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
     from mpicoll.params._host import Host
 
 

@@ -1,19 +1,14 @@
 """What a host does to its shards: it reads them, and applies updates at once or step by step."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mpicoll._base.arrays import Array
 from mpicoll._core import rows as kernels
 from mpicoll.params import _wire
+from mpicoll.params._replies import Replies
 from mpicoll.params._shard import Shard, Sum
-
-if TYPE_CHECKING:
-    from mpicoll.params._replies import Replies
 
 
 class Holdings:

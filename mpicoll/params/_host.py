@@ -1,15 +1,14 @@
 """A host's side: takes requests, keeps each worker's in order, and holds the meetings."""
 
-from __future__ import annotations
-
 import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import clock, collective_errors, rank_sets
 from mpicoll._base.arrays import Array
 from mpicoll._base.wildcard import ANY
@@ -23,9 +22,6 @@ from mpicoll.params._placement import Placed
 from mpicoll.params._replies import Replies
 from mpicoll.params._shard import Shard
 from mpicoll.params._wire import GET, HEADER, Fault
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 
 class _Request:

@@ -1,7 +1,5 @@
 """A worker's exchanges with one host."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 

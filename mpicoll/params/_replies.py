@@ -1,7 +1,5 @@
 """A host's replies. None of them ever makes it wait long for one worker."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from mpicoll._base.arrays import Array

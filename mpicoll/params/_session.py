@@ -1,13 +1,11 @@
 """The life of a store on one rank: its communicators, its client, its host and their threads."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import helper_threads, shutdown
 from mpicoll._core import engine
 from mpicoll._launch import hooks
@@ -18,9 +16,6 @@ from mpicoll.params._client import Client
 from mpicoll.params._host import Host
 from mpicoll.params._placement import Placed
 from mpicoll.params._shard import Shard
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 
 class Session:

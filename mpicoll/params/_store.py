@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
 from mpicoll._launch.library import load_mpi
 from mpicoll._runtime.handles import Handle, seconds
@@ -19,7 +20,6 @@ from mpicoll.params._program import Program
 from mpicoll.params._shard import Shard
 
 if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
     from mpicoll.params._client import Client
     from mpicoll.params._session import Session
 
@@ -165,13 +165,7 @@ class Store:
         return f"<Store of {list(self.program)}, {self.mode}, {role} on rank {self._comm.rank}>"
 
     def _begin(self, call: str, name: str, timeout: Timeout) -> tuple[Client, Placed, float]:
-        try:
-            placed = self._variables[name]
-        except (KeyError, TypeError):
-            placed = self._placed(call, name)
-        limit = self._comm.timeout if timeout is ... else None
-        client = self._session.client or self._client(call)
-        return client, placed, limit or self._limit(call, timeout)
+        return self._client(call), self._placed(call, name), self._limit(call, timeout)
 
     def _barrier(self, kind: int, wait: bool, timeout: Timeout) -> Handle | None:
         call = _wire.MEETINGS[kind]

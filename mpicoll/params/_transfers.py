@@ -1,7 +1,5 @@
 """Turns a get, a send or a prefetch into exchanges with hosts, after checking its arguments."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,10 +19,6 @@ def get(placed: Placed, out: Any) -> Transfer:
     then = None
     if out is None:
         out = target = np.empty(placed.shape, placed.dtype)
-        pieces = placed.get_pieces
-        if len(pieces) == 1:
-            host, _, nbytes, header = pieces[0]
-            return [Exchange(host, header, out, nbytes)], out, None
     else:
         target = _checked(as_output(out, "get"), placed, placed.shape, "get", "out")
         if on_device(target):

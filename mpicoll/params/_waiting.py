@@ -1,11 +1,10 @@
 """What every wait in the store needs: ways to learn why it is taking long."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import clock, collective_errors, rank_sets
 from mpicoll._base.pacing import pause
 from mpicoll._core import engine
@@ -13,9 +12,6 @@ from mpicoll._diagnosis.choices import Awaited
 from mpicoll._diagnosis.wait_graph import Holdup, Kind, Need
 from mpicoll.errors import CommTimeout, DeadlockError, PeerError
 from mpicoll.params import _tuning, _wire
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 _questions = itertools.count()
 

@@ -13,17 +13,15 @@ waits until all workers have arrived. ``ASK`` and ``BROKEN`` alone jump the queu
 from __future__ import annotations
 
 import struct
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
 from mpicoll._base.wildcard import ANY
 from mpicoll._core import engine
 from mpicoll.errors import CommTimeout, DeadlockError, Error
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 # kind, variable, start, stop, rows, bytes in the body. Without rows, start and stop are a range of
 # the flattened block; with them, a range of each row, and the body starts with the row ids.

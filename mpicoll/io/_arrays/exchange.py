@@ -5,16 +5,15 @@ some rank's block has too large a share in those tiles, the round's exchange tak
 each with every so-manyth tile. So the memory needed depends on neither the array nor the layout.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._api.methods import Starter
 from mpicoll._base import collective_errors
 from mpicoll._base.arrays import Array
@@ -23,9 +22,6 @@ from mpicoll.errors import Error
 from mpicoll.io._arrays import memory, tiles
 from mpicoll.io._arrays.dataset import Dataset
 from mpicoll.io._arrays.dtypes import DType
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 _STEP_BYTES = 24 << 20  # Of a rank's block, in one step.
 # Ranks read for themselves if together they fetch at most this much of the whole.
@@ -58,7 +54,8 @@ def read(
         ways[way].append(each)
 
     def read_own_blocks() -> None:
-        _fill_all([(each.dataset, each.out, each.box) for each in ways["alone"]])
+        if alone := ways["alone"]:
+            alone[0].dataset.fill_all([each[:3] for each in alone])
         for each in ways["mapped"]:
             each.dataset.fill_mapped(each.out, each.box, rank, size)
         for each in ways["alone"] + ways["mapped"]:
@@ -93,11 +90,6 @@ def _choose(comm: Communicator | None, arrays: list[Wanted]) -> list[str]:
     return ways
 
 
-def _fill_all(reads: list[tuple[Dataset, Array, Box]]) -> None:
-    if reads:
-        reads[0][0].fill_all(reads)
-
-
 def _batches(arrays: list[Wanted]) -> Iterator[list[Wanted]]:
     ends = itertools.accumulate(each.dataset.nbytes for each in arrays)
     pairs = zip(ends, arrays, strict=True)
@@ -117,7 +109,8 @@ def _gather(comm: Communicator, call: str, arrays: list[Wanted], error: type[Err
         for (data, *_), start in own:
             room = np.ndarray(data.shape, data.dtype, packed, start - own[0][1])
             reads.append((data, room, tiles.whole(data.shape)))
-        _fill_all(reads)
+        if reads:
+            reads[0][0].fill_all(reads)
         for each, _ in own:
             each.check()
 

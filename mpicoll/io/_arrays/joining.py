@@ -1,7 +1,5 @@
 """Rank 0's decision on what each array is as a whole, given the ranks' parts."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Hashable, Sequence

@@ -11,8 +11,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from mpicoll._base.arrays import Array
-from mpicoll._layout import Box
-from mpicoll.io._arrays import memory, tiles
+from mpicoll.io._arrays import memory
 from mpicoll.io._arrays.dtypes import DType
 
 # Fills a buffer from an offset in the file, and tells how many bytes there were.
@@ -86,15 +85,8 @@ class File:
         return memoryview(pages)[start - first :]
 
 
-def read_box(out: Array, data: Data, shape: Sequence[int], box: Box, dtype: DType) -> None:
-    """Fills ``out`` with a box of the array of this shape. Requests only move forwards."""
-    strides = tiles.byte_strides(shape, dtype.itemsize)
-    first = sum(start * stride for (start, _), stride in zip(box, strides, strict=True))
-    read_strided(out, data, first, strides, dtype)
-
-
 def read_strided(out: Array, data: Data, first: int, strides: Sequence[int], dtype: DType) -> None:
-    """Fills ``out`` from items that lie at these strides from byte ``first`` of the data.
+    """Fills ``out`` from items that lie at these strides from byte ``first``, reading forwards.
 
     A part that is too wide for the buffer, or has gaps worth skipping, is cut along its outermost
     axis.

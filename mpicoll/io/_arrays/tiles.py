@@ -36,10 +36,6 @@ def within(box: Box, outer: Box | None = None) -> tuple[slice, ...]:
     return tuple(slice(a - at, b - at) for (a, b), at in zip(box, origin, strict=True))
 
 
-def relative(box: Box, outer: Box) -> Box:
-    return tuple([(a - at, b - at) for (a, b), (at, _) in zip(box, outer, strict=True)])
-
-
 def byte_strides(shape: Sequence[int], itemsize: int) -> list[int]:
     return [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
 

@@ -1,7 +1,5 @@
 """What one rank passes to be stored: checked, and summed up for comparison with the others'."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """Saves that finish on a thread of their own."""
 
-from __future__ import annotations
-
 import atexit
 import concurrent.futures.thread  # noqa: F401 - see _prepare_to_exit
 import contextlib
@@ -13,13 +11,10 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors, helper_threads, shutdown, unfinished
 from mpicoll._runtime.handles import Handle, seconds
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 
 class _Outcome:

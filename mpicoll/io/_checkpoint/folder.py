@@ -33,9 +33,9 @@ from typing import NamedTuple
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _messages
 from mpicoll.io._checkpoint import manifest
-from mpicoll.io._storage import Local, Storage, permissions, require_shared, tidying
+from mpicoll.io._storage import Local, Storage, permissions, tidying
 
-_CLAIM = "pending"
+CLAIM = "pending"
 _MARK = "pruned"
 _COMMITTING = re.compile(r"committing-(\d+)")  # With the time, in seconds.
 _LONGEST_COMMIT = 24 * 3600  # After this, a save that said it was committing is taken to be dead.
@@ -112,7 +112,7 @@ def begin(storage: Storage, folder: str) -> Begun:
                 Garbage().add(storage, folder, unused).remove_rest(storage)
         subfolder = f"data-{secrets.token_hex(8)}"
         storage.make_folder(join(folder, subfolder))
-        storage.make_claim(join(folder, subfolder, _CLAIM))
+        storage.make_claim(join(folder, subfolder, CLAIM))
         return Begun(subfolder, earlier)
 
 
@@ -124,15 +124,11 @@ def _refuse_foreign(storage: Storage, folder: str, subfolders: list[str]) -> Non
         return
     except CheckpointError as error:
         for path in (join(folder, subfolder) for subfolder in subfolders):
-            if _blocks(storage, path) and not storage.exists(join(path, _CLAIM)):
+            if _blocks(storage, path) and not storage.exists(join(path, CLAIM)):
                 return
         raise CheckpointError(
             f"{error}. It may be another program's, and was left alone; save to another folder."
         ) from None
-
-
-def check_claim(storage: Storage, folder: str, subfolder: str) -> None:
-    require_shared(storage, join(folder, subfolder, _CLAIM))
 
 
 def commit(storage: Storage, folder: str, subfolder: str, data: bytes) -> None:
@@ -150,7 +146,7 @@ def commit(storage: Storage, folder: str, subfolder: str, data: bytes) -> None:
 
 
 def _publish(storage: Storage, data: bytes, subfolder: str, target: str) -> None:
-    claim = join(subfolder, _CLAIM)
+    claim = join(subfolder, CLAIM)
     if isinstance(storage, Local):
         if storage.exists(target):
             permissions.inherit_within(subfolder, claim, posixpath.dirname(target), target)
@@ -201,7 +197,7 @@ def retire(
     """What a new checkpoint makes obsolete: the data that it replaces, and those past ``keep``."""
     garbage = Garbage()
     with tidying(folder):
-        storage.remove(join(folder, begun.subfolder, _CLAIM))
+        storage.remove(join(folder, begun.subfolder, CLAIM))
         storage.remove_if_empty(join(folder, begun.subfolder))  # As with plain values alone.
         garbage.add(storage, folder, begun.earlier)
     if keep:
@@ -237,7 +233,7 @@ def _mark(storage: Storage, folder: str) -> None:
     """The manifest goes before the data, so a half-removed checkpoint never looks complete."""
     for subfolder in _subfolders(storage, folder):
         path = join(folder, subfolder)
-        if _blocks(storage, path) or storage.exists(join(path, _CLAIM)):
+        if _blocks(storage, path) or storage.exists(join(path, CLAIM)):
             with contextlib.suppress(FileExistsError), storage.create(join(path, _MARK), 0):
                 storage.sync_folder(path)
     storage.remove(join(folder, manifest.NAME))
@@ -258,7 +254,7 @@ def _end_claims(storage: Storage, folder: str, subfolders: Iterable[str]) -> lis
     ended = []
     for subfolder in subfolders:
         path = join(folder, subfolder)
-        storage.remove(join(path, _CLAIM))
+        storage.remove(join(path, CLAIM))
         notes = [note for name in _names(storage, path) if (note := _COMMITTING.fullmatch(name))]
         if all(int(note[1]) + _LONGEST_COMMIT < time.time() for note in notes):
             storage.remove_many([join(path, note[0]) for note in notes])

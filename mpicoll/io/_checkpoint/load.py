@@ -1,15 +1,16 @@
 """Reads checkpoints. Rank 0 reads the manifest for all; each rank reads its own data."""
 
-from __future__ import annotations
-
+import contextlib
 import posixpath
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
+from mpicoll._base.collective_errors import agree_and_decide
 from mpicoll.errors import CheckpointError
 from mpicoll.io import _formats, _fs
 from mpicoll.io._arrays import blocks, exchange, plain
@@ -18,9 +19,6 @@ from mpicoll.io._arrays.plain import Key
 from mpicoll.io._checkpoint import folder, index, manifest
 from mpicoll.io._checkpoint.reader import Reader, Stored, dtype_of
 from mpicoll.io._storage import Storage, locate
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 _T = TypeVar("_T")
 
@@ -61,9 +59,12 @@ def load(
         try:
             content = manifest.read(storage, where)
         except manifest.Absent:
-            if kind := _formats.kind_of(path, fs):
-                message = f"{where} is {kind}, not a checkpoint. Read it with io.read."
-                raise CheckpointError(message) from None
+            with contextlib.suppress(OSError, ValueError, ImportError):
+                if _formats.describe(path, fs) is not None:
+                    message = (
+                        f"{where} holds arrays, but is not a checkpoint. Read it with io.read."
+                    )
+                    raise CheckpointError(message) from None
             raise
         content.require([*wanted, *(key.name for key in (*cuts, *given))], where)
         return content
@@ -167,18 +168,13 @@ def _open(
     read: Callable[[Storage, str], _T],
 ) -> tuple[Storage, str, _T]:
     """Agrees on the path and on what ``check`` gives. Then rank 0 reads for all."""
-    collective_errors.place(comm)
     located: list[tuple[Storage, str]] = []
 
-    def say() -> collective_errors.Opening:
+    def say() -> tuple[dict[str, Hashable], None]:
         located.append(locate(path, fs))
-        return collective_errors.opening(call, {"path": located[0][1], **check()})
+        return {"path": located[0][1], **check()}, None
 
-    def conclude(openings: list[collective_errors.Opening]) -> _T:
-        collective_errors.compare(openings, blocks.REMEDY)
-        return read(*located[0])
-
-    found = collective_errors.decide(comm, call, say, conclude)
+    found = agree_and_decide(comm, call, say, lambda _: read(*located[0]), blocks.REMEDY)
     return *located[0], found
 
 

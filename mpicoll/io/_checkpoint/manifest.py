@@ -1,7 +1,5 @@
 """The manifest: what a checkpoint holds and where. Reading one trusts nothing in it."""
 
-from __future__ import annotations
-
 import base64
 import binascii
 import contextlib

@@ -23,7 +23,6 @@ from mpicoll.io._storage import Local, Storage
 _SLAB_BYTES = 16 << 20  # Mapped at a time.
 _CHECKSUM = struct.Struct("<I")
 _REMEDY = "Restore the file from a copy, or use an earlier checkpoint."
-_OTHER_PROCESSOR = "Load it on the kind of processor that saved it, and save it as float64."
 
 
 class Reader:
@@ -89,7 +88,7 @@ class Stored(Dataset):
         if array.long_double not in (None, long_doubles.NATIVE):
             raise CheckpointError(
                 f"{key} holds long doubles in the {array.long_double!r:.40} format, but this "
-                f"processor's is {long_doubles.NATIVE!r}. {_OTHER_PROCESSOR}"
+                f"processor's is {long_doubles.NATIVE!r}. {long_doubles.REMEDY}"
             )
 
     def fill(self, out: Array, box: Box) -> None:
@@ -114,8 +113,10 @@ class Stored(Dataset):
                     if overlap == held and chunks.is_short and memory.is_flat(part, stored.dtype):
                         chunks.read_whole(memory.bytes_of(part), 0)
                     else:
-                        local = tiles.relative(overlap, held)
-                        ranges.read_box(part, chunks, tiles.shape_of(held), local, stored.dtype)
+                        strides = tiles.byte_strides(tiles.shape_of(held), stored.dtype.itemsize)
+                        axes = zip(overlap, held, strides, strict=True)
+                        first = sum([(a[0] - b[0]) * stride for a, b, stride in axes])
+                        ranges.read_strided(part, chunks, first, strides, stored.dtype)
         for stored, out, _ in reads:
             stored._check_long_doubles(out)
 
@@ -173,11 +174,7 @@ class Stored(Dataset):
         if self._array.long_double or not long_doubles.occur_in(self.dtype) or on_device(out):
             return
         for segment in segments(out.shape, tiles.TILE_BYTES // self.dtype.itemsize):
-            if long_doubles.are_foreign(out[segment]):
-                raise CheckpointError(
-                    f"{self._key} holds long doubles that are not in this processor's format, "
-                    f"{long_doubles.NATIVE!r}. {_OTHER_PROCESSOR}"
-                )
+            long_doubles.checked(out[segment], str(self._key))
 
 
 def dtype_of(key: Key, array: index.Array, *, opaque: bool = False) -> dtypes.DType:

@@ -1,13 +1,12 @@
 """Writes a checkpoint: all ranks fill a fresh subfolder at once, then rank 0 commits it."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 import posixpath
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors, unfinished
 from mpicoll._runtime.handles import Handle
 from mpicoll.errors import CheckpointError
@@ -16,10 +15,7 @@ from mpicoll.io._arrays import dtypes, joining, long_doubles, memory, plain, til
 from mpicoll.io._arrays.plain import Key
 from mpicoll.io._arrays.values import REMEDY, Values
 from mpicoll.io._checkpoint import background, folder, index, manifest, plan, writer
-from mpicoll.io._storage import locate
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
+from mpicoll.io._storage import locate, require_shared
 
 _CALL = "save"
 
@@ -104,21 +100,18 @@ class _Save:
         self._joined: dict[Key, joining.Joined] = {}  # On rank 0.
         self._has_tried = False  # To commit, on rank 0.
 
-        def check() -> collective_errors.Opening:
+        def check() -> tuple[collective_errors.Settings, object]:
             self._storage, self.path = locate(path, fs)
             self._keep = _checked_keep(keep)
             self._values = Values(_CALL, values, self._rank, size)
             settings = {"path": self.path, "keep": self._keep, "wait": wait}
-            return collective_errors.opening(
-                _CALL, settings | self._values.settings, self._values.summary()
-            )
+            return settings | self._values.settings, self._values.summary()
 
         def conclude(openings: list[collective_errors.Opening]) -> plan.Plan:
-            collective_errors.compare(openings, REMEDY)
             self._joined = joining.join(openings, self._values)
             return plan.make(self._joined, size)
 
-        self._plan = collective_errors.decide(comm, _CALL, check, conclude)
+        self._plan = collective_errors.agree_and_decide(comm, _CALL, check, conclude, REMEDY)
         #: The blocks that this rank writes, by their place in the plan.
         self._mine = {
             at: (x, dtype)
@@ -164,7 +157,7 @@ class _Save:
     def _write(self, subfolder: str, window_bytes: int) -> _Written:
         written: _Written = [None] * len(self._plan.arrays)
         if places := list(self._mine):
-            folder.check_claim(self._storage, self.path, subfolder)
+            require_shared(self._storage, posixpath.join(self.path, subfolder, folder.CLAIM))
             offsets = [0, *itertools.accumulate([x.nbytes for x, _ in self._mine.values()])]
             checksums = writer.write(
                 self._storage,

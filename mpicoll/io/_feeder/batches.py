@@ -5,28 +5,24 @@ The ranks compare notes once a chunk, so that all of them end, or raise, after t
 A file in which a rank cannot skip to its own samples is read by all as a team; see ``dealer``.
 """
 
-from __future__ import annotations
-
 import contextlib
 import operator
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from mpicoll._base import collective_errors, pieces, rank_sets
-from mpicoll.errors import Error, MismatchError
+from mpicoll._api.communicator import Communicator
+from mpicoll._base import collective_errors, pieces
+from mpicoll.errors import Error
 from mpicoll.io import _fs, _opening
 from mpicoll.io._feeder.arguments import checked_count, variables_of
 from mpicoll.io._feeder.readers import Reader, open_reader, shared
 from mpicoll.io._feeder.samples import Piece, Samples, Share, Team, Variable
 from mpicoll.io._formats import source
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 _T = TypeVar("_T")
 _Batch: TypeAlias = dict[str, NDArray[Any]]
@@ -245,14 +241,9 @@ def _agree_on_end(comm: Communicator | None, chunk: _Chunk) -> tuple[int, bool]:
     if (sound, True) in ends:
         return sound, True
     if len(set(ends)) > 1:
-        rows = (
-            (r, (f"{sound} samples" if end[0] == sound else "more",)) for r, end in enumerate(ends)
-        )
-        error = MismatchError(
-            f"ranks disagree in {_CALL}: the length of the files\n{rank_sets.table(rows)}\n"
-            "Every rank must see the same files, and they must not change while they are read."
-        )
-        raise collective_errors.on_all(error, collective_errors.place(comm)[0])
+        length = {"the length of the files": f"{sound} samples" if chunk.stop == sound else "more"}
+        remedy = "Every rank must see the same files, and they must not change while they are read."
+        collective_errors.agree(comm, _CALL, lambda: length, remedy)
     return sound, False
 
 

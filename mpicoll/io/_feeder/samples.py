@@ -7,15 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mpicoll._api.communicator import Communicator
 from mpicoll.io import _messages
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ That covers line breaks in quoted cells too. The first block begins with a row. 
 within quotes is a fault, so if it is sound, the next begins with a row as well.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from typing import NamedTuple

@@ -59,17 +59,6 @@ def describe(path: _fs.Path, fs: _fs.FileSystem | None) -> dict[str, Info] | Non
     return None
 
 
-def kind_of(path: _fs.Path, fs: _fs.FileSystem | None) -> str | None:
-    """For a message: what is at the path, if ``read`` takes it."""
-    with contextlib.suppress(Exception), contextlib.ExitStack() as files:
-        found, name = _fs.resolve(path, fs)
-        if _zarr_metadata(found, name):
-            return "a Zarr store"
-        if found.isfile(name):
-            return _kind(source.open_source(_fs.spell(path), fs, files, source.SEEKING))
-    return None
-
-
 def _kind(opened: Source) -> str | None:
     if (head := opened.head()).startswith(npy.MAGIC):
         return "a .npy file"

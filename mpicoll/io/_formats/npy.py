@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._base.arrays import Array
 from mpicoll.io._arrays import dtypes, long_doubles
 from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._formats.array import Converted, FileArray, Transposed
@@ -107,19 +106,9 @@ def _dataset(source: Source, header: _Header) -> FileArray:
     array: FileArray = Contiguous(
         source, origin, shape[:: -1 if fortran else 1], dtype, is_last=True
     )
-    if long_doubles.occur_in(dtype):
-        array = Converted(array, dtype, _own_long_doubles)
+    if long_doubles.occur_in(dtype):  # A header does not say which processor's they are.
+        array = Converted(array, dtype, long_doubles.checked)
     return Transposed(array) if fortran else array
-
-
-def _own_long_doubles(x: Array) -> Array:
-    """A header does not say which processor's they are."""
-    if long_doubles.are_foreign(x):
-        raise ValueError(
-            f"the file's long doubles are not in this processor's format, {long_doubles.NATIVE!r}. "
-            "Load it on the kind of processor that saved it, and save it as float64."
-        )
-    return x
 
 
 def _read_header(source: Source) -> _Header:

@@ -1,7 +1,5 @@
 """What a series needs of its file, whatever the format."""
 
-from __future__ import annotations
-
 import functools
 import math
 from abc import ABC, abstractmethod
@@ -11,7 +9,8 @@ from contextlib import AbstractContextManager
 from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._storage import Local, Storage
 from mpicoll.io._writers.content import Held, Ranks
-from mpicoll.io._writers.draft import refusal
+
+FOREIGN = "was not written by io.Series"
 
 
 class File(ABC):
@@ -57,7 +56,3 @@ class File(ABC):
 
     def refresh(self, storage: Storage) -> None:  # noqa: B027
         """Makes this rank's node see a commit or a cut."""
-
-
-def foreign(path: str, reason: str = "was not written by io.Series") -> FileExistsError:
-    return refusal(path, reason)

@@ -11,10 +11,11 @@ from mpicoll._base.arrays import native
 from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._formats import classic
 from mpicoll.io._formats.zarr import SERIES
-from mpicoll.io._series.file import File, foreign
+from mpicoll.io._series.file import FOREIGN, File
 from mpicoll.io._storage import Local, Storage
 from mpicoll.io._writers import flat, netcdf
 from mpicoll.io._writers.content import Held, Ranks
+from mpicoll.io._writers.draft import refusal
 from mpicoll.io._writers.names import TIME
 
 _TIME = struct.Struct(">d")
@@ -25,7 +26,7 @@ class NetcdfFile(File):
     def __init__(self, storage: Storage, path: str) -> None:
         self.path = path
         if not os.path.isfile(path) or storage.read(path, _COUNT_AT) != netcdf.MAGIC:
-            raise foreign(path)
+            raise refusal(path, FOREIGN)
         with open(path, "rb") as stream:
             size = os.fstat(stream.fileno()).st_size
             header = classic.Header(path, stream, size)
@@ -40,7 +41,7 @@ class NetcdfFile(File):
             or time.dims != (TIME,)
             or time.dtype != ">f8"
         ):
-            raise foreign(path)
+            raise refusal(path, FOREIGN)
         self.variables = {
             name: Info(each.lengths[1:], native(each.dtype), each.dims[1:], each.attributes)
             for name, each in recorded.items()

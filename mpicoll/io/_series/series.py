@@ -1,25 +1,26 @@
 """Appends steps to one file from all ranks."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import math
 import posixpath
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
+from mpicoll._base.collective_errors import Opening, Settings, agree_and_decide
 from mpicoll._runtime.handles import Handle
 from mpicoll.io import _fs, _messages, _read, _storage, _writers
 from mpicoll.io._arrays import labels, memory, tiles
 from mpicoll.io._arrays.joining import Joined
+from mpicoll.io._arrays.values import REMEDY
 from mpicoll.io._checkpoint import background, load
 from mpicoll.io._formats.zarr import SERIES
-from mpicoll.io._series import clock, fitting, steps
+from mpicoll.io._series import clock, fitting
 from mpicoll.io._series.file import File
 from mpicoll.io._series.netcdf import NetcdfFile
 from mpicoll.io._series.zarr import ZarrFile
@@ -28,20 +29,8 @@ from mpicoll.io._writers.content import Held, Ranks
 from mpicoll.io._writers.names import TIME
 from mpicoll.io._writers.variables import Variables
 
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
-
 _FORMATS = {"netcdf": (NetcdfFile, netcdf), "zarr": (ZarrFile, zarr)}
 _SAME = "Pass the same on every rank."
-
-
-class _Checked(NamedTuple):
-    """The last step that had the full checks."""
-
-    #: As ``steps.summary`` gives it on this rank.
-    form: object
-    #: In the order of this rank's values.
-    joined: dict[str, Joined]
 
 
 class Series:
@@ -67,12 +56,13 @@ class Series:
         self._comm, self._place = comm, collective_errors.place(comm)
         self._private: Communicator | None = None  # For steps in the background.
         self._pending: background.Saving | None = None
-        self._checked: _Checked | None = None
+        # Of the last step that was joined: this rank's parts and layouts, and the whole arrays.
+        self._last: tuple[object, dict[str, Joined]] = None, {}
         self._lock = contextlib.ExitStack()  # Rank 0 holds it while the file is being changed.
         self._is_closed = False
         self._is_tidy = False  # Whether no part of an uncommitted step is left, as rank 0 knows.
 
-        def check() -> collective_errors.Opening:
+        def check() -> tuple[Settings, object]:
             self._storage, self._path = _storage.locate(path, fs)
             self._form = _form(self._storage, self._path)
             fixed = dict(coords) if isinstance(coords, Mapping) else coords
@@ -80,10 +70,9 @@ class Series:
             self._time_attrs = clock.given(time_units, time)
             self._fixed = Variables("Series", self._form, {}, fixed, attrs, self._place)
             settings = {"path": self._path, "time_units": labels.spell(self._time_attrs)}
-            parts = self._fixed.values.summary()
-            return collective_errors.opening("Series", settings | self._fixed.settings, parts)
+            return settings | self._fixed.settings, self._fixed.values.summary()
 
-        def find(openings: list[collective_errors.Opening]) -> tuple[Any, File | None, list[float]]:
+        def find(openings: list[Opening]) -> tuple[Any, File | None, list[float]]:
             joined = variables.related(self._fixed.join(openings), self._fixed.coords)
             self._describe_all(joined)
             with _messages.naming(self._path):
@@ -94,8 +83,8 @@ class Series:
                 return joined, file, file.read_times(self._storage)
 
         self._joined: dict[str, Joined]
-        self._joined, self._file, self._times = collective_errors.decide(
-            comm, "Series", check, find
+        self._joined, self._file, self._times = agree_and_decide(
+            comm, "Series", check, find, REMEDY
         )
         if isinstance(self._storage, _storage.Remote):
             _fs.note_written(self._path)
@@ -121,7 +110,8 @@ class Series:
     @property
     def times(self) -> list[float]:
         """Those of the steps so far. Not collective, but it waits for a step in the background."""
-        self._await_step()
+        if self._pending:
+            self._pending.join()
         return list(self._times)
 
     @overload
@@ -153,15 +143,12 @@ class Series:
     def truncate(self, time: Any) -> None:
         """Drops the steps that are later than ``time``, such as those after a checkpoint."""
 
-        def check() -> collective_errors.Opening:
+        def check() -> tuple[Settings, object]:
             self._check_usable()
             number = clock.number(time, self._clock(time))
-            return collective_errors.opening(
-                "truncate", {"path": self._path, "time": number}, number
-            )
+            return {"path": self._path, "time": number}, number
 
-        def cut(openings: list[collective_errors.Opening]) -> int:
-            collective_errors.compare(openings, _SAME)
+        def cut(openings: list[Opening]) -> int:
             count = bisect.bisect_right(self._times, openings[0].extra)
             if self._file and count < len(self._times):
                 with _messages.naming(self._path), self._lock:
@@ -169,7 +156,7 @@ class Series:
                     self._file.cut(self._storage, count)
             return count
 
-        del self._times[collective_errors.decide(self._comm, "truncate", check, cut) :]
+        del self._times[agree_and_decide(self._comm, "truncate", check, cut, _SAME) :]
         if self._file:
             self._file.refresh(self._storage)
 
@@ -184,10 +171,6 @@ class Series:
             self._is_closed = True
             if self._private:
                 self._private.close()
-
-    def _await_step(self) -> None:
-        if self._pending:
-            self._pending.join()
 
     def _check_usable(self) -> None:
         """Raises the failure of a step in the background, unless its handle has."""
@@ -204,35 +187,36 @@ class Series:
 
     def _check_step(self, time: Any, values: Any, wait: bool) -> tuple[float, dict[str, Held]]:
         """Collective. A step that is like the last on every rank takes one short reduction."""
-        said: list[Any] = []
+        own: Variables
+        number, form = 0.0, object()
 
-        def look() -> collective_errors.Opening:
+        def check() -> tuple[Settings, object]:
+            nonlocal number, own, form
             self._check_usable()
-            number, summary = self._next_time(time), steps.summary(values)
-            said.extend((number, summary))
-            is_like = summary and self._checked and summary.form == self._checked.form
-            settings = {"path": self._path, "time": number, "wait": wait}
-            return collective_errors.opening(
-                "append", settings, summary.checksum if summary and is_like else None
-            )
+            number, given = self._next_time(time), values
+            if isinstance(values, Mapping):
+                given = {name: _as_array(name, value) for name, value in values.items()}
+            own = Variables("append", self._form, given, None, None, self._place)
+            form = own.values.parts, own.values.layouts
+            settings = {"path": self._path, "time": number, "wait": wait, **own.settings}
+            return settings, self._file is not None and form == self._last[0]
 
-        def conclude(openings: list[collective_errors.Opening]) -> bool:
-            collective_errors.compare(openings, _SAME)
-            return openings[0].extra is not None and len({each.extra for each in openings}) == 1
+        def is_repeat(openings: list[Opening]) -> bool:
+            return all(each.extra for each in openings)
 
-        is_repeat = collective_errors.decide(
-            self._comm, "append", look, conclude, if_same=lambda own: conclude([own])
-        )
-        number, summary = said
-        if is_repeat and self._file and self._checked:
-            pairs = zip(self._checked.joined.items(), summary.arrays, strict=True)
-            # Ranks may have given their values in different orders.
-            return number, dict(sorted((name, Held(x, *each)) for (name, each), x in pairs))
-        self._checked = None
-        own, joined = self._check_values(values)
-        in_order = {path: joined[path] for path in own.paths.values()}
-        self._checked = _Checked(summary and summary.form, in_order)
-        return number, own.held(joined)
+        def join(openings: list[Opening]) -> dict[str, Joined]:
+            joined = own.join(openings)
+            if self._file:
+                fitting.check_step(self._file.variables, joined, _FORMATS[self._form][1].describe)
+            else:
+                self._describe_all(self._related(joined))
+            return joined
+
+        if not agree_and_decide(self._comm, "append", check, is_repeat, REMEDY, anywhere=True):
+            parts = own.values.summary()
+            joined = agree_and_decide(self._comm, "append", lambda: ({}, parts), join, REMEDY)
+            self._last = form, joined
+        return number, own.held(self._last[1])
 
     def _next_time(self, time: Any) -> float:
         if math.isinf(number := clock.number(time, self._clock(time))):
@@ -243,27 +227,6 @@ class Series:
                 "After a restart, call truncate with the time at which the run goes on."
             )
         return number
-
-    def _check_values(self, values: Any) -> tuple[Variables, dict[str, Joined]]:
-        own: list[Variables] = []
-
-        def check() -> collective_errors.Opening:
-            given = values
-            if isinstance(values, Mapping):
-                given = {name: _as_array(name, value) for name, value in values.items()}
-            own.append(Variables("append", self._form, given, None, None, self._place))
-            return collective_errors.opening("append", own[0].settings, own[0].values.summary())
-
-        def conclude(openings: list[collective_errors.Opening]) -> dict[str, Joined]:
-            joined = own[0].join(openings)
-            if self._file:
-                fitting.check_step(self._file.variables, joined, _FORMATS[self._form][1].describe)
-            else:
-                self._describe_all(self._related(joined))
-            return joined
-
-        joined = collective_errors.decide(self._comm, "append", check, conclude)
-        return own[0], joined
 
     def _related(self, step: Mapping[str, Joined]) -> dict[str, Joined]:
         """The coordinates and the first step."""
@@ -324,7 +287,6 @@ class Series:
         """With the coordinates, and with no step."""
         related = self._related(step)
         time = Joined((), np.dtype(float), None, labels.checked(TIME, (), time_attrs))
-        # Time comes last, so that writing it gives a netCDF record its full length.
         in_time = {**{name: related[name] for name in step}, TIME: time}
         attrs = {**self._fixed.attrs, SERIES: np.array(1, np.int32)}
         place = self._storage, self._path, self._form
@@ -346,53 +308,40 @@ class Series:
         with self._lock:
             if file.step_bytes <= tiles.LARGE_BYTES:
                 wholes = {n: x._replace(x=x.gathered(comm), boxes=None) for n, x in arrays.items()}
-                ranks.lead(partial(self._write_alone, file, time, wholes))
+                alone = ranks._replace(comm=None)
+                ranks.lead(partial(self._write, alone, file, time, wholes))
             else:
-                self._write_together(ranks, file, time, arrays)
+                self._write(ranks, file, time, arrays)
         self._times.append(time)
         file.refresh(self._storage)
 
-    def _write_alone(self, file: File, time: float, arrays: Mapping[str, Held]) -> None:
-        self._begin(file)
-        try:
-            file.put(
-                Ranks(None, "append", self._path), self._storage, len(self._times), time, arrays
-            )
-            self._commit(file, time)
-        except Exception:
-            self._undo(file)
-            raise
+    def _write(self, ranks: Ranks, file: File, time: float, arrays: Mapping[str, Held]) -> None:
+        storage, count = self._storage, len(self._times)
 
-    def _write_together(
-        self, ranks: Ranks, file: File, time: float, arrays: Mapping[str, Held]
-    ) -> None:
         def begin() -> None:
-            self._begin(file)
-            file.make_room(self._storage, len(self._times))
+            self._take(file)
+            if not self._is_tidy:
+                file.cut(storage, count)
+            self._is_tidy = False
+            file.make_room(storage, count)
+
+        def undo() -> None:
+            with contextlib.suppress(Exception):  # The first error says more.
+                file.cut(storage, count)
 
         ranks.lead(begin)
         try:
-            file.put(ranks, self._storage, len(self._times), time, arrays)
+            file.put(ranks, storage, count, time, arrays)
             ranks.lead(partial(self._commit, file, time))
         except Exception as error:
             if collective_errors.is_on_all(error):  # Before any rank raises and so ends the job.
-                ranks.lead(partial(self._undo, file))
+                ranks.lead(undo)
             raise
-
-    def _begin(self, file: File) -> None:
-        self._take(file)
-        if not self._is_tidy:
-            file.cut(self._storage, len(self._times))
-        self._is_tidy = False
 
     def _commit(self, file: File, time: float) -> None:
         file.commit(self._storage, self._times, time)
         self._is_tidy = True
         self._lock.close()  # Before any rank returns.
-
-    def _undo(self, file: File) -> None:
-        with contextlib.suppress(Exception):  # The first error says more.
-            file.cut(self._storage, len(self._times))
 
     def _take(self, file: File) -> None:
         """Locks the file, and raises unless it is as this job found it or left it."""

@@ -17,10 +17,11 @@ from mpicoll.io import _storage
 from mpicoll.io._arrays.dataset import Info
 from mpicoll.io._formats.container import need
 from mpicoll.io._formats.zarr import SERIES
-from mpicoll.io._series.file import File, foreign
+from mpicoll.io._series.file import FOREIGN, File
 from mpicoll.io._storage import Local, Storage
 from mpicoll.io._writers import zarr
 from mpicoll.io._writers.content import Held, Ranks, deliver
+from mpicoll.io._writers.draft import refusal
 from mpicoll.io._writers.names import TIME
 
 _CHUNK = re.compile(r"c\.(\d+)(\.\d+)*")
@@ -32,7 +33,7 @@ class ZarrFile(File):
     def __init__(self, storage: Storage, path: str) -> None:
         self.path, self._root_path = path, join(path, zarr.METADATA)
         if not storage.exists(self._root_path):
-            raise foreign(path)
+            raise refusal(path, FOREIGN)
         self._text = storage.read(self._root_path)
         try:
             self._root = json.loads(self._text)
@@ -41,13 +42,13 @@ class ZarrFile(File):
             self._nodes = {n: x for n, x in nodes if x.get("dimension_names", [])[:1] == [TIME]}
             self._count: int = self._nodes[TIME]["shape"][0]
         except (ValueError, LookupError, TypeError):
-            raise foreign(path) from None
+            raise refusal(path, FOREIGN) from None
         self.variables = {}
         for name, node in self._nodes.items():
             array = zarr.in_memory(node, {})
             is_apart = name == TIME or (array.chunks[0] == 1 and not array.shards)
             if not is_apart or node["chunk_key_encoding"] != _KEYS:
-                raise foreign(path, "has been rewritten by another program")
+                raise refusal(path, "has been rewritten by another program")
             dims = tuple(node["dimension_names"][1:])
             self.variables[name] = Info(array.shape[1:], array.dtype, dims, node["attributes"])
         self._times_in_chunk: int = zarr.in_memory(self._nodes[TIME], {}).chunks[0]

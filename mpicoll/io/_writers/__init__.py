@@ -9,15 +9,13 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
 from mpicoll.io._storage import Storage, require_shared
 from mpicoll.io._writers import draft, flat, hdf5, netcdf, zarr
 from mpicoll.io._writers.content import Content, Form, Job, Ranks
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 BY_SUFFIX = {
     ".npy": "npy",

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
 from mpicoll._base.arrays import Array
 from mpicoll._layout import Box, Table
@@ -20,9 +21,6 @@ from mpicoll.io._arrays.dtypes import DType
 from mpicoll.io._arrays.labels import NONE, Labels
 from mpicoll.io._storage import Storage
 from mpicoll.io._writers.draft import Draft
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 _T = TypeVar("_T")
 

@@ -10,7 +10,7 @@ from mpicoll._base import collective_errors, units
 from mpicoll.io._arrays import joining, labels
 from mpicoll.io._arrays.joining import Joined
 from mpicoll.io._arrays.plain import Key
-from mpicoll.io._arrays.values import REMEDY, Block, Values, dims_and_attrs
+from mpicoll.io._arrays.values import Block, Values, dims_and_attrs
 from mpicoll.io._writers import names
 from mpicoll.io._writers.content import Held
 
@@ -67,7 +67,6 @@ class Variables:
 
     def join(self, openings: Sequence[collective_errors.Opening]) -> dict[str, Joined]:
         """For rank 0."""
-        collective_errors.compare(openings, REMEDY)
         joined = joining.join(openings, self.values)
         return {self.paths[key]: each for key, each in joined.items()}
 

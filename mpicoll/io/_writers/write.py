@@ -1,21 +1,17 @@
 """Writes the ranks' blocks into one ordinary file."""
 
-from __future__ import annotations
-
 import posixpath
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from mpicoll._api.communicator import Communicator
 from mpicoll._base import collective_errors
 from mpicoll._base.arrays import PYTHON_SCALARS
 from mpicoll.io import _fs, _storage, _writers
-from mpicoll.io._arrays.joining import Joined
+from mpicoll.io._arrays.values import REMEDY
 from mpicoll.io._writers.variables import Variables, related
-
-if TYPE_CHECKING:
-    from mpicoll._api.communicator import Communicator
 
 _CALL = "write"
 
@@ -36,43 +32,28 @@ def write(
     an array and its attributes. The file appears whole or not at all: if the call fails or is
     killed, a file that was at ``path`` is still there.
     """
-    job = _Write(path, values, coords, attrs, fs, collective_errors.place(comm))
-    joined = collective_errors.decide(comm, _CALL, job.check, job.join)
-    if isinstance(job.storage, _storage.Remote):
-        _fs.note_written(job.target)
-    own = job.variables
-    arrays = own.held(joined)
-    _writers.store(comm, _CALL, job.storage, job.target, job.form, arrays, own.plain, own.attrs)
+    own: Variables
+    storage: _storage.Storage
+    target = ""
 
-
-class _Write:
-    """One rank's arguments, which ``check`` turns into the other attributes."""
-
-    def __init__(
-        self,
-        path: _fs.Path,
-        values: Any,
-        coords: Any,
-        attrs: Any,
-        fs: _fs.FileSystem | None,
-        place: tuple[int, int],
-    ) -> None:
-        self._path, self._given, self._fs, self._place = path, (values, coords, attrs), fs, place
-
-    def check(self) -> collective_errors.Opening:
-        self.storage, self.target = _storage.locate(self._path, self._fs)
-        self.form = _form(self.target)
-        values, coords, attrs = self._given
-        if self.form == "npy":
+    def check() -> tuple[collective_errors.Settings, object]:
+        nonlocal own, storage, target
+        storage, target = _storage.locate(path, fs)
+        named = values
+        if (form := _form(target)) == "npy":
             if coords or attrs:
                 raise ValueError("a .npy file has no coords or attrs. Write a .nc or a .zarr.")
-            values = {posixpath.basename(self.target): _one_array(values)}
-        self.variables = Variables(_CALL, self.form, values, coords, attrs, self._place)
-        settings = {"path": self.target, **self.variables.settings}
-        return collective_errors.opening(_CALL, settings, self.variables.values.summary())
+            named = {posixpath.basename(target): _one_array(values)}
+        own = Variables(_CALL, form, named, coords, attrs, collective_errors.place(comm))
+        return {"path": target, **own.settings}, own.values.summary()
 
-    def join(self, openings: list[collective_errors.Opening]) -> dict[str, Joined]:
-        return related(self.variables.join(openings), self.variables.coords)
+    joined = collective_errors.agree_and_decide(
+        comm, _CALL, check, lambda openings: related(own.join(openings), own.coords), REMEDY
+    )
+    if isinstance(storage, _storage.Remote):
+        _fs.note_written(target)
+    arrays = own.held(joined)
+    _writers.store(comm, _CALL, storage, target, _form(target), arrays, own.plain, own.attrs)
 
 
 def _form(target: str) -> str:

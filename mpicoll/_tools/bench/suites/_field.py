@@ -1,5 +1,6 @@
 """The array that the suites on files write and read."""
 
+import importlib.util
 import math
 import os
 import shutil
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll import Layout
-from mpicoll._tools.bench import Bench
+from mpicoll._tools.bench import Bench, Skip
 
 
 class Field:
@@ -48,3 +49,13 @@ class Field:
             self.folder.mkdir()
             os.sync()
         self.bench.mpi.Barrier()
+
+
+def field_for(bench: Bench, nbytes: int, ndim: int, copies: float, *packages: str) -> Field:
+    """Skips the case unless it has these packages, and memory for so many copies."""
+    for package in packages:
+        if not all(bench.mpi.allgather(bool(importlib.util.find_spec(package)))):
+            raise Skip(f"it needs {package}")
+    bench.need_memory(int(copies * nbytes / bench.size))
+    bench.comm.barrier()  # Connects, which no contender should pay for.
+    return Field(bench, nbytes, ndim)

@@ -8,7 +8,6 @@ With short arrays, each rank reads its rows with h5py, or rank 0 gathers and wri
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from mpicoll import io
-from mpicoll._tools.bench import EXTRA_MEMORY, Bench, Case, Contender, KiB, MiB, Skip
-from mpicoll._tools.bench.suites._field import Field
+from mpicoll._tools.bench import EXTRA_MEMORY, Bench, Case, Contender, KiB, MiB
+from mpicoll._tools.bench.suites._field import Field, field_for
 
 _SUFFIXES = {"npy": ".npy", "hdf5": ".h5"}
 _AXES = {"first axis": 0, "last axis": 2}
@@ -47,11 +46,7 @@ def cases(bench: Bench) -> Iterator[Case]:
 
 
 def _field(bench: Bench, nbytes: int, form: str, copies: float) -> tuple[Field, Path]:
-    if form == "hdf5" and not all(bench.mpi.allgather(bool(importlib.util.find_spec("h5py")))):
-        raise Skip("it needs h5py")
-    bench.need_memory(int(copies * nbytes / bench.size))
-    field = Field(bench, nbytes, 3)
-    bench.comm.barrier()  # Connects, which no contender should pay for.
+    field = field_for(bench, nbytes, 3, copies, *["h5py"] * (form == "hdf5"))
     return field, field.folder / f"u{_SUFFIXES[form]}"
 
 

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from mpicoll import io
-from mpicoll._tools.bench import EXTRA_MEMORY, Bench, Case, Contender, KiB, MiB, Skip
-from mpicoll._tools.bench.suites._field import Field
+from mpicoll._tools.bench import EXTRA_MEMORY, Bench, Case, Contender, KiB, MiB
+from mpicoll._tools.bench.suites._field import Field, field_for
 
 _DIMS = ("y", "x")
 _STEPS_READ = 100
@@ -40,15 +40,6 @@ def cases(bench: Bench) -> Iterator[Case]:
                     setup = partial(_memory, bench, nbytes, suffix, axis, verb)
                     name = f"{verb} {suffix} by {where}, extra memory"
                     yield Case(name, nbytes, setup, meter=EXTRA_MEMORY)
-
-
-def _field(bench: Bench, nbytes: int, copies: float, *packages: str) -> Field:
-    for package in packages:
-        if not all(bench.mpi.allgather(bool(importlib.util.find_spec(package)))):
-            raise Skip(f"it needs {package}")
-    bench.need_memory(int(copies * nbytes / bench.size))
-    bench.comm.barrier()  # Connects, which no contender should pay for.
-    return Field(bench, nbytes, 2)
 
 
 class _Steps:
@@ -155,7 +146,7 @@ class _Gathering:
 
 
 def _append(bench: Bench, nbytes: int) -> Iterator[list[Contender]]:
-    field = _field(bench, nbytes, 1.5 + bench.size, "netCDF4")
+    field = field_for(bench, nbytes, 2, 1.5 + bench.size, "netCDF4")
     steps, path = _Steps(field), field.folder / "gathered.nc"
     with contextlib.closing(_Gathering(steps, path)) as peer:
         peer.start()
@@ -169,7 +160,7 @@ def _append(bench: Bench, nbytes: int) -> Iterator[list[Contender]]:
 
 
 def _late_append(bench: Bench, nbytes: int, late: int) -> Iterator[list[Contender]]:
-    field = _field(bench, nbytes, 2, "netCDF4")
+    field = field_for(bench, nbytes, 2, 2, "netCDF4")
     steps = _Steps(field)
     yield [
         _appender("mpicoll", steps, field.folder / "long.nc", late - 1),
@@ -179,7 +170,7 @@ def _late_append(bench: Bench, nbytes: int, late: int) -> Iterator[list[Contende
 
 
 def _read(bench: Bench, nbytes: int) -> Iterator[list[Contender]]:
-    field = _field(bench, nbytes, 4, "netCDF4", "xarray")
+    field = field_for(bench, nbytes, 2, 4, "netCDF4", "xarray")
     steps, path, chosen = _Steps(field), field.folder / "u.nc", [0]
     xarray = importlib.import_module("xarray")
     _appender("", steps, path, _STEPS_READ)
@@ -203,7 +194,7 @@ def _read(bench: Bench, nbytes: int) -> Iterator[list[Contender]]:
 def _memory(
     bench: Bench, nbytes: int, suffix: str, axis: int, verb: str
 ) -> Iterator[list[Contender]]:
-    field = _field(bench, nbytes, 1.2, "netCDF4" if suffix == ".nc" else "zarr")
+    field = field_for(bench, nbytes, 2, 1.2, "netCDF4" if suffix == ".nc" else "zarr")
     steps, path = _Steps(field, axis), field.folder / f"u{suffix}"
     # The first calls of all import libraries, which is no memory of the call's.
     io.Series(bench.comm, first := path.with_stem("first")).append(0, {"u": np.ones(1)})
