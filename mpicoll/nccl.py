@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mpicoll._backends.gpu import clique, library
-from mpicoll._backends.gpu.clique import Call
+from mpicoll._backends.gpu import library, single_process
 from mpicoll._backends.gpu.library import BYTE, LARGEST_BROADCAST
+from mpicoll._backends.gpu.single_process import Call
 from mpicoll._base.arrays import Array
 from mpicoll.errors import NcclError
 
@@ -52,14 +52,14 @@ def is_available(arrays: Iterable[Array]) -> bool:
 
 def communicators(devices: Iterable[Any]) -> list[Any]:
     """CuPy's NCCL communicators for these devices in this order. They last until the exit."""
-    clique.spare_at_exit(numbers := clique.checked_devices(devices))
-    return list(clique.communicators(numbers))
+    single_process.spare_at_exit(numbers := single_process.checked_devices(devices))
+    return list(single_process.communicators(numbers))
 
 
 @contextlib.contextmanager
 def group() -> Iterator[None]:
     """Launches the block's calls together, at its end. None may read what another writes."""
-    with clique.batch():
+    with single_process.batch():
         yield
 
 

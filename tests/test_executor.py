@@ -16,7 +16,7 @@ import mpicoll
 def test_drawn_collectives(size, domains, handicap):
     def work(comm):
         shared, own = np.random.default_rng(size), np.random.default_rng([size, comm.rank])
-        comm.seat[1].tuning.direct_handicap = handicap
+        comm.process[1].tuning.direct_handicap = handicap
         for seed in range(60):
             name = serial.COLLECTIVES[seed % len(serial.COLLECTIVES)]
             length = shared.choice([0, 3, 400, 5000, 40_001, 150_000])
@@ -68,7 +68,7 @@ def test_a_node_of_128_ranks():
         assert max(sizes.values()) < 8 * comm.size, sizes
 
     def mapped():
-        return np.array([file.mapped_bytes() for _, _, file in node.seats])
+        return np.array([file.mapped_bytes() for _, _, file in node.processes])
 
     with Node(128, [rank // 16 for rank in range(128)], one_mapping=False) as node:
         first = node.communicator()

@@ -338,7 +338,7 @@ def test_ranks_must_share_the_settings(job, setting):
         import mpicoll, pytest
 
         rank = mpicoll.init().rank
-        with pytest.raises(mpicoll.MismatchError, match="{setting.partition("=")[0]}="):
+        with pytest.raises(mpicoll.MismatchError, match="in init: {setting.partition("=")[0]}"):
             mpicoll.init({setting})
     """
     job(2, source)

@@ -22,16 +22,16 @@ TIMEOUT = 120
 class Rank(OwnCalls):
     """It makes calls that succeed, and is its own state, with only the hooks that those need."""
 
-    def __init__(self, seat, topology, id):
-        self.rank, self.size, self.topology, self.seat = (
+    def __init__(self, process, topology, id):
+        self.rank, self.size, self.topology, self.process = (
             topology.rank,
             topology.size,
             topology,
-            seat,
+            process,
         )
         self.table = select.Table(topology)
         native = topology.native(range(topology.size), select.WIDEST_BOARD)
-        self.context = engine.Context(*seat[:2], native, id, engine.PlanCache(), 0, None)
+        self.context = engine.Context(*process[:2], native, id, engine.PlanCache(), 0, None)
         self.context.timeout, self.began = math.inf, time.monotonic()
         super().__init__(self, self.context)
         self.start = OwnCalls(self, self.context, starts=True)
@@ -54,21 +54,23 @@ class Node:
         """ThreadSanitizer needs `one_mapping`, so that a byte has the same address on all ranks."""
         fd = _process.memory_file()
         shared = engine.SharedFile(fd)
-        self.seats, self._domains, self._ids = [], domains, iter(range(1, 1000))
+        self.processes, self._domains, self._ids = [], domains, iter(range(1, 1000))
         for rank in range(size):
             file = shared if one_mapping else engine.SharedFile(fd)
             runtime = engine.runtime(
                 True, values.adapt, ops.op_name, lambda f: values.decode_form(f).native()
             )
-            self.seats.append((runtime, engine.endpoint(rank, range(size), file, None, True), file))
+            self.processes.append(
+                (runtime, engine.endpoint(rank, range(size), file, None, True), file)
+            )
         os.close(fd)
 
     def communicator(self):
-        size, id, (runtime, endpoint, _) = len(self.seats), next(self._ids), self.seats[0]
+        size, id, (runtime, endpoint, _) = len(self.processes), next(self._ids), self.processes[0]
         board = runtime.expect_group(endpoint)
         ranks = [
-            Rank(seat, Topology([0] * size, rank, self._domains), id)
-            for rank, seat in enumerate(self.seats)
+            Rank(process, Topology([0] * size, rank, self._domains), id)
+            for rank, process in enumerate(self.processes)
         ]
         for rank in ranks:
             rank.context.open(board)
@@ -79,7 +81,7 @@ class Node:
         return self
 
     def __exit__(self, *_):
-        for runtime, _, _ in self.seats:
+        for runtime, _, _ in self.processes:
             runtime.stop()
 
 

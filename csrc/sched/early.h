@@ -26,7 +26,7 @@ class EarlyPieces {
 
   private:
     // Inline, the count comes first, then a label for each piece, and then their data.
-    using Count = std::uint16_t;  // Trays and nodes are smaller than it can count.
+    using Count = std::uint16_t;  // Inline buffers and nodes are smaller than it can count.
     struct Label {
         Count peer, bytes;
     };

@@ -17,7 +17,7 @@ constexpr std::size_t most_spares = 64, most_reported = 8;
 constexpr int packets_per_poll = 64;
 
 struct Spill {
-    Block ticket, block;
+    Block descriptor, block;
     std::uint64_t bytes;
 };
 
@@ -28,26 +28,26 @@ void erase_if(std::vector<Item>& items, Test test) {
 
 }  // namespace
 
-Endpoint::Endpoint(int rank, std::vector<int> seats, std::unique_ptr<Pool> shared,
+Endpoint::Endpoint(int rank, std::vector<int> local_ranks, std::unique_ptr<Pool> shared,
                    std::optional<Mpi> mpi, bool oversubscribed, Tuning tuning)
     : rank(rank),
       pool(std::move(shared)),
       mpi(mpi),
       oversubscribed(oversubscribed),
       tuning(tuning),
-      seats_(std::move(seats)),
-      links_(seats_.size()) {
+      local_ranks_(std::move(local_ranks)),
+      links_(local_ranks_.size()) {
     if (pool) {
-        loans.emplace(*pool), boards.emplace(*pool);
-        rank_in_seat_.resize(pool->size);
+        descriptors.emplace(*pool), boards.emplace(*pool);
+        by_local_rank_.resize(pool->size);
         const int shift = log2_up(pool->size);
         const std::size_t budget = std::min(queue_budget, node_budget >> shift);
         queue_bytes_ = std::clamp(budget >> shift, least_queue, most_queue);
         eager_near_ = std::min(most_eager_near, queue_bytes_ / 4);
-        bell_ = &pool->seat(pool->own_seat).bell;
+        bell_ = &pool->member(pool->local_rank).bell;
     }
-    for (int other = 0; other < static_cast<int>(seats_.size()); ++other) {
-        if (near(other)) rank_in_seat_[seats_[other]] = other;
+    for (int other = 0; other < static_cast<int>(local_ranks_.size()); ++other) {
+        if (near(other)) by_local_rank_[local_ranks_[other]] = other;
         else networked |= other != rank;
     }
 }
@@ -58,8 +58,8 @@ Endpoint::~Endpoint() {
 
 Link& Endpoint::connect(int other) {
     Link& made = *(links_[other] = std::make_unique<Link>());
-    made.rank = other, made.neighbor.seat = seats_[other];
-    if (made.near()) made.bell = &pool->seat(made.neighbor.seat).bell;
+    made.rank = other, made.neighbor.local_rank = local_ranks_[other];
+    if (made.near()) made.bell = &pool->member(made.neighbor.local_rank).bell;
     return made;
 }
 
@@ -85,11 +85,12 @@ void Endpoint::send(int other, const Envelope& envelope, std::initializer_list<S
     if (!to.near()) return fill(reserve(to, bytes, waiter));
 
     if (bytes > queue_bytes_ / 3) {
-        loans->collect();
-        const Spill spill{pool->take(sizeof(Ticket) + sizeof(Ticket::Reply)), pool->take(bytes),
-                          bytes};
-        new (&reinterpret_cast<Ticket*>(pool->at(spill.ticket))->reply(0)) Ticket::Reply{};
-        loans->add(spill.ticket, spill.block, 1, nullptr);
+        descriptors->collect();
+        const Spill spill{pool->take(sizeof(Descriptor) + sizeof(Descriptor::Reply)),
+                          pool->take(bytes), bytes};
+        new (&reinterpret_cast<Descriptor*>(pool->at(spill.descriptor))->reply(0))
+            Descriptor::Reply{};
+        descriptors->add(spill.descriptor, spill.block, 1, nullptr);
         fill(pool->at(spill.block));
         Envelope outer{};
         outer.group = envelope.group, outer.protocol = Envelope::spilled;
@@ -98,10 +99,11 @@ void Endpoint::send(int other, const Envelope& envelope, std::initializer_list<S
     }
     if (!to.writer) {
         const Block block = pool->take_new(queue_bytes_);
-        const std::uint64_t secret = mix(pool->seat(pool->own_seat).token, block) | 1ULL << 63;
+        const std::uint64_t secret = mix(pool->member(pool->local_rank).token, block) | 1ULL << 63;
         to.writer = QueueWriter(pool->at(block), queue_bytes_, secret);
-        pool->queue(pool->own_seat, to.neighbor.seat).store(block, std::memory_order_release);
-        pool->seat(to.neighbor.seat).queues.value.fetch_add(1, std::memory_order_release);
+        pool->queue(pool->local_rank, to.neighbor.local_rank)
+            .store(block, std::memory_order_release);
+        pool->member(to.neighbor.local_rank).queues.value.fetch_add(1, std::memory_order_release);
     }
     char* room = to.backlog.empty() ? to.writer.reserve(bytes) : nullptr;
     if (!room) return fill(reserve(to, bytes, waiter));
@@ -189,11 +191,12 @@ bool Endpoint::poll() {
 }
 
 bool Endpoint::poll_queues() {
-    if (pool->seat(pool->own_seat).queues.get() > readable_.size()) {
-        for (int seat = 0; seat < pool->size; ++seat) {
-            const Block block = pool->queue(seat, pool->own_seat).load(std::memory_order_acquire);
-            if (!block || link(rank_in_seat_[seat]).reader) continue;
-            Link& from = *readable_.emplace_back(&link(rank_in_seat_[seat]));
+    if (pool->member(pool->local_rank).queues.get() > readable_.size()) {
+        for (int local = 0; local < pool->size; ++local) {
+            const Block block =
+                pool->queue(local, pool->local_rank).load(std::memory_order_acquire);
+            if (!block || link(by_local_rank_[local]).reader) continue;
+            Link& from = *readable_.emplace_back(&link(by_local_rank_[local]));
             from.reader = QueueReader(pool->at(block), size_of(block));
         }
     }
@@ -267,9 +270,9 @@ void Endpoint::accept(Link& link, const char* packet, std::size_t bytes) {
         Spill spill;
         std::memcpy(&spill, envelope.body(), sizeof spill);
         accept(link, pool->at(spill.block), spill.bytes);
-        ShmOffer loan{};
-        loan.ticket = spill.ticket;
-        return ShmReceive::decline(*pool, loan);
+        ShmOffer entry{};
+        entry.descriptor = spill.descriptor;
+        return ShmReceive::decline(*pool, entry);
     }
     Arrival& arrival = new_arrival(link, bytes);
     copy_bytes(arrival.data.get(), packet, bytes);

@@ -40,7 +40,7 @@ struct Link {
         MpiHandle request;
     };
 
-    bool near() const { return neighbor.seat >= 0; }
+    bool near() const { return neighbor.local_rank >= 0; }
     // Tells a near rank that it has been given news, in case it sleeps.
     void ring() const { bell->ring(); }
 
@@ -73,13 +73,13 @@ struct Unreceived {
 
 class Endpoint {
   public:
-    // `seats` gives each rank's place in the pool, or -1. `pool` is null if no rank has one.
-    Endpoint(int rank, std::vector<int> seats, std::unique_ptr<Pool> pool, std::optional<Mpi> mpi,
-             bool oversubscribed, Tuning tuning);
+    // `local_ranks` gives each rank's place in the pool, or -1. `pool` is null if no rank has one.
+    Endpoint(int rank, std::vector<int> local_ranks, std::unique_ptr<Pool> pool,
+             std::optional<Mpi> mpi, bool oversubscribed, Tuning tuning);
     ~Endpoint();
 
     Link& link(int rank) { return links_[rank] ? *links_[rank] : connect(rank); }
-    bool near(int other) const { return seats_[other] >= 0; }
+    bool near(int other) const { return local_ranks_[other] >= 0; }
     // The most data that goes to this rank in a packet.
     std::size_t eager_limit(int other) const {
         return other == rank ? SIZE_MAX : near(other) ? eager_near_ : eager_far;
@@ -117,7 +117,7 @@ class Endpoint {
 
     const int rank;
     const std::unique_ptr<Pool> pool;
-    std::optional<Loans> loans;
+    std::optional<OpenDescriptors> descriptors;
     std::optional<Boards> boards;
     OwnHeap heap;
     const std::optional<Mpi> mpi;
@@ -153,8 +153,8 @@ class Endpoint {
     void route(Arrival& arrival);
     bool is_from_failed_cell(const Arrival& arrival) const;
 
-    const std::vector<int> seats_;
-    std::vector<int> rank_in_seat_;
+    const std::vector<int> local_ranks_;
+    std::vector<int> by_local_rank_;
     static constexpr std::size_t eager_far = 64 << 10;
     std::size_t queue_bytes_ = 0, eager_near_ = 0;
     std::vector<std::unique_ptr<Link>> links_;

@@ -127,19 +127,20 @@ struct Shape {
 struct Provide {
     int out, like;
 };
-// Adds an operand's shapes to the signature or makes them an opinion, leaving out one axis or none.
+// Adds an operand's shapes to the signature or makes them an optional field, leaving out one axis
+// or none.
 struct Sign {
     int operand;
-    std::optional<int> except, opinion;
+    std::optional<int> except, field;
 };
-// Adds a cut to the signature, or makes it an opinion. A cut of -1 is the call's `sizes`.
+// Adds a cut to the signature, or makes it an optional field. A cut of -1 is the call's `sizes`.
 struct SignCut {
     int cut;
-    std::optional<int> opinion;
+    std::optional<int> field;
 };
 // For a caller that digests its own arguments: of an operand's 64-bit words, the first is added to
 // the signature, and the second is the header's balance.
-struct Vouch {
+struct SignDigest {
     int operand;
 };
 // Tells the other ranks whether this one has an `out`, and which, or will allocate.
@@ -184,10 +185,10 @@ struct Fill {
     std::string element;
 };
 
-// Branches. But for `dissent`, the conditions are the same on all ranks.
+// Branches. But for `differing`, the conditions are the same on all ranks.
 
 struct JumpUnless {
-    enum Condition { never, inlined, uneven, device, shorter, dissent, suits_mpi };
+    enum Condition { never, inlined, uneven, device, shorter, differing, suits_mpi };
     Condition condition;
     std::size_t target;
     std::optional<Data> data;  // For `shorter`: whether this has fewer than `bytes`.
@@ -302,8 +303,8 @@ struct Take {
 };
 // The whole of a call that involves only neighbours. Each of them gets a message, perhaps empty,
 // that carries the signature. Nothing is written unless all their signatures are this rank's; those
-// that differ are the `dissent`. With `ordered`, one neighbour's data is written after the other's,
-// and is reduced if there are `reducers`: one or null for each array of an operand.
+// that differ go into `differing`. With `ordered`, one neighbour's data is written after the
+// other's, and is reduced if there are `reducers`: one or null for each array of an operand.
 struct Exchange {
     struct Neighbor {
         int peer;  // It may be this rank.
@@ -361,7 +362,7 @@ struct Program {
         instruction::Send, instruction::Receive, instruction::Copy, instruction::Reduce,
         instruction::Post, instruction::Take, instruction::Await, instruction::Call,
         instruction::Partition, instruction::ReadCounts, instruction::Exchange,
-        instruction::ReadSizes, instruction::Vouch, instruction::Choose, instruction::Pairwise,
+        instruction::ReadSizes, instruction::SignDigest, instruction::Choose, instruction::Pairwise,
         instruction::Relay, instruction::ConnectMpi, instruction::EnterMpi, instruction::LeaveMpi,
         instruction::MpiCollective>;
 

@@ -16,7 +16,7 @@ struct Count {
     Index rank, rows;
 };
 
-std::uint32_t opinion_of(std::uint64_t digest) {
+std::uint32_t optional_field(std::uint64_t digest) {
     return static_cast<std::uint32_t>(digest >> 32) | 1;
 }
 
@@ -136,30 +136,31 @@ Request::Next Request::run(const Provide& step) {
 
 Request::Next Request::run(const Sign& step) {
     const std::uint64_t digest = operands.shapes_digest(operands[step.operand], step.except);
-    if (step.opinion) header_.opinions[*step.opinion] = opinion_of(mix(digest, 0));
+    if (step.field) header_.optional_fields[*step.field] = optional_field(mix(digest, 0));
     else header_.signature = mix(header_.signature, digest);
     return Next::go_on;
 }
 
 Request::Next Request::run(const SignCut& step) {
     const std::uint64_t digest = operands.cut_digest(step.cut);
-    if (step.opinion) header_.opinions[*step.opinion] = opinion_of(digest);
+    if (step.field) header_.optional_fields[*step.field] = optional_field(digest);
     else header_.signature = mix(header_.signature, digest);
     return Next::go_on;
 }
 
-Request::Next Request::run(const Vouch& step) {
+Request::Next Request::run(const SignDigest& step) {
     const Index* words = operands.words(step.operand, 0, 2);
     sign(words[0]), header_.balance = static_cast<std::uint32_t>(words[1]);
     return Next::go_on;
 }
 
 std::uint32_t Request::claim_for(const Operand& operand) const {
-    return opinion_of(mix(operand.fit, operands.shapes_digest(operand)));
+    return optional_field(mix(operand.fit, operands.shapes_digest(operand)));
 }
 
 Request::Next Request::run(const Claim& step) {
-    if (operands[step.out].given) header_.opinions[Header::claim] = claim_for(operands[step.out]);
+    if (operands[step.out].given)
+        header_.optional_fields[Header::claim] = claim_for(operands[step.out]);
     else header_.flags |= Header::allocates;
     return Next::go_on;
 }
@@ -249,7 +250,7 @@ Request::Next Request::run(const Confirm& step) {
     if (step.out >= 0) provided = operands.provide(step.out, step.like);
 
     Agreement& agreement = *group->agreement;
-    const std::uint32_t claim = agreement.outcome().opinions[Header::claim];
+    const std::uint32_t claim = agreement.outcome().optional_fields[Header::claim];
     const bool may_lack =
         flags & Header::allocates && flags & Header::large && !(flags & Header::device);
     const bool all_fit = !claim || (step.alike && operands.alike &&
@@ -364,7 +365,7 @@ Request::Next Request::run(const JumpUnless& step) {
         case JumpUnless::inlined: holds = !(flags & Header::not_inline); break;
         case JumpUnless::uneven: holds = flags & Header::uneven; break;
         case JumpUnless::device: holds = flags & Header::device; break;
-        case JumpUnless::dissent: holds = !dissent.empty(); break;
+        case JumpUnless::differing: holds = !differing.empty(); break;
         case JumpUnless::shorter: holds = operands.bytes(*step.data) < step.bytes; break;
         case JumpUnless::suits_mpi: holds = group->mpi && !(flags & Header::not_for_mpi); break;
     }
@@ -417,9 +418,9 @@ Request::Next Request::run(const Take& step) {
 }
 
 [[gnu::noinline]] Request::Next Request::run(const Exchange& step) {
-    dissent.clear();
+    differing.clear();
     const bool refused = header_.flags & Header::refused;
-    return round_.add(step, tag, {header_.signature, refused}, stamp, dissent), Next::go_on;
+    return round_.add(step, tag, {header_.signature, refused}, stamp, differing), Next::go_on;
 }
 
 Request::Next Request::run(const Await&) {

@@ -76,7 +76,7 @@ class Request final : public Waiter {
     int callback, algorithm;
     Fault fault;
     Match match;
-    std::vector<int> dissent;     // The neighbours that `Exchange` has found to differ.
+    std::vector<int> differing;   // The neighbours that `Exchange` has found to differ.
     Operands::Provided provided;  // In `Confirm`, whose `like` is then `shaped`.
     int shaped;
     bool lent;            // MPI, or a peer, may use its arrays for ever.
@@ -99,7 +99,7 @@ class Request final : public Waiter {
     Next run(const instruction::Provide&);
     Next run(const instruction::Sign&);
     Next run(const instruction::SignCut&);
-    Next run(const instruction::Vouch&);
+    Next run(const instruction::SignDigest&);
     Next run(const instruction::Claim&);
     Next run(const instruction::NoteLengths&);
     Next run(const instruction::Describe&);

@@ -324,13 +324,13 @@ class Round::ReduceTask final : public Task {
     int count_ = 0;
 };
 
-// The receiving half of `Exchange`. After a dissent it still takes each message, and drops it, so
+// The receiving half of `Exchange`. After a mismatch it still takes each message, and drops it, so
 // that the neighbours stay in step.
 class Round::ExchangeTask final : public Task {
   public:
     ExchangeTask(Round& round, const instruction::Exchange& exchange, Tag tag, Statement own,
-                 std::vector<int>& dissent)
-        : exchange_(exchange), own_(own), dissent_(dissent) {
+                 std::vector<int>& differing)
+        : exchange_(exchange), own_(own), differing_(differing) {
         first_ = last_ = round.operands_.bump.take<Inflow>(exchange.neighbors.size());
         for (const auto& neighbor : exchange.neighbors) {
             Inflow& inflow = *new (last_++) Inflow(neighbor);
@@ -404,10 +404,10 @@ class Round::ExchangeTask final : public Task {
             Statement theirs;
             std::memcpy(&theirs, envelope.description(), sizeof theirs);
             if (own_.refused || theirs.refused || theirs.signature != own_.signature)
-                dissent_.push_back(inflow->neighbor.peer);
+                differing_.push_back(inflow->neighbor.peer);
             inflow->into = {drain_, envelope.bytes};
         }
-        if (!dissent_.empty()) return;
+        if (!differing_.empty()) return;
         Operands& operands = round.operands_;
         const auto& reducers = exchange_.reducers;
         for (Inflow* inflow = first_; inflow < last_; ++inflow) {
@@ -437,7 +437,7 @@ class Round::ExchangeTask final : public Task {
 
     const instruction::Exchange& exchange_;
     const Statement own_;
-    std::vector<int>& dissent_;
+    std::vector<int>& differing_;
     Inflow *first_, *last_;
     Drain drain_;
     bool matched_ = false;
@@ -648,7 +648,7 @@ void Round::add(const instruction::Take& take, int source, Tag tag, Match& match
 }
 
 void Round::add(const instruction::Exchange& exchange, Tag tag, Statement own, Stamp stamp,
-                std::vector<int>& dissent) {
+                std::vector<int>& differing) {
     begin_instruction();
     const char* statement = reinterpret_cast<char*>(operands_.bump.make<Statement>(own));
     Outgoing outgoing{tag, {statement, sizeof own}};
@@ -659,7 +659,7 @@ void Round::add(const instruction::Exchange& exchange, Tag tag, Statement own, S
         if (neighbor.peer != owner_.group->rank)
             add_sender(&exchange, &neighbor.peer, 1, outgoing, operands_.cursor(neighbor.leaving),
                        nullptr, false);
-    make<ExchangeTask>(*this, exchange, tag, own, dissent);
+    make<ExchangeTask>(*this, exchange, tag, own, differing);
 }
 
 bool Round::receive(Receiver& from, Cursor& into) {

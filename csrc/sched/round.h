@@ -66,7 +66,7 @@ class Round {
     void add(const instruction::Post& post, const int& dest, Tag tag, bool answered, Stamp stamp);
     void add(const instruction::Take& take, int source, Tag tag, Match& match);
     void add(const instruction::Exchange& exchange, Tag tag, Statement own, Stamp stamp,
-             std::vector<int>& dissent);
+             std::vector<int>& differing);
 
     // Gives every task a step. True once all have finished, which ends the round.
     bool advance(bool& moved);

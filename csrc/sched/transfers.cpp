@@ -66,7 +66,7 @@ Sender::Sender(const Owner& owner, const int* peers, int count, const Outgoing& 
     Link& link = owner.group->link(*peers);
     const bool late_message = outgoing.trails && outgoing.description.bytes;
     if (data.size() <= endpoint.eager_limit(link.rank) && count == 1 && !late_message) return;
-    if (endpoint.loans) endpoint.loans->collect();
+    if (endpoint.descriptors) endpoint.descriptors->collect();
     number_ = ++endpoint.rendezvous;
     if (!outgoing.description.bytes || !crowded(link)) {
         offer();
@@ -126,8 +126,8 @@ void Sender::offer() {
     const std::size_t budget = std::min(ring_budget, node_budget >> log2_up(endpoint.pool->size));
     const std::size_t ring = std::min(std::max(budget >> shift, least_ring), longest);
     int* counted = outgoing_.description.bytes ? &link.neighbor.unreceived : nullptr;
-    auto* stream = new ShmSend(*endpoint.loans, link.neighbor, count_, data, choose_way(link), ring,
-                               endpoint.heap, counted);
+    auto* stream = new ShmSend(*endpoint.descriptors, link.neighbor, count_, data, choose_way(link),
+                               ring, endpoint.heap, counted);
     stream_.reset(stream);
     if (may_swap && stream->offer.way == Way::ring)
         stream->may_swap = true, link.swap = {owner_.waiter, stream};
@@ -147,7 +147,7 @@ bool Sender::step(std::size_t available) {
         withdraw(owner_, clearance_);
         outgoing_.tag = tags::rendezvous(number_, tags::cleared);
         outgoing_.description = {}, outgoing_.object = outgoing_.stamped = false;
-        if (owner_.endpoint().loans) owner_.endpoint().loans->collect();
+        if (owner_.endpoint().descriptors) owner_.endpoint().descriptors->collect();
         return offer(), true;
     }
     if (!stream_) {

@@ -27,9 +27,9 @@ class Validator {
             if (change.kind != Shape::Change::constant) cut(change.value);
     }
     void operator()(const Provide& step) { operand(step.out), operand(step.like); }
-    void operator()(const Sign& step) { operand(step.operand), opinion(step.opinion); }
-    void operator()(const SignCut& step) { cut(step.cut, none), opinion(step.opinion); }
-    void operator()(const Vouch& step) { operand(step.operand); }
+    void operator()(const Sign& step) { operand(step.operand), optional_field(step.field); }
+    void operator()(const SignCut& step) { cut(step.cut, none), optional_field(step.field); }
+    void operator()(const SignDigest& step) { operand(step.operand); }
     void operator()(const Claim& step) { operand(step.out); }
     void operator()(const NoteLengths& step) { operand(step.operand); }
     void operator()(const Describe& step) { operand(step.operand), cut(step.cut, none); }
@@ -144,8 +144,8 @@ class Validator {
         within("a jump to", value, 0, program_.instructions.size() + 1);
     }
     static void channel(int value) { within("channel", value, 0, tags::agreement_channel); }
-    static void opinion(std::optional<int> value) {
-        within("opinion", value.value_or(0), 0, Header::claim);
+    static void optional_field(std::optional<int> value) {
+        within("optional field", value.value_or(0), 0, Header::claim);
     }
     void task(int after = none) { within("a wait for task", after, none, tasks_++); }
 

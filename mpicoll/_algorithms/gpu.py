@@ -17,7 +17,7 @@ def takes(plan: Plan, name: str, *arguments: Any) -> bool:
     """Whether the arrays are sure to be on a GPU. Where a peer's may be, that gets a branch."""
     if plan.device:
         move(plan, name, *arguments)
-    elif plan.blind:
+    elif plan.may_get_device:
         with plan.when(Condition.DEVICE):
             move(plan, name, *arguments)
     return plan.device

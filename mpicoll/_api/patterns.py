@@ -100,14 +100,14 @@ class _Hooks:
             str(locations.Place(*call.place)),
             None if call.refusal is None else _summary(call.refusal),
         )
-        for peer in call.dissent:
+        for peer in call.differing:
             self._reports.send(pickle.dumps(own), peer, 0)
         if call.refusal is not None:
-            for peer in call.dissent:
+            for peer in call.differing:
                 self._reports.recv(peer, 0)
             raise call.refusal
         statements = {self.comm.rank: own}
-        for peer, answer in [(peer, self._reports.recv(peer, 0)) for peer in call.dissent]:
+        for peer, answer in [(peer, self._reports.recv(peer, 0)) for peer in call.differing]:
             try:
                 statements[peer] = pickle.loads(answer.wait(_REPORT_TIME)[1])
             except TimeoutError:

@@ -33,7 +33,7 @@ def _extreme(plan: Plan, x: Any, largest: bool) -> None:
     if value.dtype.kind not in "mM":
         reduction(plan.name, "max", value.dtype)
     find: Callable[[bool, Any], bytes] = engine.candidate if type(x) is np.ndarray else _candidate
-    plan.opinion(FORM, (value.dtype, value.unit))
+    plan.sign_optional(FORM, (value.dtype, value.unit))
     plan.reconcile = _reconcile
     out, _ = gathers.gather_data(
         plan, plan.made(partial(find, largest), ["x"], objects.BYTES), 0, None

@@ -159,7 +159,7 @@ def _goes_early(plan: Plan, sends: Mapping[int, Data]) -> bool:
 
 def same_pieces(plan: Plan, x: Data, values: Values, outs: Values | None, axis: int) -> None:
     """Ranks whose pieces differ in more than their lengths leave the call to ``_reconcile``."""
-    plan.sign_shapes(x, off_axis=axis, opinion=AXIS)
+    plan.sign_shapes(x, off_axis=axis, field=AXIS)
     axes = [(value.array.ndim, axis % (value.array.ndim or 1)) for value in values]
     _same_kinds(plan, values, outs, axis, axes)
 
@@ -190,7 +190,7 @@ def _same_kinds(
     for value in values:
         plan.same(value.term("device"), value.device)
     kinds = [(value.dtype, value.unit, labels.shared(value.axes, [axis])) for value in values]
-    plan.opinion(FORM, (kinds, more))
+    plan.sign_optional(FORM, (kinds, more))
     plan.reconcile = _reconcile
     if outs and any(
         out.dtype != value.dtype or out.unit not in ("", value.unit)

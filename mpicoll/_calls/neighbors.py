@@ -22,7 +22,7 @@ from mpicoll._layout.transfers import Transfers
 from mpicoll._schedule import ops, results
 from mpicoll._schedule.data import NOTHING, Data, joined
 from mpicoll._schedule.dtypes import item_bytes
-from mpicoll._schedule.plan import CONSTANT, DISSENT, REFUSED, Plan
+from mpicoll._schedule.plan import CONSTANT, DIFFERING, REFUSED, Plan
 from mpicoll._schedule.values import Value, Values, check_outputs
 
 
@@ -246,7 +246,7 @@ def _exchange(
     pairs = [(p, leaving.get(p, NOTHING), arriving.get(p, NOTHING)) for p in peers(pattern)]
     with plan.round():
         plan.exchange(pairs, reducers is not None, reducers or ())
-    with plan.when(DISSENT):
+    with plan.when(DIFFERING):
         plan.call(None)
 
 

@@ -204,7 +204,7 @@ def _operands(
     room = plan.provide(outs, x, form, wires) if wanted else None
     plan.sign_shapes(x)
     if promotable:
-        plan.opinion(
+        plan.sign_optional(
             FORM, [(value.name, value.dtype) for value in values if value.name in promotable]
         )
         (by_name := values.emptied()).sort(key=lambda value: value.name)

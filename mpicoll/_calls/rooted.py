@@ -81,14 +81,14 @@ def scatter(plan: Plan, x: Any, axis: Any, root: Any, sizes: Any, out: Any) -> N
         checked_axis(axis, MOST_AXES, plan.name)
         if sizes is not None:
             checked_sizes(sizes, _total(sizes), plan.size, plan.name)
-            plan.opinion_on_sizes()
+            plan.sign_optional_sizes()
         receive_piece(plan, root, operator.index(axis), _receivers_out(plan, x, out))
-    plan.opinion(AXIS, operator.index(axis))
+    plan.sign_optional(AXIS, operator.index(axis))
 
 
 def send_pieces(plan: Plan, x: Data, axis: int, outs: Values | None = None) -> Data:
     cut = plan.cut(x, axis)
-    plan.opinion_on_sizes(cut)
+    plan.sign_optional_sizes(cut)
     plan.describe(x, cut)
     return _deal(plan, x, x.pieces(cut, plan.size), plan.shaped(x, (axis, PIECE, cut)), outs)
 
@@ -200,7 +200,7 @@ def _expected_side(call: str, x: Any, outs: Values | None) -> bool | None:
 def _state_form(plan: Plan, device: bool | None, values: Values | None) -> None:
     measured = values.units() if values else ()
     if device is not None or measured:
-        plan.opinion(FORM, (device, measured))
+        plan.sign_optional(FORM, (device, measured))
 
 
 def _reconcile(turn: Turn) -> Any:

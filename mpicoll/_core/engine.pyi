@@ -29,7 +29,7 @@ class Condition(enum.IntEnum):
     UNEVEN = ...
     DEVICE = ...
     SHORTER = ...
-    DISSENT = ...
+    DIFFERING = ...
     SUITS_MPI = ...
 
 class Length(enum.IntEnum):
@@ -245,7 +245,7 @@ class Call:
     number: int
     flags: int
     callback: int
-    dissent: list[int]
+    differing: list[int]
     match: tuple[int, int]
     unprovided: int
     form: bytes
@@ -266,7 +266,11 @@ def runtime(
     /,
 ) -> Runtime: ...
 def endpoint(
-    rank: int, seats: Sequence[int], file: SharedFile | None, mpi: Mpi | None, oversubscribed: bool
+    rank: int,
+    local_ranks: Sequence[int],
+    file: SharedFile | None,
+    mpi: Mpi | None,
+    oversubscribed: bool,
 ) -> Endpoint: ...
 def topology(
     rank: int,

@@ -47,7 +47,7 @@ def method(name: str, planner: Planner) -> engine.Method:
 
     def plan_it(plan: Plan, y: Any, **operands: Any) -> None:
         plan.same("planner", planner.__name__)
-        plan.vouch(words := plan.input(Values.read(name, "y", y)))
+        plan.sign_digest(words := plan.input(Values.read(name, "y", y)))
         planner(plan, Operands(words, **operands))
 
     plan_it.__name__ = name

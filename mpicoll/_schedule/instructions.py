@@ -66,15 +66,15 @@ class Provide(NamedTuple):
 class Sign(NamedTuple):
     operand: int
     off_axis: int | None
-    opinion: int | None
+    field: int | None
 
 
 class SignCut(NamedTuple):
     cut: int
-    opinion: int | None
+    field: int | None
 
 
-class Vouch(NamedTuple):
+class SignDigest(NamedTuple):
     operand: int
 
 
@@ -291,8 +291,8 @@ class MpiCollective(NamedTuple):
 
 Task: TypeAlias = Send | Receive | Pairwise | Relay | Copy | Reduce | Post | Take | Exchange
 Instruction: TypeAlias = (
-    Cut | ReadSizes | Partition | Shape | Provide | Sign | SignCut | Vouch | Claim | NoteLengths
-    | Describe | ReadLengths | ReadCounts | Adopt | Divide | Detach | Fill | JumpUnless | Choose
-    | Segments | NextSegment | Call | Agree | Confirm | Unpack | Combine | Task | Await | ConnectMpi
-    | EnterMpi | LeaveMpi | MpiCollective
+    Cut | ReadSizes | Partition | Shape | Provide | Sign | SignCut | SignDigest | Claim
+    | NoteLengths | Describe | ReadLengths | ReadCounts | Adopt | Divide | Detach | Fill
+    | JumpUnless | Choose | Segments | NextSegment | Call | Agree | Confirm | Unpack | Combine
+    | Task | Await | ConnectMpi | EnterMpi | LeaveMpi | MpiCollective
 )  # fmt: skip

@@ -22,7 +22,7 @@ from mpicoll._schedule.turn import Turn
 from mpicoll._schedule.values import Form, Value, Values
 
 DISAGREED, REFUSED, IRREGULAR = Flag.DISAGREED, Flag.REFUSED, Flag.IRREGULAR
-INLINED, UNEVEN, DISSENT = Condition.INLINED, Condition.UNEVEN, Condition.DISSENT
+INLINED, UNEVEN, DIFFERING = Condition.INLINED, Condition.UNEVEN, Condition.DIFFERING
 CONSTANT, PIECE, TOTAL = Length.CONSTANT, Length.PIECE, Length.TOTAL
 FORM, AXIS, SIZES = range(3)  # What ranks may leave open, but must not contradict each other in.
 
@@ -47,7 +47,7 @@ class Plan:
         self.rank, self.size, self.ranks = topology.rank, topology.size, range(topology.size)
         self.terms: Terms = []
         self.result = results.NONE
-        # Gives the result where ranks have different opinions, or one is irregular.
+        # Gives the result where ranks have different optional fields, or one is irregular.
         self.reconcile: Callable[[Turn], Any] | None = None
         self.callbacks: list[Any] = []
         self.instructions: list[Instruction] = []
@@ -55,13 +55,13 @@ class Plan:
         self.forms: dict[int, Form] = {}  # Of the operands whose forms are known here.
         self.provided: set[int] = set()  # The operands whose shapes this rank alone decides.
         self.device = False  # Some array is on a GPU.
-        self.blind = False  # The result's form comes from a peer, and so may be.
+        self.may_get_device = False  # The result's form comes from a peer, and so may be.
         self.detached: tuple[Data, Data, tuple[Data, Data] | None] | None = None
 
         self._check = check
         self.gpus: dict[int, str] = {}
         self._signature: list[Any] = [name]
-        self._opinions, self._flags = [0, 0, 0], 0
+        self._optional_fields, self._flags = [0, 0, 0], 0
         self._operands: list[tuple[Any, ...]] = []
         self._inputs: list[tuple[Any, ...]] = []
         self._result_like: list[tuple[int, int, int]] = []  # See ``devices.capture_started``.
@@ -146,7 +146,7 @@ class Plan:
 
     def may_meet_device(self) -> None:
         """A peer may send an array for the GPU, so a started call notes its caller's stream."""
-        self.blind = True
+        self.may_get_device = True
         self._hooks.append((devices.capture, [], -1, True))
 
     def capture_device(self, *arguments: str) -> None:
@@ -181,25 +181,25 @@ class Plan:
         self.terms.append((value.term(term), tuple(shape)))
         self._signature.append(len(shape))
 
-    def sign_shapes(self, x: Data, off_axis: int | None = None, opinion: int | None = None) -> None:
+    def sign_shapes(self, x: Data, off_axis: int | None = None, field: int | None = None) -> None:
         if self._check:
-            self.add(ins.Sign(x.operand, off_axis, opinion))
+            self.add(ins.Sign(x.operand, off_axis, field))
 
     def same_cut(self, cut: int, sizes: Hashable) -> None:
         self.terms.append(("sizes", sizes))
         if self._check:
             self.add(ins.SignCut(cut, None))
 
-    def opinion(self, which: int, value: Any) -> None:
-        """Ranks need not have one, but where two differ the call is left to ``reconcile``."""
-        self._opinions[which] = digest(value, 32)
+    def sign_optional(self, which: int, value: Any) -> None:
+        """Ranks need not set this field, but where two differ the call is left to ``reconcile``."""
+        self._optional_fields[which] = digest(value, 32)
 
-    def opinion_on_sizes(self, cut: int = -1) -> None:
+    def sign_optional_sizes(self, cut: int = -1) -> None:
         self.add(ins.SignCut(cut, SIZES))
 
-    def vouch(self, words: Data) -> None:
+    def sign_digest(self, words: Data) -> None:
         """Adds the caller's own digest to the signature, and takes its balance."""
-        self.add(ins.Vouch(words.operand))
+        self.add(ins.SignDigest(words.operand))
 
     def flag(self, flag: Flag) -> None:
         self._flags |= flag
@@ -497,7 +497,7 @@ class Plan:
             self._operands,
             self._cuts,
             signature,
-            self._opinions,
+            self._optional_fields,
             self._flags,
             self._collective,
             self._inputs,
@@ -510,7 +510,7 @@ class Plan:
 
     def outline(self) -> Any:
         """All that decides what it does, apart from its functions."""
-        header = digest(self._signature), self._opinions, self._flags, self._sizes
+        header = digest(self._signature), self._optional_fields, self._flags, self._sizes
         return _comparable(self.instructions), header, self._operands, self._inputs, self.forms
 
     def add(self, instruction: Instruction) -> int:

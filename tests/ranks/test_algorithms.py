@@ -192,5 +192,5 @@ def test_a_name_that_is_no_algorithm(monkeypatch):
         with pytest.raises(ValueError, match=advice):
             mpicoll.init()
     monkeypatch.setenv("MPICOLL_ALGORITHM", "mpi" * (RANK == 0))
-    with pytest.raises(mpicoll.MismatchError, match="algorithm='mpi'"):
+    with pytest.raises(mpicoll.MismatchError, match=r"in init: algorithm\s+rank +0 +'mpi'"):
         mpicoll.init()

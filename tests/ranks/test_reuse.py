@@ -11,7 +11,7 @@ CALLS = 200
 
 
 def test_short_inputs_in_any_order_of_calls(comm):
-    # The ranks of a pair trade trays at every meeting, whether or not the call uses them.
+    # The ranks of a pair trade inline buffers at every meeting, whether or not the call uses them.
     kinds = [
         lambda x: comm.allreduce(x),
         lambda x: comm.broadcast(x, root=0),

@@ -78,12 +78,12 @@ def test_shared_memory_that_was_asked_for_is_had_or_refused(open_comm):
 def test_a_named_file_serves_where_proc_is_closed(open_comm, device):
     attach, paths = segment.attach, []
 
-    def attach_by_name(ticket, use):
-        paths.append(Path(ticket.path))
-        if RANK == SIZE - 1 and ticket.path.startswith("/proc"):
-            raise PermissionError(ticket.path)
+    def attach_by_name(shared, use):
+        paths.append(Path(shared.path))
+        if RANK == SIZE - 1 and shared.path.startswith("/proc"):
+            raise PermissionError(shared.path)
         assert paths[-1].stat().st_mode & 0o777 == 0o600
-        return attach(ticket, use)
+        return attach(shared, use)
 
     with mock.patch.object(segment, "attach", attach_by_name):
         comm = open_comm("auto", fresh=True)

@@ -20,7 +20,7 @@ void bind_enums(nb::module_& module) {
         .value("UNEVEN", JumpUnless::Condition::uneven)
         .value("DEVICE", JumpUnless::Condition::device)
         .value("SHORTER", JumpUnless::Condition::shorter)
-        .value("DISSENT", JumpUnless::Condition::dissent)
+        .value("DIFFERING", JumpUnless::Condition::differing)
         .value("SUITS_MPI", JumpUnless::Condition::suits_mpi);
     nb::enum_<Shape::Change::Kind>(module, "Length", nb::is_arithmetic())
         .value("CONSTANT", Shape::Change::Kind::constant)

@@ -211,10 +211,10 @@ Program::Instruction read_instruction(nb::handle item) {
         MPICOLL_READ(Cut, &T::cut, &T::operand, &T::axis),
         MPICOLL_READ(Shape, &T::operand, &T::like, &T::changes),
         MPICOLL_READ(Provide, &T::out, &T::like),
-        MPICOLL_READ(Sign, &T::operand, &T::except, &T::opinion),
-        MPICOLL_READ(SignCut, &T::cut, &T::opinion),
+        MPICOLL_READ(Sign, &T::operand, &T::except, &T::field),
+        MPICOLL_READ(SignCut, &T::cut, &T::field),
         MPICOLL_READ(ReadSizes, &T::operand, &T::first),
-        MPICOLL_READ(Vouch, &T::operand),
+        MPICOLL_READ(SignDigest, &T::operand),
         MPICOLL_READ(Claim, &T::out),
         MPICOLL_READ(NoteLengths, &T::operand, &T::axis, &T::growth),
         MPICOLL_READ(Describe, &T::operand, &T::cut),
@@ -262,9 +262,9 @@ Program::Instruction read_instruction(nb::handle item) {
 
 void make_plan(Plan* place, int ranks, nb::handle instructions, std::size_t local,
                nb::handle operands, int cuts, std::uint64_t signature,
-               const std::vector<std::uint32_t>& opinions, std::uint32_t flags, bool collective,
-               nb::handle inputs, nb::handle hooks, int sizes, nb::object size_keys, int counted,
-               nb::handle result, nb::object source) {
+               const std::vector<std::uint32_t>& optional_fields, std::uint32_t flags,
+               bool collective, nb::handle inputs, nb::handle hooks, int sizes,
+               nb::object size_keys, int counted, nb::handle result, nb::object source) {
     Plan plan;
     Program& program = plan.program;
     for (nb::handle item : instructions) program.instructions.push_back(read_instruction(item));
@@ -278,7 +278,8 @@ void make_plan(Plan* place, int ranks, nb::handle instructions, std::size_t loca
     program.local = local, program.cuts = cuts, program.collective = collective;
     program.operands = Fields::read<std::vector<OperandType>>(operands);
     program.header.signature = signature, program.header.flags = flags;
-    for (int i = 0; i < Header::claim; ++i) program.header.opinions[i] = opinions.at(i);
+    for (int i = 0; i < Header::claim; ++i)
+        program.header.optional_fields[i] = optional_fields.at(i);
     validate(program, ranks);
     plan.inputs = Fields::read<std::vector<Plan::Input>>(inputs);
     plan.hooks = Fields::read<std::vector<Plan::Hook>>(hooks);
@@ -345,7 +346,7 @@ void bind_plans(nb::module_& module) {
             "keys"_a.none(), "order"_a, "dtypes"_a, "kinds"_a);
     nb::class_<Plan>(module, "Plan")
         .def("__init__", make_plan, "ranks"_a, "instructions"_a, "local"_a, "operands"_a, "cuts"_a,
-             "signature"_a, "opinions"_a, "flags"_a, "collective"_a, "inputs"_a, "hooks"_a,
+             "signature"_a, "optional_fields"_a, "flags"_a, "collective"_a, "inputs"_a, "hooks"_a,
              "sizes"_a, "size_keys"_a.none(), "counted"_a, "result"_a, "source"_a.none())
         .def_ro("source", &Plan::source);
     nb::class_<PlanCache>(module, "PlanCache")

@@ -30,13 +30,14 @@ void make_mpi(Mpi* mpi, const std::array<std::uintptr_t, 8>& functions, MpiHandl
     std::memcpy(static_cast<void*>(&mpi->call), functions.data(), sizeof functions);
 }
 
-std::shared_ptr<Endpoint> make_endpoint(int rank, std::vector<int> seats,
+std::shared_ptr<Endpoint> make_endpoint(int rank, std::vector<int> local_ranks,
                                         std::shared_ptr<SharedFile> file, std::optional<Mpi> mpi,
                                         bool oversubscribed) {
-    const auto size = std::count_if(seats.begin(), seats.end(), [](int seat) { return seat >= 0; });
-    auto pool = file ? std::make_unique<Pool>(file, seats.at(rank), size) : nullptr;
-    return std::make_shared<Endpoint>(rank, std::move(seats), std::move(pool), mpi, oversubscribed,
-                                      Tuning{});
+    const auto size =
+        std::count_if(local_ranks.begin(), local_ranks.end(), [](int local) { return local >= 0; });
+    auto pool = file ? std::make_unique<Pool>(file, local_ranks.at(rank), size) : nullptr;
+    return std::make_shared<Endpoint>(rank, std::move(local_ranks), std::move(pool), mpi,
+                                      oversubscribed, Tuning{});
 }
 
 using Steps = std::vector<std::tuple<int, bool, Topology::Step::Then>>;
@@ -90,8 +91,8 @@ void bind_endpoint(nb::module_& module) {
         .def_rw("tuning", &Endpoint::tuning)
         .def_ro("oversubscribed", &Endpoint::oversubscribed)
         .def_ro("networked", &Endpoint::networked);
-    module.def("endpoint", make_endpoint, "rank"_a, "seats"_a, "file"_a.none(), "mpi"_a.none(),
-               "oversubscribed"_a);
+    module.def("endpoint", make_endpoint, "rank"_a, "local_ranks"_a, "file"_a.none(),
+               "mpi"_a.none(), "oversubscribed"_a);
     module.def("mark_helper_thread", mark_helper_thread);
     module.def("name_thread", [] { pthread_setname_np(pthread_self(), "mpicoll"); });
     module.def("watch_addresses", [] {
@@ -363,7 +364,7 @@ void bind_view(nb::module_& module) {
         .def_prop_ro("cell", [=](CallView& view) { return request(view).stamp.running; })
         .def_prop_ro("number", [=](CallView& view) { return request(view).number; })
         .def_prop_ro("flags", [=](CallView& view) { return request(view).flags; })
-        .def_prop_ro("dissent", [=](CallView& view) { return request(view).dissent; })
+        .def_prop_ro("differing", [=](CallView& view) { return request(view).differing; })
         .def_prop_ro("callback", [=](CallView& view) { return request(view).callback; })
         .def_prop_ro(
             "match",

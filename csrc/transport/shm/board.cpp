@@ -8,14 +8,15 @@
 
 namespace mpicoll {
 
-std::size_t Board::tray_bytes(int size) {
-    return std::min(most_tray, all_trays / (size + 1) / line * line);
+std::size_t Board::buffer_bytes(int size) {
+    return std::min(most_buffer, all_buffers / (size + 1) / line * line);
 }
 
-// The count of departures, and then slots for all the pool's ranks, and the trays.
-std::size_t Board::bytes_for(int seats) {
-    return sizeof(Counter) + 2 * (seats + 1) * sizeof(Slot) +
-           std::max(2 * std::min((seats + 1) * most_tray, all_trays), pair_trays + 2 * traded_tray);
+// The count of departures, and then slots for all the pool's ranks, and the inline buffers.
+std::size_t Board::bytes_for(int local_ranks) {
+    return sizeof(Counter) + 2 * (local_ranks + 1) * sizeof(Slot) +
+           std::max(2 * std::min((local_ranks + 1) * most_buffer, all_buffers),
+                    pair_buffers + 2 * traded_buffer);
 }
 
 BoardName Boards::offer() {
@@ -41,10 +42,10 @@ Board::Board(Boards& boards, const BoardName& name, int rank, int size)
       name_(name),
       rank_(rank),
       size_(size),
-      tray_bytes_(tray_bytes(size)),
+      buffer_bytes_(buffer_bytes(size)),
       departed_(reinterpret_cast<Counter*>(boards.pool.at(name.block))),
       slots_(reinterpret_cast<Slot*>(departed_ + 1)),
-      trays_(reinterpret_cast<char*>(slots_ + 2 * (boards.pool.size + 1))) {}
+      buffers_(reinterpret_cast<char*>(slots_ + 2 * (boards.pool.size + 1))) {}
 
 Board::~Board() {
     Boards::Retired retired{departed_, name_.departed + size_, rank_ ? 0 : name_.block, {}};
@@ -57,7 +58,7 @@ Board::~Board() {
 
 [[gnu::noinline]] void Board::post_long(int writer, std::uint64_t number, const char* body,
                                         std::size_t bytes) {
-    if (bytes <= room(writer)) return copy_bytes(tray(writer, number), body, bytes);
+    if (bytes <= room(writer)) return copy_bytes(buffer(writer, number), body, bytes);
     Block& spill = spills_[writer == size_][number % 2];
     if (spill) boards_.pool.give_back(std::exchange(spill, 0));
     spill = boards_.pool.take(bytes);
@@ -81,7 +82,7 @@ void Board::post(int writer, std::uint64_t number, const Header& header, const c
 
 const char* Board::long_body(int writer, std::uint64_t number) const {
     const Slot& found = slot(writer, number);
-    if (found.header.body_bytes <= room(writer)) return tray(writer, number);
+    if (found.header.body_bytes <= room(writer)) return buffer(writer, number);
     Block spill;
     std::memcpy(&spill, found.brief, sizeof spill);
     return boards_.pool.at(spill);
@@ -92,8 +93,8 @@ void Board::prefetch(std::uint64_t number, std::size_t bytes) const {
     prefetch_to_write(&own);
     if (bytes <= 16 || bytes > room(rank_)) return;
     if (bytes <= sizeof own.brief) return prefetch_to_write(own.brief + 16);
-    bytes = std::min(bytes, most_tray);
-    for (std::size_t at = 0; at < bytes; at += line) prefetch_to_write(tray(rank_, number) + at);
+    bytes = std::min(bytes, most_buffer);
+    for (std::size_t at = 0; at < bytes; at += line) prefetch_to_write(buffer(rank_, number) + at);
 }
 
 }  // namespace mpicoll

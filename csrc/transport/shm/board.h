@@ -2,9 +2,9 @@
 //
 // A rank fills a slot and stamps it with the agreement's number. It has two, and cannot come back
 // to one before it has seen all its peers at the next agreement, when they have finished reading
-// it. A short body lies in the slot, a longer one in the slot's tray, and the longest in a block of
-// the pool. The two ranks of a pair trade their trays at each agreement, so that each writes over
-// the lines that it has just read. That is so cheap that theirs are longer.
+// it. A short body lies in the slot, a longer one in the slot's inline buffer, and the longest in a
+// block of the pool. The two ranks of a pair trade their buffers at each agreement, so that each
+// writes over the lines that it has just read. That is so cheap that theirs are longer.
 #pragma once
 
 #include <atomic>
@@ -24,7 +24,7 @@ struct Header {
     enum Flag : std::uint32_t {
         disagreed = 1 << 0,  // Signatures differ.
         refused = 1 << 1,    // A rank's own arguments are bad.
-        irregular = 1 << 2,  // Opinions differ, or a rank needs Python for its values.
+        irregular = 1 << 2,  // Optional fields differ, or a rank needs Python for its values.
         not_inline = 1 << 3,
         uneven = 1 << 4,  // A rank has passed `sizes`.
         allocates = 1 << 5,
@@ -38,17 +38,17 @@ struct Header {
         late = 1 << 13,         // A rank's previous agreement was not a moment ago.
         unprepared = 1 << 14,   // A rank could not launch the call on its GPU at once.
     };
-    // Ranks need not have an opinion, which is 0, but those that have one must agree. The last is a
+    // A rank may leave an optional field at 0, but those that set it must agree. The last is a
     // digest of `out`.
-    static constexpr int opinion_count = 4, claim = opinion_count - 1;
+    static constexpr int optional_count = 4, claim = optional_count - 1;
 
     void merge(const Header& other) {
         flags |= other.flags | (signature != other.signature ? disagreed : 0u);
         balance += other.balance;
-        if (!std::memcmp(opinions, other.opinions, sizeof opinions)) return;
-        for (int i = 0; i < opinion_count; ++i) {
-            if (!opinions[i]) opinions[i] = other.opinions[i];
-            else if (other.opinions[i] && other.opinions[i] != opinions[i])
+        if (!std::memcmp(optional_fields, other.optional_fields, sizeof optional_fields)) return;
+        for (int i = 0; i < optional_count; ++i) {
+            if (!optional_fields[i]) optional_fields[i] = other.optional_fields[i];
+            else if (other.optional_fields[i] && other.optional_fields[i] != optional_fields[i])
                 flags |= i == claim ? claims_differ : irregular;
         }
     }
@@ -60,7 +60,7 @@ struct Header {
     }
 
     std::uint64_t signature;
-    std::uint32_t opinions[opinion_count];
+    std::uint32_t optional_fields[optional_count];
     std::uint32_t flags;
     std::uint32_t balance;  // The ranks disagree unless theirs add up to 0.
     // The body is the inline data, and from the next multiple of 16 the notes.
@@ -130,29 +130,30 @@ class Board {
     static_assert(sizeof(Slot) == 2 * line);
 
     // On a large node they are shorter, since each communicator has its own.
-    static constexpr std::size_t notes = 4 * line, most_tray = 4096 + notes, all_trays = 96 << 10;
+    static constexpr std::size_t notes = 4 * line, most_buffer = 4096 + notes,
+                                 all_buffers = 96 << 10;
     // The traded ones follow the others.
-    static constexpr std::size_t traded_tray = (32 << 10) + notes, pair_trays = 6 * most_tray;
+    static constexpr std::size_t traded_buffer = (32 << 10) + notes, pair_buffers = 6 * most_buffer;
 
-    static std::size_t tray_bytes(int size);
-    static std::size_t bytes_for(int seats);
+    static std::size_t buffer_bytes(int size);
+    static std::size_t bytes_for(int local_ranks);
     const char* long_body(int writer, std::uint64_t number) const;
     void post_long(int writer, std::uint64_t number, const char* body, std::size_t bytes);
     Slot& slot(int writer, std::uint64_t number) const { return slots_[2 * writer + number % 2]; }
     bool trades(int writer) const { return size_ == 2 && writer < 2; }
-    std::size_t room(int writer) const { return trades(writer) ? traded_tray : tray_bytes_; }
-    char* tray(int writer, std::uint64_t number) const {
-        if (trades(writer)) return trays_ + pair_trays + (writer ^ number % 2) * traded_tray;
-        return trays_ + (2 * writer + number % 2) * tray_bytes_;
+    std::size_t room(int writer) const { return trades(writer) ? traded_buffer : buffer_bytes_; }
+    char* buffer(int writer, std::uint64_t number) const {
+        if (trades(writer)) return buffers_ + pair_buffers + (writer ^ number % 2) * traded_buffer;
+        return buffers_ + (2 * writer + number % 2) * buffer_bytes_;
     }
 
     Boards& boards_;
     const BoardName name_;
     const int rank_, size_;
-    const std::size_t tray_bytes_;
+    const std::size_t buffer_bytes_;
     Counter* departed_;
     Slot* slots_;
-    char* trays_;
+    char* buffers_;
     Block spills_[2][2] = {};
 };
 

@@ -42,20 +42,20 @@ std::size_t SharedFile::mapped_bytes() {
     return bytes;
 }
 
-Pool::Pool(std::shared_ptr<SharedFile> file, int own_seat, int size)
-    : own_seat(own_seat),
+Pool::Pool(std::shared_ptr<SharedFile> file, int local_rank, int size)
+    : local_rank(local_rank),
       size(size),
       file_(std::move(file)),
-      seat_bytes_(round_up(sizeof(Seat) + size * sizeof(Block), alignof(Seat))) {
-    const std::size_t control = sizeof(Counter) + size * seat_bytes_;
+      member_bytes_(round_up(sizeof(Member) + size * sizeof(Block), alignof(Member))) {
+    const std::size_t control = sizeof(Counter) + size * member_bytes_;
     first_window_ = round_up(control, window);
     file_->reserve(0, control);
     claimed_ = reinterpret_cast<Counter*>(file_->map(0, control));
-    seats_ = reinterpret_cast<char*>(claimed_ + 1);
+    members_ = reinterpret_cast<char*>(claimed_ + 1);
 
     std::random_device random;
     token_ = std::uniform_int_distribution<std::uint64_t>(1)(random);
-    Seat& own = seat(own_seat);
+    Member& own = member(local_rank);
     own.pid = getpid(), own.token_address = &token_, own.token = token_;
 }
 

@@ -1,6 +1,6 @@
 // The memory that the ranks of a node share: one file, which grows and is mapped as it is needed.
 //
-// It starts with a seat for each rank. The rest is windows, which a rank claims, is the first to
+// It starts with an entry for each rank. The rest is windows, which a rank claims, is the first to
 // touch, so that they lie in its own NUMA domain, and cuts into blocks. A block has one owner, who
 // lends it to peers by telling them its name, and uses it again once they have all let go.
 #pragma once
@@ -53,7 +53,7 @@ class SharedFile {
 
 class Pool {
   public:
-    struct Seat {
+    struct Member {
         Doorbell bell;
         Counter queues;  // How many entries of `queue_from` have been filled.
         // For reading this rank's memory. Across namespaces a pid can mean another process, so the
@@ -64,14 +64,16 @@ class Pool {
     };
 
     // The file starts out empty, or as other ranks of the same `size` have left it.
-    Pool(std::shared_ptr<SharedFile> file, int seat, int size);
+    Pool(std::shared_ptr<SharedFile> file, int rank, int size);
 
-    const int own_seat, size;
+    const int local_rank, size;
 
-    Seat& seat(int index) const { return *reinterpret_cast<Seat*>(seats_ + index * seat_bytes_); }
-    // The block of the queue from one seat to another, once there is one.
+    Member& member(int index) const {
+        return *reinterpret_cast<Member*>(members_ + index * member_bytes_);
+    }
+    // The block of the queue from one local rank to another, once there is one.
     std::atomic<Block>& queue(int from, int to) const {
-        return reinterpret_cast<std::atomic<Block>*>(&seat(to) + 1)[from];
+        return reinterpret_cast<std::atomic<Block>*>(&member(to) + 1)[from];
     }
 
     // A block of at least this size, with whatever its last user left in it.
@@ -93,9 +95,9 @@ class Pool {
     std::uint64_t claim(std::size_t bytes);
 
     std::shared_ptr<SharedFile> file_;
-    std::size_t seat_bytes_, first_window_;
+    std::size_t member_bytes_, first_window_;
     Counter* claimed_;
-    char* seats_;
+    char* members_;
     std::uint64_t token_;
     std::vector<char*> windows_;
     std::vector<Block> free_[64];

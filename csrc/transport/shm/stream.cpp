@@ -24,10 +24,11 @@ bool write_process(pid_t pid, const void* from, void* into, std::size_t bytes) {
     return process_vm_writev(pid, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
 }
 
-// Whether the seat's pid is its rank's. Yama and seccomp may forbid all direct reads, too.
-bool is_seated(const Pool::Seat& seat) {
+// Whether the pid is still that of its rank. Yama and seccomp may forbid all direct reads, too.
+bool has_its_pid(const Pool::Member& member) {
     std::uint64_t found = 0;
-    return read_process(seat.pid, seat.token_address, &found, sizeof found) && found == seat.token;
+    return read_process(member.pid, member.token_address, &found, sizeof found) &&
+           found == member.token;
 }
 
 std::uint32_t units_in(std::size_t bytes) { return (bytes + Claims::unit - 1) / Claims::unit; }
@@ -46,32 +47,32 @@ std::uint32_t claim(std::atomic<Claims>& shared, std::uint32_t Claims::* side, s
 
 }  // namespace
 
-void Loans::add(Block ticket, Block ring, std::size_t readers, int* counted) {
-    loans_.push_back({ticket, ring, readers, counted});
+void OpenDescriptors::add(Block descriptor, Block ring, std::size_t readers, int* counted) {
+    descriptors_.push_back({descriptor, ring, readers, counted});
 }
 
-void Loans::collect() {
-    const auto returned = [&](Loan& loan) {
-        auto* ticket = reinterpret_cast<Ticket*>(pool.at(loan.ticket));
-        while (loan.readers && ticket->reply(loan.readers - 1).released.load(acquire))
-            --loan.readers;
-        if (loan.readers) return false;
-        pool.give_back(loan.ticket);
-        if (loan.ring) pool.give_back(loan.ring);
-        if (loan.counted) --*loan.counted;
+void OpenDescriptors::collect() {
+    const auto returned = [&](Entry& entry) {
+        auto* descriptor = reinterpret_cast<Descriptor*>(pool.at(entry.descriptor));
+        while (entry.readers && descriptor->reply(entry.readers - 1).released.load(acquire))
+            --entry.readers;
+        if (entry.readers) return false;
+        pool.give_back(entry.descriptor);
+        if (entry.ring) pool.give_back(entry.ring);
+        if (entry.counted) --*entry.counted;
         return true;
     };
-    auto kept = loans_.begin();
-    for (Loan& loan : loans_)
-        if (!returned(loan)) *kept++ = loan;
-    loans_.erase(kept, loans_.end());
+    auto kept = descriptors_.begin();
+    for (Entry& entry : descriptors_)
+        if (!returned(entry)) *kept++ = entry;
+    descriptors_.erase(kept, descriptors_.end());
 }
 
-ShmSend::ShmSend(Loans& loans, Neighbor& first_reader, std::size_t readers, Cursor& from, Way way,
-                 std::size_t ring_bytes, const OwnHeap& heap, int* counted)
+ShmSend::ShmSend(OpenDescriptors& descriptors, Neighbor& first_reader, std::size_t readers,
+                 Cursor& from, Way way, std::size_t ring_bytes, const OwnHeap& heap, int* counted)
     : offer{},
       may_swap(false),
-      loans_(loans),
+      descriptors_(descriptors),
       neighbor_(first_reader),
       from_(from),
       readers_(readers),
@@ -85,18 +86,21 @@ ShmSend::ShmSend(Loans& loans, Neighbor& first_reader, std::size_t readers, Curs
     step_ = std::min(step_, capacity_ / 2);
 
     offer.way = way;
-    offer.ticket = loans.pool.take(sizeof(Ticket) + readers * sizeof(Ticket::Reply));
-    ticket_ = new (loans.pool.at(offer.ticket)) Ticket{};
-    for (std::size_t i = 0; i < readers; ++i) new (&ticket_->reply(i)) Ticket::Reply{};
+    offer.descriptor =
+        descriptors.pool.take(sizeof(Descriptor) + readers * sizeof(Descriptor::Reply));
+    descriptor_ = new (descriptors.pool.at(offer.descriptor)) Descriptor{};
+    for (std::size_t i = 0; i < readers; ++i) new (&descriptor_->reply(i)) Descriptor::Reply{};
     if (way == Way::ring) take_ring();
     else if (way == Way::heap) offer.address = heap.offset(from.flat()), offer.heap = heap.name;
     else offer.address = reinterpret_cast<std::uintptr_t>(from.flat());
     if (counted) ++*counted;
 }
 
-ShmSend::~ShmSend() { loans_.add(offer.ticket, offer.ring, readers_, counted_); }
+ShmSend::~ShmSend() { descriptors_.add(offer.descriptor, offer.ring, readers_, counted_); }
 
-void ShmSend::take_ring() { ring_ = loans_.pool.at(offer.ring = loans_.pool.take(capacity_)); }
+void ShmSend::take_ring() {
+    ring_ = descriptors_.pool.at(offer.ring = descriptors_.pool.take(capacity_));
+}
 
 bool ShmSend::push(std::size_t available) {
     if (!ring_) return lend(available);
@@ -113,7 +117,7 @@ bool ShmSend::push(std::size_t available) {
 }
 
 bool ShmSend::lend(std::size_t available) {
-    const Ticket::Reply& reply = ticket_->reply(0);
+    const Descriptor::Reply& reply = descriptor_->reply(0);
     const bool refused = reply.refused.load(acquire);
     const std::size_t read = reply.read.load(acquire);
     const bool moved = refused || read != done || available != lent_;
@@ -123,16 +127,16 @@ bool ShmSend::lend(std::size_t available) {
         from_.take(done);
         limit_ = done + capacity_;
         take_ring();
-        ticket_->written.store(done, relaxed);
-        ticket_->fallback.store(offer.ring, release);
+        descriptor_->written.store(done, relaxed);
+        descriptor_->fallback.store(offer.ring, release);
     } else if (available != lent_) {
-        ticket_->written.store(lent_ = available, release);
+        descriptor_->written.store(lent_ = available, release);
     }
     return moved;
 }
 
 bool ShmSend::help() {
-    Ticket::Reply& reply = ticket_->reply(0);
+    Descriptor::Reply& reply = descriptor_->reply(0);
     char* target = ring_ || neighbor_.unwritable ? nullptr : reply.target.load(acquire);
     Claims claims;
     const std::uint32_t units = target ? claim(reply.claims, &Claims::back, size_, claims) : 0;
@@ -140,8 +144,9 @@ bool ShmSend::help() {
     const std::size_t start = (units_in(size_) - claims.back) * Claims::unit;
     const std::size_t bytes = std::min(units * Claims::unit, size_ - start);
     // The pid is tried every time, because a write to another process would do harm.
-    const Pool::Seat& seat = loans_.pool.seat(neighbor_.seat);
-    if (is_seated(seat) && write_process(seat.pid, from_.flat() + start, target + start, bytes)) {
+    const Pool::Member& member = descriptors_.pool.member(neighbor_.local_rank);
+    if (has_its_pid(member) &&
+        write_process(member.pid, from_.flat() + start, target + start, bytes)) {
         bytes_written_directly.fetch_add(bytes, relaxed);
         reply.helped.store(claims.back, release);
     } else {
@@ -157,19 +162,19 @@ std::size_t ShmSend::room() {
     if (may_swap) return limit_ - done;
     std::uint64_t slowest = swapped_ ? partner_->read_ : done;
     for (std::size_t i = 0; i < readers_ && !swapped_; ++i)
-        slowest = std::min(slowest, ticket_->reply(i).read.load(acquire));
+        slowest = std::min(slowest, descriptor_->reply(i).read.load(acquire));
     limit_ = slowest + capacity_;
     return limit_ - done;
 }
 
-// Both ranks swap if each has named the other's ticket. The peer may name one that this rank has
-// yet to hear of, which is worth a few more looks. After deciding, this rank names none.
+// Both ranks swap if each has named the other's descriptor. The peer may name one that this rank
+// has yet to hear of, which is worth a few more looks. After deciding, this rank names none.
 void ShmSend::decide_on_swap() {
-    const Block named = ticket_->reply(0).swap.load(acquire);
-    if (!named || (named != Ticket::no_swap && !partner_ && patience_--)) return;
+    const Block named = descriptor_->reply(0).swap.load(acquire);
+    if (!named || (named != Descriptor::no_swap && !partner_ && patience_--)) return;
     may_swap = false;
-    swapped_ = partner_ && partner_->offer_.ticket == named;
-    ticket_->swapped.store(swapped_, relaxed);
+    swapped_ = partner_ && partner_->offer_.descriptor == named;
+    descriptor_->swapped.store(swapped_, relaxed);
 }
 
 char* ShmSend::place() const {
@@ -177,7 +182,7 @@ char* ShmSend::place() const {
     return ring + (done & (capacity_ - 1));
 }
 
-void ShmSend::publish(std::size_t bytes) { ticket_->written.store(done += bytes, release); }
+void ShmSend::publish(std::size_t bytes) { descriptor_->written.store(done += bytes, release); }
 
 const char* ShmSend::refill_source(const char* reading, std::size_t bytes) {
     if (!swapped_ || !from_.flat() || place() != reading || bytes > size_ - done) return nullptr;
@@ -186,7 +191,7 @@ const char* ShmSend::refill_source(const char* reading, std::size_t bytes) {
 }
 
 bool ShmSend::revoke() {
-    if (!ring_) ticket_->revoked.store(true);
+    if (!ring_) descriptor_->revoked.store(true);
     return false;
 }
 
@@ -196,8 +201,8 @@ ShmReceive::ShmReceive(Pool& pool, Neighbor& sender, const ShmOffer& offer, std:
       sender_(sender),
       offer_(offer),
       way_(offer.way),
-      ticket_(reinterpret_cast<Ticket*>(pool.at(offer.ticket))),
-      reply_(&ticket_->reply(offer.reader)),
+      descriptor_(reinterpret_cast<Descriptor*>(pool.at(offer.descriptor))),
+      reply_(&descriptor_->reply(offer.reader)),
       size_(bytes) {
     if (way_ == Way::ring) {
         data_ = pool.at(offer.ring), capacity_ = size_of(offer.ring);
@@ -205,11 +210,13 @@ ShmReceive::ShmReceive(Pool& pool, Neighbor& sender, const ShmOffer& offer, std:
             reply->capacity_ == capacity_)
             partner_ = reply, reply->partner_ = this;
         if (size_ > capacity_)
-            reply_->swap.store(partner_ ? partner_->offer.ticket : Ticket::no_swap, release);
+            reply_->swap.store(partner_ ? partner_->offer.descriptor : Descriptor::no_swap,
+                               release);
     } else if (way_ == Way::heap) {
         if (const char* heap = sender.heap.map(offer.heap)) data_ = heap + offer.address;
         else refuse();
-    } else if (!sender.verified && !(sender.verified = is_seated(pool.seat(sender.seat)))) {
+    } else if (!sender.verified &&
+               !(sender.verified = has_its_pid(pool.member(sender.local_rank)))) {
         refuse();
     }
 }
@@ -217,8 +224,8 @@ ShmReceive::ShmReceive(Pool& pool, Neighbor& sender, const ShmOffer& offer, std:
 ShmReceive::~ShmReceive() { reply_->released.store(true, release); }
 
 void ShmReceive::decline(Pool& pool, const ShmOffer& offer) {
-    auto* ticket = reinterpret_cast<Ticket*>(pool.at(offer.ticket));
-    ticket->reply(offer.reader).released.store(true, release);
+    auto* descriptor = reinterpret_cast<Descriptor*>(pool.at(offer.descriptor));
+    descriptor->reply(offer.reader).released.store(true, release);
 }
 
 void ShmReceive::refuse() {
@@ -227,14 +234,15 @@ void ShmReceive::refuse() {
 }
 
 std::size_t ShmReceive::arrived(std::size_t most) {
-    if (limit_ - read_ < most) limit_ = ticket_->written.load(acquire);
+    if (limit_ - read_ < most) limit_ = descriptor_->written.load(acquire);
     return std::min(most, limit_ - read_);
 }
 
 // The kernel cannot read some kinds of memory.
 bool ShmReceive::read_directly(char* into, std::size_t bytes) {
     const auto* from = reinterpret_cast<const char*>(offer_.address) + read_;
-    if (!read_process(pool_.seat(sender_.seat).pid, from, into, bytes)) return refuse(), false;
+    if (!read_process(pool_.member(sender_.local_rank).pid, from, into, bytes))
+        return refuse(), false;
     bytes_read_directly.fetch_add(bytes, relaxed);
     return true;
 }
@@ -276,20 +284,20 @@ Span ShmReceive::peek(std::size_t most) {
         return {bounced_.data, std::min(most, bounced_.bytes)};
     }
     if (!data_) {
-        const Block ring = ticket_->fallback.load(acquire);
+        const Block ring = descriptor_->fallback.load(acquire);
         if (!ring) return {};
         data_ = pool_.at(ring), capacity_ = size_of(ring);
     }
     const std::size_t offset = read_ & (capacity_ - 1);
     const std::size_t bytes = arrived(std::min(most, capacity_ - offset));
-    const bool ours = partner_ && bytes && read_ & capacity_ && ticket_->swapped.load(relaxed);
+    const bool ours = partner_ && bytes && read_ & capacity_ && descriptor_->swapped.load(relaxed);
     return {(ours ? partner_->ring_ : data_) + offset, bytes};
 }
 
 void ShmReceive::consume(std::size_t bytes) {
     if (way_ != Way::ring) {
         std::atomic_thread_fence(acquire);
-        if (ticket_->revoked.load(relaxed)) throw Fault{Fault::revoked};
+        if (descriptor_->revoked.load(relaxed)) throw Fault{Fault::revoked};
         if (bounced_.bytes) bounced_.data += bytes, bounced_.bytes -= bytes;
     }
     reply_->read.store(read_ += bytes, release);

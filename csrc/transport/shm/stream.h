@@ -1,6 +1,6 @@
 // Long transfers within a node.
 //
-// A sender announces a ticket, a block in which it counts what it has made available, and each
+// A sender announces a descriptor, a block in which it counts what it has made available, and each
 // reader what it has consumed. The bytes go one of three ways:
 //
 // - Through a ring that the sender takes from the pool for this one transfer, so no transfer ever
@@ -10,8 +10,8 @@
 //   else to do helps: it has the kernel write from the end backwards, until the two meet.
 //
 // A reader that cannot use one of the last two refuses, and the sender falls back on a ring. A
-// sender that gives up revokes its ticket before its caller can change the array, and readers look
-// at that after they have read.
+// sender that gives up revokes its descriptor before its caller can change the array, and readers
+// look at that after they have read.
 //
 // Handing a cache line to another core is what costs time, and a ring does that twice for each
 // line: to the reader, and back when the writer comes round. Two ranks that send each other equal
@@ -35,7 +35,7 @@ enum class Way : std::uint8_t { ring, heap, direct };
 
 // What a reader is told.
 struct ShmOffer {
-    Block ticket, ring;
+    Block descriptor, ring;
     std::uint64_t address;  // In the sender's heap, or in its address space.
     HeapName heap;
     std::uint32_t reader;
@@ -49,10 +49,10 @@ struct Claims {
     std::uint32_t front, back;
 };
 
-struct Ticket {
+struct Descriptor {
     struct alignas(2 * line) Reply {
         std::atomic<std::uint64_t> read;
-        std::atomic<Block> swap;  // The ticket that the reader would swap with, or `no_swap`.
+        std::atomic<Block> swap;  // The descriptor that the reader would swap with, or `no_swap`.
         std::atomic<bool> refused, released;
         std::atomic<char*> target;  // Where the sender may write, in the reader's address space.
         std::atomic<Claims> claims;
@@ -69,31 +69,31 @@ struct Ticket {
 
 // What one rank has learnt about another on its node.
 struct Neighbor {
-    int seat = -1;
+    int local_rank = -1;
     bool refuses[3] = {};  // By way.
     bool verified = false, unwritable = false;
-    int unreceived = 0;  // Tickets of messages that it has not released.
+    int unreceived = 0;  // Descriptors of messages that it has not released.
     PeerHeap heap;
     StoreChoice stores;
 };
 
-// The tickets whose senders have finished, until their readers have too.
-class Loans {
+// The descriptors whose senders have finished, until their readers have too.
+class OpenDescriptors {
   public:
-    explicit Loans(Pool& pool) : pool(pool) {}
+    explicit OpenDescriptors(Pool& pool) : pool(pool) {}
 
-    void add(Block ticket, Block ring, std::size_t readers, int* counted);
+    void add(Block descriptor, Block ring, std::size_t readers, int* counted);
     void collect();
 
     Pool& pool;
 
   private:
-    struct Loan {
-        Block ticket, ring;
+    struct Entry {
+        Block descriptor, ring;
         std::size_t readers;
         int* counted;
     };
-    std::vector<Loan> loans_;
+    std::vector<Entry> descriptors_;
 };
 
 class ShmReceive;
@@ -102,8 +102,8 @@ class ShmSend final : public Outbound {
   public:
     // A way other than the ring needs a flat cursor and one reader. `counted` is raised until the
     // readers have let go, and may be null.
-    ShmSend(Loans& loans, Neighbor& first_reader, std::size_t readers, Cursor& from, Way way,
-            std::size_t ring_bytes, const OwnHeap& heap, int* counted);
+    ShmSend(OpenDescriptors& descriptors, Neighbor& first_reader, std::size_t readers, Cursor& from,
+            Way way, std::size_t ring_bytes, const OwnHeap& heap, int* counted);
     ~ShmSend() override;
 
     bool push(std::size_t available) override;
@@ -128,10 +128,10 @@ class ShmSend final : public Outbound {
     char* place() const;
     void publish(std::size_t bytes);
 
-    Loans& loans_;
+    OpenDescriptors& descriptors_;
     Neighbor& neighbor_;
     Cursor& from_;
-    Ticket* ticket_;
+    Descriptor* descriptor_;
     const std::size_t readers_, size_, capacity_;
     std::size_t step_, limit_, lent_ = 0;
     char* ring_ = nullptr;
@@ -169,8 +169,8 @@ class ShmReceive final : public Inbound {
     Neighbor& sender_;
     const ShmOffer offer_;
     Way way_;
-    Ticket* ticket_;
-    Ticket::Reply* reply_;
+    Descriptor* descriptor_;
+    Descriptor::Reply* reply_;
     const std::size_t size_;
     std::size_t read_ = 0, limit_ = 0, capacity_ = 0;
     const char* data_ = nullptr;  // The ring, or the array in the sender's heap.

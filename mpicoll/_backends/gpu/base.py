@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from mpicoll._backends.gpu import parcels, streams
-from mpicoll._backends.gpu.parcels import Stage
+from mpicoll._backends.gpu import chunks, streams
+from mpicoll._backends.gpu.chunks import Stage
 from mpicoll._backends.gpu.program import Pairs, Program
 from mpicoll._backends.gpu.transport import Flat, Host, Parts, Transport
 from mpicoll._base.arrays import Array, cupy
@@ -39,18 +39,18 @@ class DeviceTransport(Transport):
 
 
 class HostDriven(DeviceTransport):
-    """Moves parcels in stages, between which the ranks' hosts hear from each other."""
+    """Moves chunks in stages, between which the ranks' hosts hear from each other."""
 
-    parcel_bytes: int
+    chunk_bytes: int
 
     @abstractmethod
     def move(self, stages: Sequence[Stage]) -> None:
         """Carries out the stages. Copies into the arriving views may be left on the stream."""
 
-    def exchange(self, program: Program, sends: Parts, recvs: Parts, parcel_bytes: int = 0) -> None:
+    def exchange(self, program: Program, sends: Parts, recvs: Parts, chunk_bytes: int = 0) -> None:
         program.copy(own_copies(sends, recvs, self.rank))
-        most = parcel_bytes or self.parcel_bytes
-        program.add(self.move, list(parcels.stages(sends, recvs, self.rank, most)))
+        most = chunk_bytes or self.chunk_bytes
+        program.add(self.move, list(chunks.stages(sends, recvs, self.rank, most)))
 
 
 class Alone(DeviceTransport):

@@ -153,9 +153,9 @@ def _text(error: BaseException) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
-def _sharing(seats: Sequence[tuple[object, devices.Identity]]) -> str:
+def _sharing(places: Sequence[tuple[object, devices.Identity]]) -> str:
     """Names the first ranks that share a GPU, if any do."""
-    for (_, gpu), ranks in rank_sets.group(enumerate(seats)).items():
+    for (_, gpu), ranks in rank_sets.group(enumerate(places)).items():
         if len(ranks) > 1:
             return (
                 f"{gpu} is shared by {rank_sets.spell(ranks)}; comm.select_device() spreads ranks."

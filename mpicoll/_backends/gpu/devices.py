@@ -56,8 +56,8 @@ def view() -> list[Identity] | str:
 
 def select(views: Sequence[list[Identity] | str], nodes: Sequence[int], rank: int) -> int:
     """Makes this rank's GPU the current device, given every rank's ``view`` and node."""
-    if blind := rank_sets.group((r, why) for r, why in enumerate(views) if isinstance(why, str)):
-        lines = (f"On {rank_sets.spell(ranks)}: {why}" for why, ranks in blind.items())
+    if without := rank_sets.group((r, why) for r, why in enumerate(views) if isinstance(why, str)):
+        lines = (f"On {rank_sets.spell(ranks)}: {why}" for why, ranks in without.items())
         raise LaunchError("\n".join(["select_device: every rank needs a GPU.", *lines]))
     local = {
         r: gpus

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll._backends.gpu.base import HostDriven
-from mpicoll._backends.gpu.parcels import ALIGNMENT, Stage, aligned
+from mpicoll._backends.gpu.chunks import ALIGNMENT, Stage, aligned
 from mpicoll._backends.gpu.program import Program
 from mpicoll._backends.gpu.transport import Flat, Host, combine
 from mpicoll._base.arrays import Array, cupy
@@ -36,7 +36,7 @@ class Ipc(HostDriven):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.segment = OUTBOX_BYTES
-        self.parcel_bytes = OUTBOX_BYTES // len(self.others) // ALIGNMENT * ALIGNMENT
+        self.chunk_bytes = OUTBOX_BYTES // len(self.others) // ALIGNMENT * ALIGNMENT
         self._boxes: dict[int, Any] = {}
 
     def export(self) -> bytes:

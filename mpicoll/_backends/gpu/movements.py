@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from mpicoll._algorithms.reduce import Operands as Section
-from mpicoll._backends.gpu import indexed, reducing
+from mpicoll._backends.gpu import flattening, indexed
 from mpicoll._backends.gpu.base import DeviceTransport
+from mpicoll._backends.gpu.flattening import Item
 from mpicoll._backends.gpu.operands import Views
 from mpicoll._backends.gpu.program import Program
-from mpicoll._backends.gpu.reducing import Item
 from mpicoll._backends.gpu.transport import Transport
 from mpicoll._base import subnormals
 from mpicoll._base.arrays import Array, cupy, on_device, same_elements
@@ -58,17 +58,17 @@ class Movements:
             items += [Item(self._how(how, x), x, o) for x, o in zip(inputs, outputs, strict=True)]
         for transport, device in self._sides([item.x for item in items]):
             theirs = [item for item in items if on_device(item.x) == device]
-            reducing.reduce(self._program, transport, theirs, root)
+            flattening.reduce(self._program, transport, theirs, root)
 
     def reduce_scatter(self, pieces: Mapping[int, Data], out: Data, how: ops.Reduction) -> None:
         views = [view for data in pieces.values() for view in self._views(data)]
         (room,) = self._views(out)
-        reducing.reduce_scatter(self._program, self._transport, self._how(how, room), views, room)
+        flattening.reduce_scatter(self._program, self._transport, self._how(how, room), views, room)
 
     def scan(self, x: Data, out: Data, how: ops.Reduction, exclusive: bool) -> None:
         (array,), (room,), turn = self._views(x), self._views(out), self._transport.host.turn
         item = Item(self._how(how, array), array, room)
-        reducing.scan(self._program, self._transport, item, exclusive)
+        flattening.scan(self._program, self._transport, item, exclusive)
         if exclusive and not turn.rank:
             first = ops.identity(turn.name, turn.arguments["op"], how.result)
             self._program.add(room.fill, first.item())

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpicoll._backends.gpu import encodings, library, parcels
+from mpicoll._backends.gpu import chunks, encodings, library
 from mpicoll._backends.gpu.base import DeviceTransport, own_copies
+from mpicoll._backends.gpu.chunks import Chunk
 from mpicoll._backends.gpu.library import BYTE
 from mpicoll._backends.gpu.order import LaunchOrder
-from mpicoll._backends.gpu.parcels import Parcel
 from mpicoll._backends.gpu.program import Pairs, Program, borrowed
 from mpicoll._backends.gpu.transport import Flat, Host, Parts
 from mpicoll._base import devices
@@ -31,8 +31,8 @@ from mpicoll._schedule.ops import Reduction
 from mpicoll.errors import NcclError
 
 _STAGE_BYTES = 512 << 20  # To all peers together; it bounds the scratch memory for strided parts.
-_LARGEST_PARCEL = 128 << 20
-_SMALLEST_PARCEL = 1 << 20
+_LARGEST_CHUNK = 128 << 20
+_SMALLEST_CHUNK = 1 << 20
 _LARGEST_ALLGATHER = 1 << 30  # Bytes of a result that may pass whole through scratch memory.
 _CLOSING_SECONDS = 10.0
 _LEAVING_SECONDS = 1.0  # A thread that stays inside NCCL for longer is not waited for.
@@ -59,7 +59,7 @@ class Nccl(DeviceTransport):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self.parcel_bytes = min(max(_STAGE_BYTES // self.size, _SMALLEST_PARCEL), _LARGEST_PARCEL)
+        self.chunk_bytes = min(max(_STAGE_BYTES // self.size, _SMALLEST_CHUNK), _LARGEST_CHUNK)
         self._nccl, self._cuda = library.load(), cupy().cuda
         self._comm: Any = None
         self._closed, self._lock = False, threading.Lock()
@@ -131,17 +131,17 @@ class Nccl(DeviceTransport):
 
     def exchange(self, program: Program, sends: Parts, recvs: Parts) -> None:
         packing = own_copies(sends, recvs, self.rank)
-        for stage in parcels.stages(sends, recvs, self.rank, self.parcel_bytes):
+        for stage in chunks.stages(sends, recvs, self.rank, self.chunk_bytes):
             unpacking: Pairs = []
             with program.scope():
                 sent = {p: p.contiguous(program.memory, packing, True) for p in stage.leaving}
                 calls = [
-                    _Call("send", (sent[parcel].ptr, parcel.nbytes, BYTE, peer))
-                    for peer, parcel in stage.sends.items()
+                    _Call("send", (sent[chunk].ptr, chunk.nbytes, BYTE, peer))
+                    for peer, chunk in stage.sends.items()
                 ]
-                for peer, parcel in stage.recvs.items():
-                    memory = parcel.contiguous(program.memory, unpacking, False)
-                    calls.append(_Call("recv", (memory.ptr, parcel.nbytes, BYTE, peer)))
+                for peer, chunk in stage.recvs.items():
+                    memory = chunk.contiguous(program.memory, unpacking, False)
+                    calls.append(_Call("recv", (memory.ptr, chunk.nbytes, BYTE, peer)))
                 program.copy(packing)
                 self._group(program, calls, stage.peers)
                 program.copy(unpacking)
@@ -149,12 +149,12 @@ class Nccl(DeviceTransport):
         program.copy(packing)
 
     def broadcast(self, program: Program, parts: Sequence[Array], root: int) -> None:
-        for parcel in parcels.cut(parts, _LARGEST_PARCEL):
+        for chunk in chunks.cut(parts, _LARGEST_CHUNK):
             copies: Pairs = []
             with program.scope():
-                address = parcel.contiguous(program.memory, copies, self.rank == root).ptr
+                address = chunk.contiguous(program.memory, copies, self.rank == root).ptr
                 program.copy(copies if self.rank == root else [])
-                arguments = address, address, parcel.nbytes, BYTE, root
+                arguments = address, address, chunk.nbytes, BYTE, root
                 self._group(program, [_Call("broadcast", arguments)], self.others)
                 program.copy([] if self.rank == root else copies)
 
@@ -162,13 +162,13 @@ class Nccl(DeviceTransport):
         self, program: Program, mine: Sequence[Array] | None, into: Sequence[Sequence[Array]]
     ) -> None:
         """Equal contributions take NCCL's ring, and the others an exchange."""
-        cuts = [parcels.cut(parts, _LARGEST_ALLGATHER // self.size) for parts in into]
+        cuts = [chunks.cut(parts, _LARGEST_ALLGATHER // self.size) for parts in into]
         if any(len(each) != 1 or each[0].nbytes != cuts[0][0].nbytes for each in cuts):
             super().allgather(program, mine, into)
             return
-        slots = [parcel for (parcel,) in cuts]
+        slots = [chunk for (chunk,) in cuts]
         nbytes, memory = slots[0].nbytes, slots[0].in_place()
-        own = slots[self.rank] if mine is None else Parcel([part for part in mine if part.nbytes])
+        own = slots[self.rank] if mine is None else Chunk([part for part in mine if part.nbytes])
         packing: Pairs = []
         unpacking: Pairs = []
         sent = own.contiguous(program.memory, packing, True)

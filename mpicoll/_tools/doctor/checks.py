@@ -127,11 +127,11 @@ def gpus(ranks: list[Facts]) -> Iterator[Finding]:
     devices = {device for facts in seeing for device in facts.gpu["devices"]}
     detail = f"{len(devices)} in all, such as {first['devices'][0]}; CuPy {first['cupy']}"
     yield Finding("GPUs", "ok", detail)
-    if blind := [facts for facts in ranks if not facts.gpu["devices"]]:
+    if without := [facts for facts in ranks if not facts.gpu["devices"]]:
         yield Finding(
             "GPUs",
             "problem",
-            f"none on {spell(facts.rank for facts in blind)}: {_gpu_trouble(blind[0])}",
+            f"none on {spell(facts.rank for facts in without)}: {_gpu_trouble(without[0])}",
             "Give every rank a GPU, and the same Python environment.",
         )
     elif len(devices) < len(ranks):

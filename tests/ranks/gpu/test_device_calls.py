@@ -90,13 +90,13 @@ def test_many_stages(new_comm, device, monkeypatch):
     monkeypatch.setattr(ipc, "OUTBOX_BYTES", 4096)
     monkeypatch.setattr(nccl, "_LARGEST_ALLGATHER", 3000)
     for module in nccl, staged:
-        monkeypatch.setattr(module, "_LARGEST_PARCEL", 3000)
+        monkeypatch.setattr(module, "_LARGEST_CHUNK", 3000)
     comm = new_comm()
     for name in serial.COLLECTIVES:
         style = Style("fortran", "reversed") if comm.rank % 2 else Style()
         check(comm, device, name, samples(comm, (41, 67), "float32"), style)
     check(comm, device, "allgather", samples(comm, lambda rank: 1 + 5000 * rank, "int8"))
-    # Padding takes these past the size of a parcel, though their own bytes would fit.
+    # Padding takes these past the size of a chunk, though their own bytes would fit.
     tiny = {str(key): samples(comm, 1, "int8", key) for key in range(400)}
     got = comm.allgather({key: cupy.asarray(xs[comm.rank]) for key, xs in tiny.items()})
     for key, xs in tiny.items():

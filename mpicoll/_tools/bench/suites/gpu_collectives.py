@@ -122,11 +122,11 @@ def _by_host(bench: Bench, x: Array, out: Array) -> None:
 def _nccl_serves(bench: Bench) -> bool:
     try:
         library.load()
-        seat = platform.node(), devices.identity(cupy().cuda.runtime.getDevice())
+        place = platform.node(), devices.identity(cupy().cuda.runtime.getDevice())
     except NcclError:
-        seat = None
-    seats = bench.mpi.allgather(seat)
-    return None not in seats and len(set(seats)) == bench.size
+        place = None
+    places = bench.mpi.allgather(place)
+    return None not in places and len(set(places)) == bench.size
 
 
 def _nccl_bindings(bench: Bench, stack: contextlib.ExitStack) -> dict[str, _Way]:
