@@ -40,6 +40,7 @@ TRACED = """
 """
 
 
+@pytest.mark.slow
 def test_compiled_calls_are_cached(tmp_path):
     path = jobs.script(tmp_path, CACHED)
     assert jobs.mpiexec(1, path, timeout=200).stdout == "[9. 1. 9.] 0.0 0\n"

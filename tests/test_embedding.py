@@ -289,6 +289,7 @@ def test_a_rank_that_was_only_slow_may_finish_last(job):
 
 
 @pytest.mark.parametrize("beside", ["control thread", "started call", "store"])
+@pytest.mark.slow
 def test_our_threads_leave_mpi_files_unharmed(job, beside):
     source = """
         import sys

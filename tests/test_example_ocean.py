@@ -77,6 +77,7 @@ def test_the_surface_is_the_serial_one(tmp_path, env, ranks):
     check(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_with_other_ranks(tmp_path, env, job):
     assert job(2, KILLED, *OPTIONS, env=env, timeout=200, check=False).returncode
     with netCDF4.Dataset(tmp_path / "run/surface.nc") as file:

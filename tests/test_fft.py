@@ -13,6 +13,7 @@ EXAMPLE = jobs.ROOT / "examples/fft.py"
     ("ranks", "shape", "dtype"),
     [(1, (4, 5, 6), "int16"), (3, (2, 7, 1), ">f4"), (4, (9, 16, 7), "complex128")],
 )
+@pytest.mark.slow
 def test_the_spectrum_is_numpys(tmp_path, ranks, shape, dtype):
     field = np.asfortranarray(sample(shape, np.dtype(dtype).name), dtype)
     np.save(tmp_path / "my field.npy", field)

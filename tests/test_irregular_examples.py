@@ -13,6 +13,7 @@ RANKS = [pytest.param(1, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytes
 
 
 @pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.slow
 def test_particles_move_as_under_the_forces_of_all_pairs(tmp_path, ranks):
     side, steps, path = 14, 120, tmp_path / "x.npy"
     jobs.mpiexec(

@@ -116,6 +116,7 @@ def test_a_large_allreduce_needs_little_more_memory(job):
     job(2, source, timeout=200)
 
 
+@pytest.mark.slow
 def test_a_python_without_memfd_create(job):
     """conda-forge builds Python against a glibc that lacks the call."""
     before = """

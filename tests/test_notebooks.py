@@ -96,6 +96,7 @@ STORIES = {
     ("pace", "transport"),
     [("sync", "shm"), ("ahead", "shm"), pytest.param("ahead", "mpi", marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_rank_fails(job, tmp_path, pace, transport):
     """One job tells all the stories, so each also shows that the one before has left no trace."""
     cells = [cell for story, _ in STORIES.values() for cell in story]

@@ -46,6 +46,7 @@ def test_the_manuals_samples(tmp_path, name):
     ],
     ids=lambda value: value.split()[0],
 )
+@pytest.mark.slow
 def test_examples(job, tmp_path, release, command, printed):
     name, *arguments = command.split()
     source = released(release, f"examples/{name}")

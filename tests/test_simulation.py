@@ -26,11 +26,13 @@ def large():
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_a_short_call_takes_few_messages(large, name):
     for nbytes in 8, 128:
         assert 0 < counts.busiest(large, Call(name, nbytes))[0] < 300
 
 
+@pytest.mark.slow
 def test_a_long_allreduce_sends_its_array_twice(large):
     for nbytes in 1 << 20, 20 << 20:
         assert 1.9 * nbytes < counts.busiest(large, Call("allreduce", nbytes))[1] <= 2.1 * nbytes
@@ -92,6 +94,7 @@ def packets(steps, size):
     [[0, 0, 1, 2], pytest.param(NODES, marks=pytest.mark.slow)],
     ids=["4 ranks", "10 ranks"],
 )
+@pytest.mark.slow
 def test_the_steps_have_the_packets_of_a_real_job(job, nodes):
     calls = [Call(name, nbytes) for name in CALLS for nbytes in (8, 6000, 80_000)]
     cases = [(nodes, "", [*calls, Call("allgather", (16 << 20) // len(nodes) + 8 & ~7, True)])]

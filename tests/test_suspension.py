@@ -24,6 +24,7 @@ WAITS = {
 
 
 @pytest.mark.parametrize("name", WAITS)
+@pytest.mark.slow
 def test_a_job_that_was_suspended_goes_on(tmp_path, name):
     set_up, wait = WAITS[name]
     source = f"""

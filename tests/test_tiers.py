@@ -30,6 +30,7 @@ TIERS = """
 """
 
 
+@pytest.mark.slow
 def test_tiers_give_numpys_answer(job):
     # Its partner in each tier is 2 and 3, and on the other node 1. It skips rank 5 of its own node.
     assert json.loads(job(6, TIERS, jobs.ROOT / "tests", timeout=200).stdout) == [1, 2, 3]

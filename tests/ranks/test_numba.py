@@ -73,6 +73,7 @@ def moves(comm, x):
     )
 
 
+@pytest.mark.slow
 def test_moves_without_the_gil(comm):
     compare(moves, comm, sample(50_000 + comm.rank, "int16", comm.rank))
 
@@ -100,6 +101,7 @@ def on_dicts(halo, u, h, mask):
     return u, h, mask
 
 
+@pytest.mark.slow
 def test_dicts(comm):
     cells = Layout.balanced((5, 6), comm.size)
     grids = {"u": cells.staggered(1), "h": cells}
@@ -165,6 +167,7 @@ def many_calls(comm, halo, u):
     return comm
 
 
+@pytest.mark.slow
 def test_no_reference_is_lost_or_leaked(comm):
     layout = Layout((comm.size, 1), (comm.size, 1))
     with comm.halo(layout) as halo:

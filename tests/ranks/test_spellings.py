@@ -135,6 +135,7 @@ def test_lengths_that_change_need_no_new_plan(comm):
             make_calls(n)
 
 
+@pytest.mark.slow
 def test_a_plan_in_use_outlasts_any_number_of_others(comm):
     x = np.ones(3)
     comm.allreduce(x)
