@@ -92,11 +92,17 @@ def handlers(started_collectives: list[str]) -> dict[str, Callable[..., Any]]:
 
 
 def report_unfinished() -> None:
-    """At the end of the program."""
-    if not _pending or hooks.failing() or hooks.exit_status or hasattr(sys, "last_value"):
+    """At the end of the program. An ``irecv`` that is still listening has lost no data."""
+    if hooks.failing() or hooks.exit_status or hasattr(sys, "last_value"):
         return
-    calls = list(dict.fromkeys(map(str, _pending.values())))
-    shown = "".join(f"  {call}\n" for call in calls[:_MOST_SHOWN])
+    lost = [
+        str(call)
+        for handle, call in _pending.items()
+        if call.name != "irecv" or MPI.Request.fromhandle(handle).Get_status()
+    ]
+    if not lost:
+        return
+    shown = "".join(f"  {call}\n" for call in list(dict.fromkeys(lost))[:_MOST_SHOWN])
     reports.say(
         f"mpicoll.Error: rank {MPI.COMM_WORLD.Get_rank()} ends with requests that it has never "
         f"completed\n{shown}Every request needs a Wait, a Test that succeeds, or a Free."
