@@ -3,6 +3,7 @@
 import json
 
 import jobs
+import pytest
 
 TIERS = """
     import json, sys
