@@ -34,6 +34,7 @@ FILES = """
         return result
 
     exchange._Exchange.swap = counted_swap
+    exchange._MOST_WASTE, tiles.LARGE_BYTES = 0, 1  # So that it is exchanged as a long one is.
     whole = np.arange(size * 64.0).reshape(-1, 8)
     x = np.split(whole, np.arange(1, size) * 8 + 4)[rank]
     own = np.split(whole, size)[rank]
@@ -41,7 +42,6 @@ FILES = """
     mine = comm.start.recv(mpicoll.ANY, tag=mpicoll.ANY)
     counted("write", lambda: io.write(comm, "x.zarr", {"x": io.Block(x, axis=0)}))
     io.write(comm, "x.npy", io.Block(x, axis=0))
-    exchange._MOST_WASTE, tiles.LARGE_BYTES = 0, 1
     assert np.array_equal(counted("read", lambda: io.read(comm, "x.zarr")), own)
     counted("save", lambda: io.save(comm, "saved", {"x": io.Block(x, axis=0)}))
     assert np.array_equal(counted("load", lambda: io.load(comm, "saved", {"x": 0}))["x"], own)

@@ -67,9 +67,9 @@ def snapshot(x: Array, dtype: DType) -> Array:
     return result
 
 
-def fingerprint(x: Array, checksum: int = 0) -> int:
+def fingerprint(x: Array) -> int:
     """A checksum of the elements, whatever their order in memory, byte order and padding."""
-    dtype = native(x.dtype)
+    dtype, checksum = native(x.dtype), 0
     is_padded = dtype.names is not None or dtype.char in "gG"
     for piece in staged(x, dtype) if is_padded else stream(x, dtype):
         if is_padded:

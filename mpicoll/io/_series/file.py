@@ -39,7 +39,7 @@ class File(ABC):
         """Whether the file is as this object found it or left it."""
 
     def make_room(self, storage: Storage, step: int) -> None:  # noqa: B027
-        """Comes before ``put``."""
+        """Comes before a ``put`` by several ranks."""
 
     @abstractmethod
     def put(

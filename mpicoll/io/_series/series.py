@@ -287,6 +287,7 @@ class Series:
         """With the coordinates, and with no step."""
         related = self._related(step)
         time = Joined((), np.dtype(float), None, labels.checked(TIME, (), time_attrs))
+        # Time comes last, so that writing it gives a netCDF record its full length.
         in_time = {**{name: related[name] for name in step}, TIME: time}
         attrs = {**self._fixed.attrs, SERIES: np.array(1, np.int32)}
         place = self._storage, self._path, self._form
@@ -323,7 +324,8 @@ class Series:
             if not self._is_tidy:
                 file.cut(storage, count)
             self._is_tidy = False
-            file.make_room(storage, count)
+            if ranks.comm is not None:
+                file.make_room(storage, count)
 
         def undo() -> None:
             with contextlib.suppress(Exception):  # The first error says more.

@@ -1,12 +1,9 @@
 """Named variables, with a worker on rank 0 and a server on rank 1. Other ranks stay idle."""
 
 import contextlib
-import importlib.util
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -215,51 +212,9 @@ def _round_trip(bench: Bench) -> _Contest:
         return [pong]
 
     announce, turn = partial(_announce, bench), partial(_raw_turn, bench, answer)
-    contenders = [
+    yield [
         Contender("mpicoll", gets, verify, partial(prepare, served.stamp), calls, served.turn),
         Contender(
             "mpi4py ping-pong", raw, verify, partial(prepare, announce), calls, turn, yardstick=True
         ),
     ]
-    # Importing torch takes too long for a quick run.
-    usable = not bench.quick and bench.comm.node_count == 1 and importlib.util.find_spec("torch")
-    if not all(mpi.allgather(bool(usable))):
-        yield contenders
-        return
-    with _torch_rpc(bench) as call:
-        few = calls // 10
-        fetches = batch("call(fetch)", [{"call": call, "fetch": _fetch_tensor}] * few)
-        stamp = partial(prepare, partial(call, _stamp_tensor))
-        yield [*contenders, Contender("torch.distributed.rpc", fetches, verify, stamp, few)]
-
-
-_tensors: dict[str, Any] = {}
-
-
-def _fetch_tensor() -> Any:
-    return _tensors["w"]
-
-
-def _stamp_tensor(span: int) -> None:
-    _tensors["w"][-1] = span
-
-
-@contextlib.contextmanager
-def _torch_rpc(bench: Bench) -> Iterator[Callable[..., Any]]:
-    """Gives a function that calls another on the server. Its sockets are on loopback alone."""
-    meeting = (bench.folder / "rpc").as_uri()
-    if bench.rank > _SERVER:
-        yield print
-        return
-    import torch
-    from torch.distributed import rpc
-
-    _tensors["w"] = torch.zeros(_SMALL, dtype=torch.float64)
-    with mock.patch.dict(os.environ, TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo"):
-        options = rpc.TensorPipeRpcBackendOptions(init_method=meeting, _transports=["shm", "uv"])
-        name = "server" if bench.rank == _SERVER else "worker"
-        rpc.init_rpc(name, rank=bench.rank, world_size=2, rpc_backend_options=options)
-    try:
-        yield lambda function, *arguments: rpc.rpc_sync("server", function, arguments)
-    finally:
-        rpc.shutdown()
