@@ -7,14 +7,14 @@ import jobs
 import ml_dtypes
 import numpy as np
 import pytest
-from test_docs import run_samples
+from test_docs import blocks, run_samples
 
 from mpicoll import io, params
 from mpicoll._tools.cli import main
 
 FIRST, SECOND = "f3ed37c", "8bd6dff"
 DATA = jobs.ROOT / "tests" / "data"
-PAGES = """README docs/array-files docs/checkpoint-format docs/checkpoints docs/clusters
+PAGES = """README docs/array-files docs/checkpoints docs/clusters
     docs/collectives docs/exact-sums docs/failures docs/gpu docs/input-files docs/irregular-data
     docs/migrating docs/mpi4py docs/named-variables docs/pitfalls docs/split-tensors docs/testing"""
 
@@ -61,6 +61,15 @@ def test_the_second_releases_new_examples(job, tmp_path, name):
     (tmp_path / "cg.py").write_text(released(SECOND, "examples/cg.py"), encoding="utf-8")
     job(2, released(SECOND, f"examples/{name}.py"), "--output", "result.npy", timeout=200)
     assert np.isfinite(np.load(tmp_path / "result.npy")).all()
+
+
+def test_the_manuals_reader_opens_the_checkpoints_of_its_release(tmp_path):
+    """Today's checkpoints have a later format, and today's page has a reader for that."""
+    page = tmp_path / "page.md"
+    page.write_text(released(SECOND, "docs/checkpoint-format.md"), encoding="utf-8")
+    exec(blocks(page, "python")[0].content, sample := {})
+    folder = DATA / "checkpoint-v2"
+    assert np.array_equal(sample["read"](folder, "rows"), io.load(None, folder)["rows"])
 
 
 def test_a_stored_program():
