@@ -22,7 +22,8 @@ from mpicoll._diagnosis.standstills import Standstill
 
 # Seconds.
 REPORT_AFTER = 10.0
-_ANSWER_TIME, _ANSWER_TIME_PER_RANK, _BETWEEN_LOOKS = 2.0, 1e-3, 0.15
+_ANSWER_TIME, _ANSWER_TIME_PER_RANK = 2.0, 1e-3
+_BETWEEN_LOOKS = 0.15, 0.25, 0.4
 _DISTANT, _SAME_DEADLINE = 600.0, 5.0
 
 _EVERYONE = -1
@@ -98,12 +99,15 @@ def prove(monitor: Monitor, first: Standstill) -> Standstill | None:
         return None
     for sender, receivers in markers.items():
         monitor.send_markers(sender, receivers)
-    stacks = monitor.look(stacks=True)
-    time.sleep(_BETWEEN_LOOKS)
-    earlier = monitor.look()
-    time.sleep(_BETWEEN_LOOKS)
-    last = monitor.look()
-    return stacks if last.nothing_can_complete(soon) and last.is_at_rest(earlier, stacks) else None
+    for pause in _BETWEEN_LOOKS:  # On a busy node, a thread may not have had its turn.
+        stacks = monitor.look(stacks=True)
+        time.sleep(pause)
+        earlier = monitor.look()
+        time.sleep(pause)
+        last = monitor.look()
+        if last.nothing_can_complete(soon) and last.is_at_rest(earlier, stacks):
+            return stacks
+    return None
 
 
 def judge_standstill(monitor: Monitor) -> None:
