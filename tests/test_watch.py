@@ -96,6 +96,18 @@ def test_a_communicator_that_compiled_code_hands_back(run):
     assert rows[2].startswith("rank 1 MPI_Barrier") and OWN in rows[2]
 
 
+@pytest.mark.slow
+def test_an_exit_handler_that_waits_in_compiled_code_does_not_bring_a_second_report(run):
+    source = """
+        import atexit
+        from mpicoll._launch import hooks
+        hooks._ABORT = 60
+        rank or atexit.register(c.barrier)
+        world.recv(source=1 - rank)
+    """
+    assert run(source, check=False).stderr.count("mpicoll.DeadlockError") == 1
+
+
 def test_a_wrong_tag_where_every_rank_holds_its_gil(run):
     source = """
         c.barrier(); c.barrier()

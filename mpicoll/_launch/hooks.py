@@ -45,6 +45,7 @@ _pid: int | None = None
 _exit_waits = True
 _failing = False
 _aborting = threading.Lock()
+_cleanup_watchdogs: list[object] = []
 _previous_hook = sys.__excepthook__
 
 
@@ -86,6 +87,8 @@ def abort(status: int) -> NoReturn:
     """Ends the job now, with this process's output delivered."""
     _aborting.acquire()
     _process.arm(_DRAIN + _ABORT, b"", status)
+    while _cleanup_watchdogs:
+        _process.disarm(_cleanup_watchdogs.pop())
     try:
         flush_streams()
         _drain()
@@ -214,6 +217,8 @@ def _end_job(status: int, report: Callable[[], None], duplicate: bool = False) -
             report()
         except Exception:
             traceback.print_exc()
+        # A handler such as PETSc's may wait for the other ranks with the GIL, stopping the timer.
+        _cleanup_watchdogs.append(_process.arm(_CLEANUP + _GRACE, b"", status))
         atexit._run_exitfuncs()
         _flush_files()
         time.sleep(max(0.0, earliest - time.monotonic()))
