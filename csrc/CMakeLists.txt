@@ -9,7 +9,11 @@ function(mpicoll_extension name)
 endfunction()
 
 add_subdirectory(kernels/copy)
-add_subdirectory(watch)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__GLIBC__ cstdlib MPICOLL_GLIBC)
+if(MPICOLL_GLIBC)  # It needs that loader's indirect functions.
+  add_subdirectory(watch)
+endif()
 
 nanobind_add_module(engine NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP NB_DOMAIN mpicoll
   base/memory.cpp

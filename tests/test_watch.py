@@ -273,6 +273,18 @@ def test_other_tools_and_child_processes_are_unaffected(run, built):
     assert "MPI_Allreduce" in report(done, "mpicoll.DeadlockError")[2]
 
 
+def test_address_sanitizer_stays_first(tmp_path):
+    runtime = jobs.run(["cc", "-print-file-name=libasan.so"]).stdout.strip()
+    if not Path(runtime).exists():
+        pytest.skip("the compiler has no AddressSanitizer")
+    source = (
+        "import os; print(os.environ['LD_PRELOAD'], '/watch.' in open('/proc/self/maps').read())"
+    )
+    env = {"LD_PRELOAD": f"{runtime} libm.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
+    done = jobs.run([sys.executable, *RUN, jobs.script(tmp_path, source)], env=env)
+    assert done.stdout == f"{runtime} libm.so.6 True\n"
+
+
 def test_only_what_mpi_has_is_exported(run):
     source = """
         from mpicoll._diagnosis import preloaded

@@ -20,15 +20,19 @@ int stderr_fd = STDERR_FILENO;
 void (*on_start)() = nullptr;
 bool starting = false;  // Another tool's MPI_Init may call MPI_Init_thread.
 
-// `mpicoll run` has put this library first in LD_PRELOAD. Child processes get the rest.
+// `mpicoll run` has added this library to LD_PRELOAD. Child processes get that as it was.
 [[gnu::constructor]] void step_aside() {
     Dl_info self;
     const char* list = std::getenv("LD_PRELOAD");
-    if (!list || !dladdr(&on_start, &self)) return;
-    const std::size_t length = std::strlen(self.dli_fname);
-    if (std::strncmp(list, self.dli_fname, length)) return;
-    if (list[length] == ':') setenv("LD_PRELOAD", list + length + 1, true);
-    else if (!list[length]) unsetenv("LD_PRELOAD");
+    const char* own =
+        list && dladdr(&on_start, &self) ? std::strstr(list, self.dli_fname) : nullptr;
+    if (!own) return;
+    const char* after = own + std::strlen(self.dli_fname);
+    char* rest = nullptr;
+    if (own == list && !*after) unsetenv("LD_PRELOAD");
+    else if (own == list) setenv("LD_PRELOAD", after + 1, true);
+    else if (asprintf(&rest, "%.*s%s", static_cast<int>(own - list - 1), list, after) >= 0)
+        setenv("LD_PRELOAD", rest, true), std::free(rest);
     if (int fd; std::sscanf(self.dli_fname, "/proc/self/fd/%d", &fd) == 1)
         fcntl(fd, F_SETFD, FD_CLOEXEC);
 }

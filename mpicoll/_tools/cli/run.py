@@ -8,6 +8,7 @@ import argparse
 import ctypes
 import math
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     site = str(Path(_mpi4py.__file__).absolute().with_name("site"))
     chosen = {
         "PYTHONPATH": _ahead_in("PYTHONPATH", site),
-        "LD_PRELOAD": (library := _watch_library()) and _ahead_in("LD_PRELOAD", library),
+        "LD_PRELOAD": (library := _watch_library()) and _preloading(library),
         "MPICOLL_TIMEOUT": args.timeout,
         "MPICOLL_TRACE": args.trace and str(args.trace.absolute()),
         "MPICOLL_SAME_LINE": "1" if args.same_line else None,
@@ -57,6 +58,14 @@ def run(args: argparse.Namespace) -> int:
 def _ahead_in(variable: str, path: str) -> str:
     """The program takes the path out again, and so finds the variable as it was."""
     return f"{path}:{os.environ[variable]}" if variable in os.environ else path
+
+
+def _preloading(library: str) -> str:
+    """It goes before other tools, but AddressSanitizer ends a process unless it is the first."""
+    given = os.environ.get("LD_PRELOAD", "")
+    if first := re.match(r"[^ :]*asan[^ :/]*(?![^ :])", given):
+        return f"{first[0]}:{library}{given[first.end() :]}"
+    return _ahead_in("LD_PRELOAD", library)
 
 
 def _watch_library() -> str | None:
