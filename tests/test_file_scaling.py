@@ -6,12 +6,15 @@ import pytest
 
 # The array is one chunk of the Zarr store, so one rank trades with each of the others.
 FILES = """
-    import json, pickle
+    import json, pickle, sys
     import numpy as np
-    from mpi4py import MPI  # It keeps the loads that it finds, so the control channel is left out.
 
-    loaded, loads = [], pickle.loads
-    pickle.loads = lambda data: loaded.append(len(data)) or loads(data)
+    def counted_loads(data, *, loads=pickle.loads, **options):
+        if "_diagnosis" not in sys._getframe(1).f_code.co_filename:  # Not the control channel's.
+            loaded.append(len(data))
+        return loads(data, **options)
+
+    loaded, pickle.loads = [], counted_loads
 
     import mpicoll
     from mpicoll import io
