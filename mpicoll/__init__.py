@@ -1,5 +1,12 @@
 """Fast, checked collectives for NumPy and CuPy arrays under MPI."""
 
+import sys as _sys
+
+# `python -m mpicoll` is the `mpicoll` command, for which a file such as random.py in the current
+# folder does not hide a standard module.
+if _sys.argv[:1] == ["-m"] and _sys.orig_argv[-len(_sys.argv)] == __name__:
+    _sys.path[:] = _sys.path[not _sys.flags.safe_path :]
+
 import importlib as _importlib
 import typing as _typing
 

@@ -104,7 +104,7 @@ def test_ranks_that_all_exit_with_a_status_may_finish_their_work(run, tmp_path):
     assert "mpicoll" not in done.stderr
 
 
-def test_what_mpicoll_needs_for_itself_stays_out_of_the_programs_way(tmp_path):
+def test_what_mpicoll_needs_for_itself_stays_out_of_the_programs_way(run, tmp_path):
     for name in "secrets", "random", "logging":
         jobs.script(tmp_path, "own = True", f"{name}.py")
     source = """
@@ -126,7 +126,7 @@ def test_what_mpicoll_needs_for_itself_stays_out_of_the_programs_way(tmp_path):
         print(node.send((1, 2), 0) if node.rank else node.recv(source=1), node.bcast((3,)))
     """
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "")
-    done = jobs.mpiexec(2, *RUN, jobs.script(tmp_path, source), env=threads)
+    done = run(2, source, env=threads)
     assert (sorted(done.stdout.splitlines()), done.stderr) == (["None [3]", "[1, 2] [3]"], "")
 
 

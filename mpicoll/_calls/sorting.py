@@ -231,7 +231,7 @@ def _cuts(turn: Turn, keys: NDArray[Any]) -> _Indices:
 
 
 def _draw(
-    random: np.random.Generator, low: _Indices, high: _Indices, target: _Indices, each: float
+    random: "np.random.Generator", low: _Indices, high: _Indices, target: _Indices, each: float
 ) -> _Indices:
     """Where this rank's pivots lie. All ranks together draw about ``each`` for a cut.
 
