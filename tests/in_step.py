@@ -81,11 +81,12 @@ def pytest_runtestloop(session):
 
 
 def _case(item):
-    """What the test's variants for all transports have in common."""
+    """What the variants of a test have in common. Uneven nodes find most faults, and always run."""
     spec = getattr(item, "callspec", None)
     words = spec.id.split("-") if spec else []
-    if spec and spec.params.get("transport") in words:
-        words.remove(spec.params["transport"])
+    for name in ("transport", "forced") if spec else ():
+        if (placed := spec.params.get(name)) in words and placed != "uneven":
+            words.remove(placed)
     return f"{item.parent.nodeid}::{item.originalname}[{'-'.join(words)}]"
 
 
