@@ -97,9 +97,9 @@ void ask_more() {
 // The age of a standstill at which a judge is worth its start.
 double next_due() {
     const bool may_be_proved = roll.in_mpi && !roll.polls && !roll.collective;
-    if (may_be_proved && judged.age == 0) return std::min(first_look, timeout);
-    if (may_be_proved && judged.age < second_look) return std::min(second_look, timeout);
-    return std::min(judged.age < standstill_after ? standstill_after : 2 * judged.age, timeout);
+    double due = judged.age < standstill_after ? standstill_after : 2 * judged.age;
+    if (may_be_proved && judged.age < second_look) due = judged.age ? second_look : first_look;
+    return judged.age < timeout ? std::min(due, timeout) : due;
 }
 
 void conclude_roll() {
