@@ -102,6 +102,7 @@ def with_many_axes(document):
         (value(kind="plain", value={"$eval": "1"}), "is not a value"),
         (value(kind="plain", value={"$array": {}}), "is not a value"),
         (value(kind="nested", value=[{"$array": 7}]), "7 should be an object"),
+        (value(kind="plain", value=json.loads("[" * 40 + "]" * 40)), "nested more than"),
         (value(dtype="|O"), "is not a dtype"),
         (value(dtype={"base": "|O8", "shape": []}), "is not a dtype"),
         (value(shape=[-1, 100]), "each entry must be from 0"),

@@ -203,10 +203,9 @@ def _parse(document: dict[str, Any], version: int) -> Manifest:
     for value in _field(document, "values", list):
         if (name := _field(value, "name", str)) in values:
             raise ValueError(f"it lists {name!r} twice")
-        if value["kind"] == "plain":
-            values[name] = plain.decode(value["value"])
-        elif value["kind"] == "nested":
-            values[name] = plain.decode(value["value"], functools.partial(parser.array, name))
+        if value["kind"] in ("plain", "nested"):
+            array = functools.partial(parser.array, name) if value["kind"] == "nested" else None
+            values[name] = plain.decode(value["value"], array)
             plain.arrays_in(values[name], Key(name))  # Raises if it is nested too deep.
         else:
             values[name] = parser.array(name, value)
