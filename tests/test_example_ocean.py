@@ -88,7 +88,7 @@ def test_a_killed_run_goes_on_with_other_ranks(tmp_path, env, job):
 
 
 def test_the_tutorial_quotes_the_example():
-    tutorial = README.read_text().partition("## Tutorial")[2].partition("\n## ")[0]
+    tutorial = (jobs.ROOT / "docs/tutorial.md").read_text()
     lines = "".join(re.findall(r"(?s)```py\n(.*?)```", tutorial)).splitlines()
     assert len(lines) > 10
     assert not [line for line in lines if line.strip(" .") not in OCEAN.read_text()]
