@@ -9,7 +9,7 @@ import pytest
 import xarray
 from matplotlib.image import imread
 
-OCEAN, README = jobs.ROOT / "examples" / "ocean.py", jobs.ROOT / "README.md"
+OCEAN = jobs.ROOT / "examples" / "ocean.py"
 FRAMES, STEPS = 9, 10
 OPTIONS = ["run", "--rows=23", f"--frames={FRAMES}", f"--steps={STEPS}", "--every=4"]
 
