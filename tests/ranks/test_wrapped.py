@@ -277,7 +277,9 @@ def test_short_rooted_calls_from_every_root_and_any_memory(comms):
 def test_a_repeat_waits_only_where_mpi_would(comms):
     """Rank 0 comes to each call only when the last rank has left it."""
     plain, wrapped = comms
-    path = wrapped.Create_dist_graph_adjacent([LAST] * (RANK == 0), [0] * (RANK == LAST))
+    # Each rank is its own neighbour too, since Open MPI hangs if one only sends or only receives.
+    sources = [RANK, LAST] if RANK == 0 else [RANK]
+    path = wrapped.Create_dist_graph_adjacent(sources, [RANK, 0] if RANK == LAST else [RANK])
     x, y = np.ones(2), np.zeros(2 * SIZE)
     for call in [
         lambda: wrapped.Bcast(x, LAST),
@@ -288,7 +290,7 @@ def test_a_repeat_waits_only_where_mpi_would(comms):
         lambda: wrapped.scatter(range(SIZE), LAST),
         lambda: wrapped.gather(RANK),
         lambda: wrapped.reduce(RANK),
-        lambda: path.Neighbor_allgather(x, y[: 2 * (RANK == 0)]),
+        lambda: path.Neighbor_allgather(x, np.zeros(2 * len(sources))),
     ]:
         first = call()
         if RANK == 0 < LAST:
