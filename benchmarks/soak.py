@@ -58,7 +58,8 @@ class Usage(NamedTuple):
 
 
 #: Shared buffers are bounded, but become resident only as rare large calls reach into them.
-ALLOWED_GROWTH = Usage(private_memory=16 * MiB, shared_memory=64 * MiB, descriptors=0, threads=0)
+#: The pool for started calls gains a thread when more communicators than ever need one at once.
+ALLOWED_GROWTH = Usage(16 * MiB, shared_memory=64 * MiB, descriptors=0, threads=GROUPS)
 
 
 class Soak:
