@@ -15,6 +15,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from typing import Any
 
 from mpicoll._base import clock, collective_errors, locations, rank_sets
 from mpicoll._diagnosis import history, preloaded, reports, threads, wait_graph
@@ -46,6 +47,7 @@ _ROUNDS = 8
 # Of two searches, the one with the greater gives way: whether the wait is short, whether its rank
 # is not the first of its node, and the rank.
 Precedence = tuple[bool, bool, int]
+_News = tuple[Any, ...]  # Some processes, the kind of a message to them, and its details.
 
 # What wrapped communicators add: the process's unfinished sends, as in `Status.sending`.
 list_sends: Callable[[], Iterable[tuple[int, int, int]]] = tuple
@@ -73,7 +75,7 @@ class Wait:
         self.due = 0.0
         self._first: int | None = None  # Of this node, if it is another and searches for this one.
         self._search: Generator[None, None, None] | None = None
-        self._gives_way = self._warned = False
+        self._gives_way = self._warned = self.has_announced = False
 
     def look(
         self, group: Group, needs: Sequence[Need | None], either: bool, moves: int, first: int
@@ -226,15 +228,15 @@ class Wait:
         }
         soon = min(remaining.values()) + _SAME_DEADLINE
         ended = sorted(wait for wait, seconds in remaining.items() if seconds <= soon)
-        report = _report(stuck)
-        if reports.is_captured():  # A test runner shows the error only if the job goes on to end.
-            reports.say(f"mpicoll.DeadlockError: {report}")
+        report, news = _report(stuck), list[_News]()
         for need, absentees in wait_graph.hopeless_collectives(stuck).items():
             unasked = set(need.processes) - stuck.keys()
-            self.channel.send(unasked, "hopeless", (need.key, need.number), report, absentees, soon)
+            news.append((unasked, "hopeless", (need.key, need.number), absentees, soon))
         for process, serial in ended:
             absent, duplicate = wait_graph.awaited(stuck, process), (process, serial) != ended[0]
-            self.channel.send([process], "deadlock", serial, report, absent, duplicate)
+            news.append(([process], "deadlock", serial, absent, duplicate))
+        process, serial = ended[0]
+        self.channel.send([process], "proved", serial, report, news)
 
     def _warn(self, suspects: Mapping[int, Status]) -> None:
         lowest = _lowest_waiting(suspects, self.channel.rank)
@@ -377,11 +379,23 @@ def _on_suspected(channel: Channel, sender: int) -> None:
 
 
 @handler
+def _on_proved(channel: Channel, sender: int, serial: int, report: str, news: list[_News]) -> None:
+    """Two searches may prove one deadlock, so its first wait is the one to announce it."""
+    for wait in list(_waits.values()):
+        if wait.serial == serial and not wait.has_announced:
+            wait.has_announced = True
+            if reports.is_captured():  # A test runner shows the error only if the job goes on.
+                reports.say(f"mpicoll.DeadlockError: {report}")
+            for processes, kind, *details in news:
+                channel.send(processes, kind, report, *details)
+
+
+@handler
 def _on_hopeless(
     channel: Channel,
     sender: int,
-    collective: Collective,
     report: str,
+    collective: Collective,
     absent: Collection[int],
     soon: float,
 ) -> None:
@@ -403,8 +417,8 @@ def _on_ended(channel: Channel, sender: int) -> None:
 def _on_deadlock(
     channel: Channel,
     sender: int,
-    serial: int,
     report: str,
+    serial: int,
     absent: Collection[int],
     duplicate: bool,
 ) -> None:
