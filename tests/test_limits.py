@@ -225,31 +225,46 @@ def test_started_calls_share_their_threads(job):
     assert job(2, source).stdout == "1\n"
 
 
+WITHOUT_THREADS = """
+    import contextlib, resource, threading
+    import numpy as np
+    import mpicoll
+
+    comm = mpicoll.init()
+    other = comm.split(0)
+    by_function = np.arange(3), lambda left, right: left + right  # Python has a part in this call.
+    comm.allreduce(*by_function)
+    if comm.rank == 0:  # There is room for a few arrays, but not for a stack.
+        with open("/proc/self/statm") as sizes:
+            used = int(sizes.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**22, resource.RLIM_INFINITY))
+        with contextlib.suppress(RuntimeError):  # The C library keeps some old stacks.
+            while True:
+                threading.Thread(target=threading.Event().wait, daemon=True).start()
+"""
+
+
 def test_a_started_call_when_no_thread_can_be_made(job):
     source = """
-        import contextlib, resource, threading
-        import numpy as np
-        import mpicoll
-
-        comm = mpicoll.init()
-        other = comm.split(0)
-        comm.sort(np.arange(3))
-        if comm.rank == 0:  # There is room for a few arrays, but not for a stack.
-            with open("/proc/self/statm") as sizes:
-                used = int(sizes.read().split()[0]) * resource.getpagesize()
-            resource.setrlimit(resource.RLIMIT_AS, (used + 2**22, resource.RLIM_INFINITY))
-            with contextlib.suppress(RuntimeError):  # The C library keeps some old stacks.
-                while True:
-                    threading.Thread(target=threading.Event().wait, daemon=True).start()
-        try:
-            comm.start.sort(np.arange(3)).wait()
-        except mpicoll.Error as error:
-            message = str(error)
-        comm.close()
-        assert "cannot start a thread" in message, message
-        comm.print(other.start.allreduce(1).wait(), other.sort(np.arange(3)))
+    try:
+        comm.start.allreduce(*by_function).wait()
+    except mpicoll.Error as error:
+        message = str(error)
+    comm.close()
+    assert "cannot start a thread" in message, message
+    comm.print(other.start.allreduce(1).wait(), other.allreduce(*by_function))
     """
-    assert job(2, source).stdout == "2 [0 0 1]\n"
+    assert job(2, WITHOUT_THREADS + source).stdout == "2 [0 2 4]\n"
+
+
+def test_a_failure_is_reported_when_no_thread_can_be_made(job):
+    source = """
+    assert comm.rank, "the cause"
+    comm.barrier()
+    """
+    done = job(2, WITHOUT_THREADS + source, check=False)
+    assert done.returncode and "excepthook" not in done.stderr, done.stderr
+    assert "rank 0 of 2" in done.stderr and "AssertionError: the cause" in done.stderr
 
 
 def test_shared_arrays_hold_no_descriptors(job):

@@ -15,7 +15,7 @@ def no_variables(monkeypatch):
 
 
 def test_defaults():
-    given = 1800.0, 300.0, True, False, None, "auto", "auto", True, "float32", ""
+    given = 1800.0, 300.0, True, False, False, None, "auto", "auto", True, "float32", ""
     assert dataclasses.astuple(resolve(timeout=UNSET)) == (*given, None, None, None, None)
 
 

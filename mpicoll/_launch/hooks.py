@@ -86,7 +86,7 @@ def fail() -> None:
 def abort(status: int) -> NoReturn:
     """Ends the job now, with this process's output delivered."""
     _aborting.acquire()
-    _process.arm(_DRAIN + _ABORT, b"", status)
+    _exit_within(_DRAIN + _ABORT, status)
     while _cleanup_watchdogs:
         _process.disarm(_cleanup_watchdogs.pop())
     try:
@@ -206,7 +206,7 @@ def _end_job(status: int, report: Callable[[], None], duplicate: bool = False) -
     try:
         hold = _HOLD + _TURN * min(load_mpi().COMM_WORLD.Get_rank(), _TURNS) if duplicate else 0.0
         earliest = time.monotonic() + max(hold, _GRACE)
-        _process.arm(hold + _CLEANUP + _DRAIN + _ABORT, b"", status)
+        _exit_within(hold + _CLEANUP + _DRAIN + _ABORT, status)
         flush_streams()
         if duplicate:
             _flush_files()
@@ -218,12 +218,20 @@ def _end_job(status: int, report: Callable[[], None], duplicate: bool = False) -
         except Exception:
             traceback.print_exc()
         # A handler such as PETSc's may wait for the other ranks with the GIL, stopping the timer.
-        _cleanup_watchdogs.append(_process.arm(_CLEANUP + _GRACE, b"", status))
+        _cleanup_watchdogs.extend(_exit_within(_CLEANUP + _GRACE, status))
         atexit._run_exitfuncs()
         _flush_files()
         time.sleep(max(0.0, earliest - time.monotonic()))
     finally:
         abort(status)
+
+
+def _exit_within(seconds: float, status: int) -> list[object]:
+    """Gives the watchdog. A process that can start no thread has to end without one."""
+    try:
+        return [_process.arm(seconds, b"", status)]
+    except OSError:
+        return []
 
 
 def _flush_files() -> None:
