@@ -100,7 +100,7 @@ def _striped(job: Job) -> float:
 
     Unless the nodes are a power of two, halving sends some of their arrays a third time.
     """
-    if job.lanes < 2:
+    if not job.lanes:
         return 0
     most = math.inf if job.nodes.bit_count() == 1 else MIB
     return max(job.lanes * 8 * KIB, min(job.ranks * 4 * KIB, most))
