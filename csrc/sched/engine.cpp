@@ -282,7 +282,10 @@ bool Engine::wait(const std::function<bool()>& ready, Endpoint* home, Clock::tim
             continue;
         }
         bool moved = pass(with_mpi);
-        for (int i = oversubscribed ? 0 : 8; i && !moved && !armed && !ready(); --i)
+        // Open MPI shows a message only to the probe after the one that has taken it in, and a
+        // yield between the two would cost a turn of every other rank on the core.
+        for (int i = oversubscribed && !home->networked ? 0 : 8; i && !moved && !armed && !ready();
+             --i)
             relax(), moved = pass(with_mpi);
         if (ready()) return true;
         const Outlook next = outlook(home, with_mpi);
