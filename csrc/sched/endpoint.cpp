@@ -79,7 +79,7 @@ void Endpoint::send(int other, const Envelope& envelope, std::initializer_list<S
     Link& to = link(other);
     if (other == rank) {
         Arrival& arrival = new_arrival(to, bytes);
-        fill(arrival.data.get());
+        fill(arrival.packet);
         return route(arrival);
     }
     if (!to.near()) return fill(reserve(to, bytes, waiter));
@@ -128,7 +128,7 @@ char* Endpoint::reserve(Link& link, std::size_t bytes, Waiter& waiter) {
     batch.waiters.push_back(&waiter);
     ++waiter.unsent, ++link.sent;
     if (!std::exchange(link.busy, true)) busy_.push_back(&link);
-    char* start = batch.bytes.data() + batch.bytes.size() - span;
+    char* start = batch.data() + batch.bytes.size() - span;
     std::memcpy(start, &bytes, sizeof bytes);
     return start + length_bytes;
 }
@@ -143,7 +143,7 @@ bool Endpoint::flush_links() {
 bool Endpoint::flush_queue(Link& link) {
     for (bool moved = false;; moved = true) {
         if (link.backlog.empty()) return moved;
-        const char* packet = link.backlog.front().bytes.data();
+        const char* packet = link.backlog.front().data();
         std::size_t bytes;
         std::memcpy(&bytes, packet, sizeof bytes);
         char* room = link.writer.reserve(bytes);
@@ -159,8 +159,7 @@ bool Endpoint::flush_network(Link& link) {
     for (bool moved = false;; moved = true) {
         for (; link.in_flight < std::min(link.backlog.size(), most_in_flight); ++link.in_flight) {
             Link::Batch& batch = link.backlog[link.in_flight];
-            batch.request =
-                mpi->send(batch.bytes.data(), batch.bytes.size(), link.rank, Mpi::packet_tag);
+            batch.request = mpi->send(batch.data(), batch.bytes.size(), link.rank, Mpi::packet_tag);
         }
         if (!link.in_flight || !mpi->done(link.backlog.front().request)) return moved;
         --link.in_flight;
@@ -218,13 +217,10 @@ bool Endpoint::poll_network() {
     for (Mpi::Probed probed; !moved && mpi->probe(probed);) {
         Link& from = link(probed.source);
         const std::size_t bytes = probed.bytes;
-        const bool usual = bytes <= full_batch;
-        if (!inbox_.data()) inbox_ = Scratch(full_batch);
-        Scratch room = usual ? std::move(inbox_) : Scratch(bytes);
-        MpiHandle request = mpi->receive(room.data(), probed);
+        std::unique_ptr<Arrival> room(&new_arrival(from, bytes));
+        MpiHandle request = mpi->receive(room->packet, probed);
         if (!from.arriving && mpi->done(request)) {
-            unpack(from, room.data(), bytes);
-            if (usual) inbox_ = std::move(room);
+            unpack(from, std::move(room), bytes);
         } else {
             incoming_.push_back({&from, request, bytes, std::move(room)});
             ++from.arriving;
@@ -238,18 +234,25 @@ bool Endpoint::poll_network() {
             continue;
         }
         --each->link->arriving;
-        unpack(*each->link, each->room.data(), each->bytes);
+        Incoming arrived = std::move(*each);
         each = incoming_.erase(each);
+        unpack(*arrived.link, std::move(arrived.room), arrived.bytes);
         moved = true;
     }
     return moved;
 }
 
-void Endpoint::unpack(Link& link, const char* packets, std::size_t bytes) {
-    for (std::size_t at = 0, length; at < bytes; at += length_bytes + round_up(length, 16)) {
-        std::memcpy(&length, packets + at, sizeof length);
-        accept(link, packets + at + length_bytes, length);
+// The last packet, which is most often the only one, stays where it is.
+void Endpoint::unpack(Link& link, std::unique_ptr<Arrival> batch, std::size_t bytes) {
+    for (const char* end = batch->packet + bytes;;) {
+        std::size_t length;
+        std::memcpy(&length, batch->packet, sizeof length);
+        char* next = (batch->packet += length_bytes) + round_up(length, 16);
+        if (next == end) break;
+        accept(link, std::exchange(batch->packet, next), length);
     }
+    ++link.received;
+    route(*batch.release());
 }
 
 Arrival& Endpoint::new_arrival(Link& link, std::size_t bytes) {
@@ -260,7 +263,7 @@ Arrival& Endpoint::new_arrival(Link& link, std::size_t bytes) {
         arrival->data.reset(new char[bytes]);
         arrival->capacity = bytes;
     }
-    arrival->link = link.rank;
+    arrival->packet = arrival->data.get(), arrival->link = link.rank;
     return *arrival.release();
 }
 
@@ -275,15 +278,15 @@ void Endpoint::accept(Link& link, const char* packet, std::size_t bytes) {
         return ShmReceive::decline(*pool, entry);
     }
     Arrival& arrival = new_arrival(link, bytes);
-    copy_bytes(arrival.data.get(), packet, bytes);
+    copy_bytes(arrival.packet, packet, bytes);
     ++link.received;
     route(arrival);
 }
 
 Arrival& Endpoint::make_arrival(int other, const Envelope& envelope, const char* data) {
     Arrival& arrival = new_arrival(link(other), sizeof envelope + envelope.bytes);
-    std::memcpy(arrival.data.get(), &envelope, sizeof envelope);
-    copy_bytes(arrival.data.get() + sizeof envelope, data, envelope.bytes);
+    std::memcpy(arrival.packet, &envelope, sizeof envelope);
+    copy_bytes(arrival.packet + sizeof envelope, data, envelope.bytes);
     return arrival;
 }
 

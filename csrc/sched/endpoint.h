@@ -35,7 +35,14 @@ struct Tuning {
 struct Link {
     // Packets on their way out, each after its length. For a queue there is one in each batch.
     struct Batch {
-        std::vector<char> bytes;
+        struct Byte {
+            Byte() {}  // So that growing does not fill them.
+            char value;
+        };
+
+        char* data() { return &bytes.data()->value; }
+
+        std::vector<Byte> bytes;
         std::vector<Waiter*> waiters;
         MpiHandle request;
     };
@@ -136,7 +143,7 @@ class Endpoint {
         Link* link;
         MpiHandle request;
         std::size_t bytes;
-        Scratch room;
+        std::unique_ptr<Arrival> room;
     };
 
     Link& connect(int rank);
@@ -147,7 +154,7 @@ class Endpoint {
     void retire(Link& link);
     bool poll_queues();
     bool poll_network();
-    void unpack(Link& link, const char* packets, std::size_t bytes);
+    void unpack(Link& link, std::unique_ptr<Arrival> batch, std::size_t bytes);
     Arrival& new_arrival(Link& link, std::size_t bytes);
     void accept(Link& link, const char* packet, std::size_t bytes);
     void route(Arrival& arrival);
@@ -161,7 +168,6 @@ class Endpoint {
     std::vector<Link*> busy_, readable_;
     std::vector<Link::Batch> spare_batches_;
     std::deque<Incoming> incoming_;
-    Scratch inbox_;
 
     std::unordered_map<std::uint64_t, Matcher*> groups_;
     std::pair<std::uint64_t, Matcher*> latest_{};

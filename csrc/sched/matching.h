@@ -76,8 +76,9 @@ class Table {
 // A packet that has arrived, in private memory.
 class Arrival {
   public:
-    const Envelope& envelope() const { return *reinterpret_cast<const Envelope*>(data.get()); }
+    const Envelope& envelope() const { return *reinterpret_cast<const Envelope*>(packet); }
 
+    char* packet = nullptr;  // Within `data`.
     std::unique_ptr<char[]> data;
     std::size_t capacity = 0;
     int link = 0;  // Its sender's number on the endpoint.
