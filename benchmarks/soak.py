@@ -164,7 +164,7 @@ def parse() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--calls", type=int, default=20_000, help="default: 20000")
+    add("--calls", type=int, default=200_000, help="default: 200000")
     add("--seed", type=int, default=0)
     add("--largest", default="8MiB", help="the size of the rare largest arrays (default: 8MiB)")
     add("--timeout", type=float, default=120, help="seconds that count as a hang (default: 120)")
