@@ -410,8 +410,7 @@ Request::Next Request::run(const Copy& step) { return round_.add(step), Next::go
 Request::Next Request::run(const Reduce& step) { return round_.add(step, tag_of(0)), Next::go_on; }
 
 Request::Next Request::run(const Post& step) {
-    const auto from = source == nobody ? std::nullopt : std::optional(source);
-    return round_.add(step, dest, from, tag, stamp), Next::go_on;
+    return round_.add(step, dest, tag, dest == source, stamp), Next::go_on;
 }
 
 Request::Next Request::run(const Take& step) {

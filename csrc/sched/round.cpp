@@ -477,7 +477,7 @@ void Round::add_sender(const void* send, const int* peers, int count, Outgoing o
                        const Cursor& data, const Task* after, bool holds_back) {
     const Endpoint& endpoint = owner_.endpoint();
     const int first = owner_.group->topology->members[*peers];
-    if (count == 1 && !after && goes_eagerly(owner_, *peers, outgoing, data))
+    if (count == 1 && !after && data.size() <= endpoint.eager_limit(first))
         return send_eagerly(owner_, *peers, outgoing, data);
     // A reduction keeps to the ring, where it reads each operand while that is still in the cache.
     if (count == 1 && data.flat() && data.size() >= direct_from && endpoint.near(first) &&
@@ -624,7 +624,7 @@ void Round::add(const instruction::Reduce& reduce, Tag tag) {
     outgoing.description = {longer, bytes + sizeof stamp}, outgoing.stamped = true;
 }
 
-void Round::add(const instruction::Post& post, const int& dest, std::optional<int> source, Tag tag,
+void Round::add(const instruction::Post& post, const int& dest, Tag tag, bool answered,
                 Stamp stamp) {
     begin_instruction();
     Outgoing outgoing{tag, operands_.describe(post.operand, -1), post.object};
@@ -637,7 +637,7 @@ void Round::add(const instruction::Post& post, const int& dest, std::optional<in
             return void(make<LateSendTask>(owner_, &dest, outgoing, data, progress));
         }
     }
-    outgoing.answered = source == dest, outgoing.waits_anyway = source.has_value();
+    outgoing.answered = answered;
     add_sender(&post, &dest, 1, outgoing, operands_.cursor(operands_[post.operand]), nullptr,
                false);
 }

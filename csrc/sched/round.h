@@ -63,8 +63,7 @@ class Round {
     void add(const instruction::Copy& copy);
     void add(const instruction::Reduce& reduce, Tag tag);
     // `dest` must last.
-    void add(const instruction::Post& post, const int& dest, std::optional<int> source, Tag tag,
-             Stamp stamp);
+    void add(const instruction::Post& post, const int& dest, Tag tag, bool answered, Stamp stamp);
     void add(const instruction::Take& take, int source, Tag tag, Match& match);
     void add(const instruction::Exchange& exchange, Tag tag, Statement own, Stamp stamp,
              std::vector<int>& differing);

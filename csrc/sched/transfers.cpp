@@ -13,8 +13,6 @@ constexpr int most_unmatched = 4, most_cleared = 8;
 constexpr std::size_t ring_budget = 4 << 20, node_budget = 64 << 20;
 constexpr std::size_t least_ring = 8 << 10, least_swap_ring = 16 << 10, swap_ring = 64 << 10;
 constexpr std::size_t chunk_budget = 4 << 20, least_chunk = 64 << 10, trailing_chunk = 1 << 20;
-// Beyond it, the copies in and out of a packet cost more than waiting for the receiver does.
-constexpr std::size_t most_copied = 32 << 10;
 
 struct FarOffer {
     std::uint64_t number;
@@ -55,13 +53,6 @@ void withdraw(const Owner& owner, std::optional<Posted>& posted) {
 
 }  // namespace
 
-bool goes_eagerly(const Owner& owner, int peer, const Outgoing& outgoing, const Cursor& data) {
-    const int member = owner.group->topology->members[peer];
-    const bool is_own = peer == owner.group->rank;
-    return data.size() <= owner.endpoint().eager_limit(member) &&
-           !(data.size() > most_copied && outgoing.waits_anyway && data.flat() && !is_own);
-}
-
 void send_eagerly(const Owner& owner, int peer, const Outgoing& outgoing, Cursor data) {
     owner.endpoint().send(owner.group->topology->members[peer],
                           envelope_for(owner, outgoing, data.size(), Envelope::eager),
@@ -74,7 +65,7 @@ Sender::Sender(const Owner& owner, const int* peers, int count, const Outgoing& 
     Endpoint& endpoint = owner.endpoint();
     Link& link = owner.group->link(*peers);
     const bool late_message = outgoing.trails && outgoing.description.bytes;
-    if (count == 1 && !late_message && goes_eagerly(owner, *peers, outgoing, data)) return;
+    if (data.size() <= endpoint.eager_limit(link.rank) && count == 1 && !late_message) return;
     if (endpoint.descriptors) endpoint.descriptors->collect();
     number_ = ++endpoint.rendezvous;
     if (!outgoing.description.bytes || !crowded(link)) {

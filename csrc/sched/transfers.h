@@ -34,12 +34,10 @@ struct Outgoing {
     bool may_lend = true;  // Readers may use the sender's own memory.
     bool trails = false;   // Not all its bytes are there yet.
     bool reduced = false, answered = false;
-    bool direct = false;        // The round prefers direct reads to rings.
-    bool waits_anyway = false;  // It is the send of a `sendrecv`.
+    bool direct = false;  // The round prefers direct reads to rings.
     int streams = 1;
 };
 
-bool goes_eagerly(const Owner& owner, int peer, const Outgoing& outgoing, const Cursor& data);
 // Sends the rest of the cursor in one packet.
 void send_eagerly(const Owner& owner, int peer, const Outgoing& outgoing, Cursor data);
 
