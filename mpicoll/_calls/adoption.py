@@ -50,7 +50,13 @@ def adopt(turn: Turn, values: Values, joined: int | None = None, shapes: bool = 
         adopted = [_adopted(value, *whole, shape) for value, whole, shape in each]
         return Values(values.argument, values.keys, adopted)
 
-    return turn.confirm(convert)
+    # Only a promoted scalar can fail to convert.
+    promotes = any(
+        piece.filled and piece.dtype != dtype
+        for column, (dtype, _) in zip(columns, wholes, strict=True)
+        for piece in column
+    )
+    return turn.confirm(convert) if promotes else convert()
 
 
 def _describe(value: Value, joined: int | None, axis: int | None) -> _Description:

@@ -189,7 +189,7 @@ class Store:
         return self._variables[name]
 
     def _limit(self, call: str, timeout: Timeout) -> float:
-        return seconds(self._comm.timeout if timeout is ... else timeout, call)
+        return self._comm._state.context.timeout if timeout is ... else seconds(timeout, call)
 
 
 def open(
