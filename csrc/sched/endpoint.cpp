@@ -128,7 +128,7 @@ char* Endpoint::reserve(Link& link, std::size_t bytes, Waiter& waiter) {
     batch.waiters.push_back(&waiter);
     ++waiter.unsent, ++link.sent;
     if (!std::exchange(link.busy, true)) busy_.push_back(&link);
-    char* start = batch.data() + batch.bytes.size() - span;
+    char* start = batch.bytes.data() + batch.bytes.size() - span;
     std::memcpy(start, &bytes, sizeof bytes);
     return start + length_bytes;
 }
@@ -143,7 +143,7 @@ bool Endpoint::flush_links() {
 bool Endpoint::flush_queue(Link& link) {
     for (bool moved = false;; moved = true) {
         if (link.backlog.empty()) return moved;
-        const char* packet = link.backlog.front().data();
+        const char* packet = link.backlog.front().bytes.data();
         std::size_t bytes;
         std::memcpy(&bytes, packet, sizeof bytes);
         char* room = link.writer.reserve(bytes);
@@ -159,7 +159,8 @@ bool Endpoint::flush_network(Link& link) {
     for (bool moved = false;; moved = true) {
         for (; link.in_flight < std::min(link.backlog.size(), most_in_flight); ++link.in_flight) {
             Link::Batch& batch = link.backlog[link.in_flight];
-            batch.request = mpi->send(batch.data(), batch.bytes.size(), link.rank, Mpi::packet_tag);
+            batch.request =
+                mpi->send(batch.bytes.data(), batch.bytes.size(), link.rank, Mpi::packet_tag);
         }
         if (!link.in_flight || !mpi->done(link.backlog.front().request)) return moved;
         --link.in_flight;

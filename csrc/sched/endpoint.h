@@ -35,14 +35,7 @@ struct Tuning {
 struct Link {
     // Packets on their way out, each after its length. For a queue there is one in each batch.
     struct Batch {
-        struct Byte {
-            Byte() {}  // So that growing does not fill them.
-            char value;
-        };
-
-        char* data() { return &bytes.data()->value; }
-
-        std::vector<Byte> bytes;
+        std::vector<char> bytes;
         std::vector<Waiter*> waiters;
         MpiHandle request;
     };
