@@ -99,7 +99,7 @@ void Engine::submit(Request& request, bool with_mpi, int patience) {
     ++submitted_;
     if (!group.open()) return enlist(request), request.fault = {Fault::closed}, finish(request);
     const bool queues = request.collective() && !request.nested;
-    if (queues) request.number = ++group.issued;
+    if (queues && !request.program->greets) request.number = ++group.issued;
     if ((queues && !group.collectives.empty()) || (!with_mpi && group.endpoint->networked))
         return enlist(request);
     bool over = false;
@@ -161,12 +161,12 @@ void Engine::advance(Request& request, bool& moved) {
     });
 }
 
-void Engine::resume(Request& request) {
+void Engine::resume(Request& request, bool with_mpi) {
     if (!request.group->open()) return finish(request);
     request.resume();
     request.wake();
     bool moved = false;
-    advance(request, moved);
+    if (with_mpi || !request.group->endpoint->networked) advance(request, moved);
 }
 
 // To its peers that was a collective, so it counts as one here too.
@@ -174,7 +174,7 @@ void Engine::retry(Request& request) {
     Group& group = *request.group;
     if (!group.open()) return finish(request);
     ++group.issued, ++group.settled;
-    group.collectives.for_each([](Request& each) { ++each.number; });
+    group.collectives.for_each([](Request& each) { each.number += each.number >= 0; });
     request.rewind();
     request.wake();
 }
@@ -201,7 +201,7 @@ void Engine::finish(Request& request) {
 inline void Engine::complete(Request& request) {
     Group& group = *request.group;
     if (request.collective() && !request.fault.kind)
-        group.settled += !request.nested, group.agreement->prefetch();
+        group.settled += request.number >= 0, group.agreement->prefetch();
     if (request.timed) request.left = Clock::now();
     request.state_.store(Request::State::finished, std::memory_order_release);
 }

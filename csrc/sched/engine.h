@@ -45,7 +45,7 @@ class Engine : public PolledLock {
     // Or has one that the ranks did not agree on begin again, as the next collective.
     void retry(Request& request);
     // Or lets it go on.
-    void resume(Request& request);
+    void resume(Request& request, bool with_mpi);
     // Ends a receive that nothing has matched, or `by_force` any message.
     bool cancel(Request& request, bool by_force);
     // Sees to it that a started request advances while its caller is elsewhere.

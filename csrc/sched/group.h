@@ -38,6 +38,8 @@ struct Group {
     std::uint64_t moves = 0;               // Grows whenever the data of a collective has moved.
     bool connected = false;                // Python has made `mpi`, or found that it cannot.
     std::optional<MpiCollectives> mpi;
+    bool may_greet = false;       // Plans on a GPU need no longer meet all ranks.
+    std::uint64_t greetings = 0;  // Since the latest agreement.
     Node<Group> in_engine{this};
 };
 

@@ -28,6 +28,8 @@ constexpr bool is_before(Tag tag, std::uint64_t number) {
 
 // The messages of a plan of neighbours carry the number of the collective that made it.
 inline constexpr Tag first_of_plans = INT64_MIN / 2;
+// Greetings share one tag, because they are all made in the order of a communicator's collectives.
+inline constexpr Tag greeting = first_of_plans - 1;
 
 // The steps of one rendezvous carry its sender's number for it.
 enum Step { clear_to_send, cleared, acknowledgement };

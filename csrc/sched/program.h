@@ -188,7 +188,7 @@ struct Fill {
 // Branches. But for `differing`, the conditions are the same on all ranks.
 
 struct JumpUnless {
-    enum Condition { never, inlined, uneven, device, shorter, differing, suits_mpi };
+    enum Condition { never, inlined, uneven, device, shorter, differing, suits_mpi, no_greetings };
     Condition condition;
     std::size_t target;
     std::optional<Data> data;  // For `shorter`: whether this has fewer than `bytes`.
@@ -372,6 +372,9 @@ struct Program {
     int cuts = 0;
     Header header{};
     bool collective = true;
+    // It queues with the collectives, but meets only neighbours, in an `Exchange`. It counts as a
+    // collective only if it comes to an `Agree`.
+    bool greets = false;
     bool may_enter_mpi = false;
     std::size_t most_for_mpi = SIZE_MAX;  // Bytes of an operand, where no branch looks at them.
 };

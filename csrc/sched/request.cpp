@@ -206,9 +206,17 @@ inline char* Request::prepare_body(std::size_t data_bytes) {
     prepare_body(0);
 }
 
+// It is first in the queue, so it comes before all that have their numbers.
+[[gnu::noinline]] void Request::take_number() {
+    group->collectives.for_each([](Request& each) { each.number += each.number >= 0; });
+    number = group->settled + 1, ++group->issued;
+}
+
 Request::Next Request::run(const Agree& step) {
     if (agreeing_) return await_agreement();
     Agreement& agreement = *group->agreement;
+    if (program->greets && number < 0) take_number();
+    group->greetings = 0;
     if (program->may_enter_mpi)
         header_.flags |= (may_block ? 0u : Header::started) |
                          (operands.suit_mpi() ? 0u : Header::not_for_mpi) |
@@ -368,6 +376,7 @@ Request::Next Request::run(const JumpUnless& step) {
         case JumpUnless::differing: holds = !differing.empty(); break;
         case JumpUnless::shorter: holds = operands.bytes(*step.data) < step.bytes; break;
         case JumpUnless::suits_mpi: holds = group->mpi && !(flags & Header::not_for_mpi); break;
+        case JumpUnless::no_greetings: holds = !group->may_greet; break;
     }
     return holds ? Next::go_on : jump(step.target);
 }
@@ -419,6 +428,7 @@ Request::Next Request::run(const Take& step) {
 
 [[gnu::noinline]] Request::Next Request::run(const Exchange& step) {
     differing.clear();
+    if (program->greets) tag = tags::greeting, sign(++group->greetings);
     const bool refused = header_.flags & Header::refused;
     return round_.add(step, tag, {header_.signature, refused}, stamp, differing), Next::go_on;
 }

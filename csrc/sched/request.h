@@ -39,6 +39,7 @@ class Request final : public Waiter {
     bool agreeing() const { return agreeing_; }
     // Adds to what the ranks must agree on.
     void sign(std::uint64_t digest) { header_.signature = mix(header_.signature, digest); }
+    void set(Header::Flag flag) { header_.flags |= flag; }
     void clear(Header::Flag flag) { header_.flags &= ~flag; }
     // Whether only a packet can move it on.
     bool blocked() const;
@@ -50,6 +51,8 @@ class Request final : public Waiter {
     // Back to where `prepare` left it, and on from a callback that does not end it.
     void rewind();
     void resume();
+    // Has `resume` go on after the `Call` whose callback is running.
+    void pass_call() { ++called_at_; }
     // The callback `blocking`. It needs no lock.
     void block_in_mpi() { mpi_error_ = mpi_call_.make(nullptr); }
     // Whether its caller must not give up on it now, for a signal or at a deadline.
@@ -135,6 +138,7 @@ class Request final : public Waiter {
     void run_until(const Program::Instruction* end);
     Next jump(std::size_t target) { return at_ = first_ + target, Next::jumped; }
     Next call(int index) { return callback = index, called_at_ = at_, at_ = end_, Next::jumped; }
+    void take_number();
     char* prepare_body(std::size_t data_bytes);
     void dispatch_early(const instruction::Agree& step);
     Next await_agreement();

@@ -1,9 +1,13 @@
 """Leaves a movement of device arrays to the GPU's back end, which has NCCL's algorithms."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpicoll._core.engine import Condition, Flag
+from mpicoll._schedule.data import NOTHING
 from mpicoll._schedule.plan import Plan
+
+GREET, LAUNCH = range(2)  # The callbacks of a movement among neighbours.
 
 
 class Movement(NamedTuple):
@@ -11,6 +15,7 @@ class Movement(NamedTuple):
 
     name: str
     arguments: tuple[Any, ...]
+    neighbors: Sequence[int] | None = None  # Unless it involves all ranks.
 
 
 def takes(plan: Plan, name: str, *arguments: Any) -> bool:
@@ -26,3 +31,20 @@ def takes(plan: Plan, name: str, *arguments: Any) -> bool:
 def move(plan: Plan, name: str, *arguments: Any) -> None:
     plan.flag(Flag.UNPREPARED)  # Unless the executor says otherwise, call by call.
     plan.call(Movement(name, arguments))
+
+
+def move_among(plan: Plan, peers: Sequence[int], name: str, *arguments: Any) -> None:
+    """The same for a pattern. A rank prepares, greets its neighbours, and launches.
+
+    It queues with the collectives, because NCCL has no tags. Only all ranks together can set up a
+    transport, so the communicator's first call on a GPU is a collective, and ends in ``GREET``.
+    """
+    movement = Movement(name, arguments, [peer for peer in peers if peer != plan.rank])
+    plan.flag(Flag.UNPREPARED)
+    plan.queue()
+    with plan.when(Condition.NO_GREETINGS):
+        plan.agree()
+    plan.call(movement)
+    with plan.round():
+        plan.exchange([(peer, NOTHING, NOTHING) for peer in peers], False, ())
+    plan.call(movement)

@@ -6,19 +6,18 @@ import contextlib
 import os
 import pickle
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from mpicoll._api.planned import ARRAY, DEST, OP, OPAQUE, SOURCE, TAG, planned
-from mpicoll._base import collective_errors, locations, rank_sets
+from mpicoll._base import locations
 from mpicoll._calls import composed, messages, neighbors, star_forest
 from mpicoll._core import engine
-from mpicoll._diagnosis import mismatches
-from mpicoll._schedule.dtypes import canonical
+from mpicoll._diagnosis.neighbors import Side, side, verdict
 from mpicoll._schedule.ops import KeepingOp
 from mpicoll._schedule.plan import Plan
 from mpicoll._schedule.turn import Turn
 from mpicoll._schedule.values import Values
-from mpicoll.errors import Error, MismatchError, _summary
+from mpicoll.errors import Error
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -34,13 +33,6 @@ if TYPE_CHECKING:
     _Ops = KeepingOp | Mapping[Any, KeepingOp]
 
 _REPORT_TIME = 10.0  # Seconds for a neighbour's side of a mismatch, if it is held up by a third.
-
-
-class _Side(NamedTuple):
-    terms: mismatches.Terms
-    shown: str
-    place: str
-    refusal: str | None
 
 
 class _Reports(engine.Caller):
@@ -64,6 +56,7 @@ class _Hooks:
         self.neighbors = tuple(peer for peer in neighbors.peers(pattern) if peer != comm.rank)
         self._on_gpu = False  # The latest arrays that it has planned for.
         self.plans = engine.PlanCache()  # They hold the lists of rows, and so go with the pattern.
+        self.callback = comm.callback  # Only calls on a GPU come to it.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.comm, name)
@@ -84,22 +77,13 @@ class _Hooks:
 
     @property
     def refusal(self) -> engine.Plan:
-        if self._on_gpu and self.pattern is not None:
-            return self.comm.refusal
-        neighbors.refusal(plan := Plan("refusal", {}, self.comm.site.table, True), self._open())
+        plan = Plan("refusal", {}, self.comm.site.table, True)
+        neighbors.refusal(plan, self._open(), self._on_gpu)
         return self._compiled(plan)
 
-    def callback(self, call: engine.Call, _: None) -> Any:
+    def differ(self, call: engine.Call, _: None) -> None:
         """This rank's arguments are bad, or some neighbours differ. Each pair trades statements."""
-        if call.source.device or call.source is self.comm.refusal.source:
-            return self.comm.callback(call, None)  # On a GPU it is a collective.
-        name = f"{self.kind}.{call.method.planner.__name__}"
-        own = _Side(
-            canonical([("call", name), *call.source.terms]),
-            mismatches.show(name, call.arguments),
-            str(locations.Place(*call.place)),
-            None if call.refusal is None else _summary(call.refusal),
-        )
+        own = side(call, call.refusal)
         for peer in call.differing:
             self._reports.send(pickle.dumps(own), peer, 0)
         if call.refusal is not None:
@@ -111,8 +95,8 @@ class _Hooks:
             try:
                 statements[peer] = pickle.loads(answer.wait(_REPORT_TIME)[1])
             except TimeoutError:
-                statements[peer] = _Side((), "gave no answer", "", None)
-        raise self._verdict(name, dict(sorted(statements.items())))
+                statements[peer] = Side((), "gave no answer", "", None)
+        raise verdict(call, self.comm.rank, statements)
 
     @cached_property
     def _reports(self) -> _Reports:
@@ -127,21 +111,8 @@ class _Hooks:
     def _compiled(self, plan: Plan) -> engine.Plan:
         if plan.device:
             plan.same("plan", self.number)
+        plan.origin = self.kind, self._origin
         return plan.compile()
-
-    def _verdict(self, name: str, statements: dict[int, _Side]) -> Error:
-        rank, title = self.comm.rank, f"{name} {self._origin}"
-        rows = {peer: (each.shown, each.place) for peer, each in statements.items()}
-        if refusals := {peer: each.refusal for peer, each in statements.items() if each.refusal}:
-            return collective_errors.peer_error(title, refusals, rows)
-        terms = zip(*(each.terms for each in statements.values() if each.terms), strict=False)
-        term = next((each[0][0] for each in terms if len(set(each)) > 1), "call")
-        error = MismatchError(
-            f"neighbours disagree in {title}: {term}\n{rank_sets.table(rows.items())}\n"
-            "Neighbours have to make a plan's calls in the same order, with the same op, and "
-            "with arrays that differ only in how much of them each rank holds."
-        )
-        return collective_errors.duplicate(error, rank != min(statements))
 
 
 class _Caller(engine.Caller):

@@ -1,7 +1,6 @@
 """forward and reverse: the calls on a pattern, which involve and check only neighbours.
 
-Each has one plan for each shape, so its planner may look at lengths. On a GPU they are collectives
-of all ranks, because NCCL has no tags and so needs one order for all of a communicator's calls.
+Each has one plan for each shape, so its planner may look at lengths.
 """
 
 import contextlib
@@ -31,9 +30,11 @@ def peers(pattern: Pattern) -> list[int]:
     return sorted({peer for part in parts for peer in (*part.roots, *part.leaves)})
 
 
-def refusal(plan: Plan, pattern: Pattern) -> None:
+def refusal(plan: Plan, pattern: Pattern, on_gpu: bool) -> None:
     """Takes the place of either call on a rank whose own arguments are bad."""
     plan.flag(REFUSED)
+    if on_gpu:
+        return gpu.move_among(plan, peers(pattern), "nothing")
     with plan.round():
         plan.exchange([(peer, NOTHING, NOTHING) for peer in peers(pattern)], False, ())
     plan.call(None)
@@ -52,8 +53,7 @@ def forward(plan: Plan, pattern: Pattern, x: Any, out: Any = None) -> None:
     out = plan.provide(outs, plan.shaped(x, (0, CONSTANT, pattern.wanted)), form)
     plan.detach(x, out)
     if plan.device:
-        plan.agree()
-        return gpu.move(plan, "forward_rows", pattern, x, out, [])
+        return gpu.move_among(plan, peers(pattern), "forward_rows", pattern, x, out, [])
     _exchange(plan, pattern, *_sides(pattern, values, x, out))
 
 
@@ -68,8 +68,7 @@ def _forward_boxes(plan: Plan, pattern: HaloPattern, x: Any) -> None:
     plan.result = results.argument(plan.argument("x"))
     leaving, arriving = _sides(pattern, values, x, x)
     if plan.device:
-        plan.agree()
-        return gpu.move(plan, "forward_boxes", leaving, arriving, fills)
+        return gpu.move_among(plan, peers(pattern), "forward_boxes", leaving, arriving, fills)
     _exchange(plan, pattern, leaving, arriving)
     for box, item in fills:
         plan.fill(box, item_bytes(item))
@@ -95,10 +94,11 @@ def reverse(plan: Plan, pattern: Pattern, x: Any, op: Any, values: Any = None) -
     if plan.device:
         names = [_op_on_gpu(plan.name, each, v) for each, v in zip(chosen, roots, strict=True)]
         plan.result = given
-        plan.agree()
         if isinstance(pattern, GhostPattern):
-            return gpu.move(plan, "reverse_rows", pattern, terms, x, names, [])
-        return gpu.move(plan, "reverse_boxes", leaving, arriving, names)
+            return gpu.move_among(
+                plan, peers(pattern), "reverse_rows", pattern, terms, x, names, []
+            )
+        return gpu.move_among(plan, peers(pattern), "reverse_boxes", leaving, arriving, names)
     if natively:
         reducers = [how and how.reducer for how in hows]
         _exchange(plan, pattern, leaving, arriving, reducers)

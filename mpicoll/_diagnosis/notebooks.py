@@ -82,6 +82,10 @@ def follow(on_change: _OnChange, on_failure: Callable[[Failure], None]) -> None:
     _cells.tell_executor()
 
 
+def is_following() -> bool:
+    return _cells is not None
+
+
 def settle(call: str, rank: int, calls: Sequence[tuple[int, Failure | None]]) -> bool:
     """Whether this rank makes its call again, after some ranks have come with a failure.
 

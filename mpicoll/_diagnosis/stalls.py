@@ -42,6 +42,7 @@ class Waiting(NamedTuple):
     peers: Sequence[int]  # Without which the call may not finish.
     either: bool  # Any one of them will do.
     moves: int  # Grows whenever data has moved.
+    arrived: bool = False  # They have made the call, and leave it undone only if they fail.
 
 
 class Watcher:
@@ -69,7 +70,7 @@ class Watcher:
             self._watch.began = clock.now()
         self._moves, waiting_in[threading.get_ident()] = moves, self._shown
         self._look_for_deadlock(call, name, number, peers)
-        self._watch.check(Waiting(peers or awaited, either, moves))
+        self._watch.check(Waiting(peers or awaited, either, moves, number < 0 and not peers))
         if number < 0 and (error := notebooks.failure_of(name, self._group, peers, call.cell)):
             call.give_up(error)
 
@@ -182,7 +183,10 @@ class Watch:
         outlasts = number is None and not group.counted
         if outlasts or (waiting.either and len(gone) < len(waiting.peers)):
             gone = [peer for peer in gone if left[peer].cause.crashed]
-        cause = left[gone[0]].cause if gone else self._raised_in_guard(waiting.peers)
+        if waiting.arrived:
+            gone = [peer for peer in gone if left[peer].cause.crashed or left[peer].cause.reported]
+        absent = () if waiting.arrived else waiting.peers
+        cause = left[gone[0]].cause if gone else self._raised_in_guard(absent)
         if cause is None:
             return None
         if number is None or not gone:
@@ -268,6 +272,8 @@ class Watch:
         if number is None:
             missing = missing or [group.rank]
             absence = f"{rank_sets.spell(missing)} did not make the matching call"
+            if waiting.arrived:
+                absence = f"the exchange with {rank_sets.spell(missing)} stalled"
         elif missing:
             absence = f"{rank_sets.spell(missing)} did not arrive"
         else:

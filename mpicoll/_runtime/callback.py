@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from mpicoll._algorithms.gpu import Movement
 from mpicoll._base import collective_errors, locations, pacing, sameness
 from mpicoll._core import engine
-from mpicoll._diagnosis import history, mismatches, notebooks
+from mpicoll._diagnosis import history, mismatches, neighbors, notebooks
 from mpicoll._diagnosis.channel import name_of
 from mpicoll._runtime import segment
 from mpicoll._schedule import values
@@ -110,6 +110,21 @@ class Callback:
     def dispute(self, term: str) -> Settled:
         return self.verdict(self._statements(None), term, None)
 
+    def compare(
+        self, refusal: Exception | None, captured: bool
+    ) -> tuple[list[int], Settled | None]:
+        call = self.call
+        more = (neighbors.ORDER, call.greetings), ("graph capture", captured), *self._line()
+        own = neighbors.side(call, refusal, more)
+        sent = [self.start.send_object(own, peer) for peer in call.differing]
+        sides = {peer: self.comm.recv_object(peer) for peer in call.differing}
+        for handle in sent:
+            handle.wait()
+        others = {p: s for p, s in sides.items() if refusal or s.refusal or s.terms != own.terms}
+        if refusal is None and others:
+            refusal = neighbors.verdict(call, self.rank, {self.rank: own, **others})
+        return list(others), None if refusal is None else Settled(refusal)
+
     def fail_together(self, error: Exception) -> Settled:
         return Settled(collective_errors.on_all(error, self.rank))
 
@@ -144,8 +159,8 @@ class Callback:
 
         state = self._state
         if state.gpu is None:
-            state.gpu = Executor(self, state.id, state.settings, state.fail_later)
-            state.context.offer = state.gpu.offer
+            state.check_open(self.name)
+            state.gpu = Executor(self, state.id, state.context, state.settings, state.fail_later)
         return state.gpu.run(self, self._plan, movement)
 
     def _lack(self) -> Exception | None:
@@ -174,11 +189,9 @@ class Callback:
         """This rank's side, for a report."""
         state, outer = self._state, self._outermost
         place, raised = locations.Place(*outer.call.place), outer.arguments.get("error")
-        if state.settings.same_line:
-            terms += (("source line", (os.path.basename(place.file), place.line)),)
         return mismatches.Statement(
             self.name,
-            terms,
+            terms + self._line(),
             shown,
             str(place) if outer.call.started else locations.of_thread(threading.get_ident()),
             None if refusal is None else _summary(refusal),
@@ -188,6 +201,12 @@ class Callback:
             outer.call.cell,
             outer.arguments.get("failure"),
         )
+
+    def _line(self) -> mismatches.Terms:
+        if not self._state.settings.same_line:
+            return ()
+        place = locations.Place(*self._outermost.call.place)
+        return (("source line", (os.path.basename(place.file), place.line)),)
 
     def verdict(
         self,

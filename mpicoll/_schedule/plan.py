@@ -56,6 +56,7 @@ class Plan:
         self.provided: set[int] = set()  # The operands whose shapes this rank alone decides.
         self.device = False  # Some array is on a GPU.
         self.may_get_device = False  # The result's form comes from a peer, and so may be.
+        self.origin = "", ""  # Of a pattern's call: the kind of pattern, and where it was made.
         self.detached: tuple[Data, Data, tuple[Data, Data] | None] | None = None
 
         self._check = check
@@ -204,6 +205,15 @@ class Plan:
     def flag(self, flag: Flag) -> None:
         self._flags |= flag
 
+    def queue(self) -> None:
+        """What follows waits for the communicator's earlier collectives."""
+        if self.device and self._local is None:
+            self.flag(Flag.NOT_INLINE)
+            self.capture_device(*(argument for argument, _ in self.given.values()))
+            at_start = functools.partial(devices.capture_started, self._result_like)
+            self._hooks.append((at_start, self._hooks[-1][1], -1, True))
+        self._begin(collective=True)
+
     def agree(
         self,
         inline: Data | None = None,
@@ -216,12 +226,8 @@ class Plan:
 
         Among many ranks, ``sections`` may reduce the inline data on its way.
         """
-        self._begin(collective=True)
+        self.queue()
         if self.device:
-            self.flag(Flag.NOT_INLINE)
-            self.capture_device(*(argument for argument, _ in self.given.values()))
-            at_start = functools.partial(devices.capture_started, self._result_like)
-            self._hooks.append((at_start, self._hooks[-1][1], -1, True))
             inline, sections, early = None, (), None
         table = self.table
         self._early = early if early and table.sends_early(len(early)) else None

@@ -46,6 +46,14 @@ class Turn(Protocol):
     def dispute(self, term: str) -> Settled:
         """What to raise if the ranks differ in ``term``."""
 
+    def compare(
+        self, refusal: Exception | None, captured: bool
+    ) -> tuple[list[int], Settled | None]:
+        """After a greeting, with the neighbours whose own differed, and with no other rank.
+
+        Gives those that are in another call or cannot make it, and what to raise.
+        """
+
     def fail_together(self, error: Exception) -> Settled:
         """What to raise for an error that every rank has found."""
 

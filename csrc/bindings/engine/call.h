@@ -174,7 +174,8 @@ struct Call {
     nb::object refusal;   // What is wrong with this rank's own arguments.
     nb::object watcher;
     nb::object result, error;
-    bool retries;  // Its callback has asked for the agreement to be made again.
+    bool retries;   // Its callback has asked for the agreement to be made again.
+    bool proceeds;  // Or for the plan to go on.
 
     Place place;
     Clock::time_point next_watch;

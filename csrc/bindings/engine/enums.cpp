@@ -21,7 +21,8 @@ void bind_enums(nb::module_& module) {
         .value("DEVICE", JumpUnless::Condition::device)
         .value("SHORTER", JumpUnless::Condition::shorter)
         .value("DIFFERING", JumpUnless::Condition::differing)
-        .value("SUITS_MPI", JumpUnless::Condition::suits_mpi);
+        .value("SUITS_MPI", JumpUnless::Condition::suits_mpi)
+        .value("NO_GREETINGS", JumpUnless::Condition::no_greetings);
     nb::enum_<Shape::Change::Kind>(module, "Length", nb::is_arithmetic())
         .value("CONSTANT", Shape::Change::Kind::constant)
         .value("PIECE", Shape::Change::Kind::piece)

@@ -288,7 +288,7 @@ Call& Call::make(Caller& caller, Method& method) {
     Call* call = spare_calls.empty() ? new Call : spare_calls.back();
     if (!spare_calls.empty()) spare_calls.pop_back();
     call->request.owner = call, call->method = &method, call->next_watch = {};
-    call->request.lent = call->retries = false, call->plan = nullptr;
+    call->request.lent = call->retries = call->proceeds = false, call->plan = nullptr;
     call->caller = reinterpret_cast<Caller*>(Py_NewRef(&caller));
     return *call;
 }

@@ -10,7 +10,7 @@ namespace {
 using namespace std::chrono_literals;
 using Outcome = PacketCalls::Outcome;
 
-constexpr Tag bare = tags::first_of_plans - 1;
+constexpr Tag bare = tags::greeting - 1;
 
 struct Nobody final : Waiter {
     void wake() override {}

@@ -271,6 +271,7 @@ void make_plan(Plan* place, int ranks, nb::handle instructions, std::size_t loca
     for (const Program::Instruction& each : program.instructions) {
         plan.posts |= std::holds_alternative<Post>(each);
         program.may_enter_mpi |= std::holds_alternative<EnterMpi>(each);
+        program.greets |= collective && std::holds_alternative<Exchange>(each);
         const auto* stage = std::get_if<MpiCollective>(&each);
         if (stage && stage->kind == MpiCollective::alltoall) program.most_for_mpi = INT32_MAX;
         plan.takes |= std::holds_alternative<Take>(each);

@@ -222,6 +222,8 @@ void bind_context(nb::module_& module) {
                 locked(self, [&](Group& group) { group.connected = true, group.mpi = mpi; });
             },
             "mpi"_a.none())
+        .def("allow_greetings",
+             [](Context& self) { locked(self, [](Group& g) { g.may_greet = true; }); })
         .def("committed", committed)
         .def("counts",
              [](Context& self) {
@@ -298,7 +300,10 @@ std::tuple<bool, int, int, Tag, std::vector<int>> needs(const CallView& view) {
         if (!request.collective()) neighbors = request.silent_neighbors();
         if (request.collective()) {
             const Request* first = group.collectives.front();
-            everyone = first && !first->nested && first->agreeing();
+            if (!first || first->nested) return found;
+            everyone = first->agreeing();
+            if (first->program->greets && first->state() == Request::State::running)
+                neighbors = first->silent_neighbors();
         } else if (request.source != Request::nobody && request.match.outcome == Match::none) {
             source = request.source;
         } else if (request.dest != request.source &&
@@ -310,15 +315,22 @@ std::tuple<bool, int, int, Tag, std::vector<int>> needs(const CallView& view) {
     });
 }
 
-// Ends a call that is no collective with an error, and leaves its communicator open.
 nb::object place_of(const Call& call) {
     return (call.place.code ? call.place : Place::of_caller()).describe();
 }
 
+// Ends a call that is no collective with an error, and leaves its communicator open.
 void give_up(const CallView& view, nb::object error) {
     Call& call = view.get();
     const Lock held(call.context().runtime);
     if (call.context().runtime.engine.cancel(call.request, true)) call.error = std::move(error);
+}
+
+// The plan goes on once the callback returns. Its neighbours differ unless they give the same word.
+void proceed(const CallView& view, std::uint64_t word, bool refused) {
+    Call& call = view.get();
+    call.request.sign(word), call.request.pass_call(), call.proceeds = true;
+    if (refused) call.request.set(Header::refused);
 }
 
 nb::object or_none(const nb::object& object) { return object ? object : nb::none(); }
@@ -365,6 +377,7 @@ void bind_view(nb::module_& module) {
         .def_prop_ro("number", [=](CallView& view) { return request(view).number; })
         .def_prop_ro("flags", [=](CallView& view) { return request(view).flags; })
         .def_prop_ro("differing", [=](CallView& view) { return request(view).differing; })
+        .def_prop_ro("greetings", [=](CallView& view) { return request(view).group->greetings; })
         .def_prop_ro("callback", [=](CallView& view) { return request(view).callback; })
         .def_prop_ro(
             "match",
@@ -405,6 +418,7 @@ void bind_view(nb::module_& module) {
                  return std::pair(cut.axis, rows);
              })
         .def("retry", [](CallView& view) { view.get().retries = true; })
+        .def("proceed", proceed)
         .def("give_up", give_up)
         .def("holdup", holdup)
         .def("needs", needs);

@@ -127,8 +127,8 @@ void Call::run_callback() {
     }
     try {
         if (request.callback == Request::connecting) return void(hook("connect"));
-        nb::object given = hook("callback");
-        if (retries) return;
+        nb::object given = hook(request.collective() ? "callback" : "differ");
+        if (retries || proceeds) return;
         if (request.callback == Request::disagreement) result = std::move(given);
         else if (plan->result.kind == Result::called) result = std::move(given);
         else if (!given.is_none()) supplied = std::move(given);
@@ -140,9 +140,9 @@ void Call::run_callback() {
 void Call::end_callback() {
     Runtime& runtime = context().runtime;
     const Runtime::Lock held(runtime);
-    const bool goes_on = !error && (request.callback == Request::blocking ||
-                                    request.callback == Request::connecting);
-    if (goes_on) runtime.engine.resume(request);
+    const bool goes_on = std::exchange(proceeds, false) || request.callback == Request::blocking ||
+                         request.callback == Request::connecting;
+    if (goes_on && !error) runtime.engine.resume(request, runtime.with_mpi());
     else if (std::exchange(retries, false)) runtime.engine.retry(request);
     else runtime.engine.finish(request);
     if (context().group.requests.find([](const Request& each) { return each.started; }))

@@ -88,8 +88,8 @@ def _nccl(host: Host, id: int, places: Sequence[_Place]) -> DeviceTransport:
     turns = order.of_current_gpu()
     try:
         _await_on_all(host, transport.join(unique_id))
-        turns.acquire(host.turn, id)
-        _await_on_all(host, transport.try_out(turns))
+        if turns.acquire(host.turn, id) == order.Outcome.HELD:  # Or else it has to go untried.
+            _await_on_all(host, transport.try_out(turns))
     except BaseException:
         transport.close(failed=True)
         raise

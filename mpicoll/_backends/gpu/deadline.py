@@ -54,9 +54,12 @@ class InFlight(Pending):
         ((name, number, place, timeout), program), age = oldest
         if age > timeout:
             peers = sorted(program.peers) or [self._transport.rank]
+            title, who = f"{name} (collective {number})", "ranks"
+            if number < 0:
+                title, who = name, "neighbours"
             raise CommTimeout(
-                f"{name} (collective {number}) timed out after {timeout:g} s: all "
-                f"ranks arrived, but on the GPU the exchange with {rank_sets.spell(peers)} "
+                f"{title} timed out after {timeout:g} s: all "
+                f"{who} arrived, but on the GPU the exchange with {rank_sets.spell(peers)} "
                 f"stalled\n  rank {self._transport.rank} queued it at "
                 f"{locations.Place(*place)}\nIts result, and those of later calls, are not "
                 "valid. The communicator is now closed. If the GPUs are only slow, raise "

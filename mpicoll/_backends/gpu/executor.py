@@ -1,94 +1,74 @@
 """Runs the plans whose arrays are on a GPU, once the ranks have agreed on the host.
 
-A blocking call runs on the caller's stream. A started one runs on the communicator's own, behind
-what the caller had queued at the start: there, it neither waits for the caller's later work nor
-holds that up.
-
 Writing a call's program can fail on one rank, so the ranks meet again before they launch it. A call
 that every rank has made before needs no such meeting: each says in the agreement that it is ready.
+
+A plan's call is prepared first, and then meets only its neighbours, in a greeting.
 """
 
-import collections
-import contextlib
-from collections.abc import Callable, Hashable, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from functools import partial
-from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any
 
-from mpicoll._algorithms.gpu import Movement
-from mpicoll._backends.gpu import order, streams
+from mpicoll._algorithms.gpu import GREET, LAUNCH, Movement
+from mpicoll._backends.gpu import order
 from mpicoll._backends.gpu.base import DeviceTransport
 from mpicoll._backends.gpu.connect import connect
-from mpicoll._backends.gpu.deadline import InFlight
-from mpicoll._backends.gpu.movements import Movements
-from mpicoll._backends.gpu.operands import Operands, Views, new_array
-from mpicoll._backends.gpu.program import Program
+from mpicoll._backends.gpu.divided import Divided
+from mpicoll._backends.gpu.launcher import Launcher, Ready
+from mpicoll._backends.gpu.operands import Operands, new_array
+from mpicoll._backends.gpu.order import Outcome
+from mpicoll._backends.gpu.programs import Cached, Programs
+from mpicoll._backends.gpu.staged import Staged
 from mpicoll._backends.gpu.transport import Host
-from mpicoll._base import devices
+from mpicoll._base import devices, locations
 from mpicoll._base.arrays import cupy
 from mpicoll._core import engine
+from mpicoll._diagnosis import notebooks
 from mpicoll._launch.settings import Settings
 from mpicoll._schedule.plan import Plan
 from mpicoll._schedule.turn import Turn
 from mpicoll.errors import CommTimeout, Error
 
-_MOST_PROGRAMS = 256
 _UNPREPARED = int(engine.Flag.UNPREPARED)
+_USUAL, _GOES_ROUND, _CAPTURED = range(3)  # What a greeting says of a call.
 
-
-class _Cached(NamedTuple):
-    program: Program
-    cuts: dict[int, Any]
-    plan: Plan
-    callback: int
-
-    def suits(self, call: engine.Call) -> bool:
-        """Whether the pieces, whose lengths may come from peers, are those that it moves."""
-        return list(map(call.lengths, self.cuts)) == list(self.cuts.values())
-
-
-class _Repeat(NamedTuple):
-    """A blocking call that has been made on arrays at certain addresses."""
-
-    results: Sequence[tuple[Any, ...]]  # What ``new_array`` takes for each array that it makes.
-    programs: dict[tuple[int, ...], _Cached]  # By their addresses.
-
-
-class _Ready(NamedTuple):
-    """A call that can no longer fail on this rank alone, short of a broken GPU."""
-
-    place: devices.Captured
-    values: Callable[[], list[Any] | None]  # Gives the result. It keeps the arrays alive.
-    program: Program
-    captured: bool  # It goes into a graph.
+_Offer = tuple[bool, Cached, Any, Any]
 
 
 class Executor:
     """One communicator's. It serves the GPU of its first call."""
 
     _transport: DeviceTransport
-    _in_flight: InFlight
+    _programs: Programs
+    _launcher: Launcher
     _order: order.LaunchOrder
 
     def __init__(
-        self, turn: Turn, id: int, settings: Settings, report: Callable[[Error], None]
+        self,
+        turn: Turn,
+        id: int,
+        context: engine.Context,
+        settings: Settings,
+        report: Callable[[Error], None],
     ) -> None:
         """``report`` hears, on any thread, of the failure of a call that has already returned."""
         self._host, self._settings, self._report = Host(turn.rank, turn.size), settings, report
-        self._id = id
+        self._id, self._context = id, context
         self._gpu: int | None = None
-        self._takes_turns = False  # With the other communicators on its GPU.
-        self._programs: collections.OrderedDict[Hashable, _Cached] = collections.OrderedDict()
-        self._repeats: dict[int, _Repeat] = {}  # By ``call.placement``.
-        self._scratch: Any = None
-        self._graph_memory: list[object] = []
+        self._takes_turns = False
+        self._has_gone_round = False
+        # The call that is greeting its neighbours, unless ``replay`` has left it as it was offered.
+        self._greeting: Ready | Exception | None = None
 
-    def offer(self, placement: int, idle: bool) -> tuple[bool, _Cached, Any, Any] | None:
+    def offer(self, placement: int, idle: bool) -> _Offer | None:
         """Before the agreement: whether this rank is ready, the program, its stream and its result.
 
         A process is ``idle`` if it has no started collective under way.
         """
-        if (repeat := self._repeats.get(placement)) is None or self._current_device() != self._gpu:
+        repeat = self._programs.repeats.get(placement)
+        if repeat is None or self._current_device() != self._gpu:
             return None
         stream, result, addresses = self._current_stream(self._gpu), None, ()
         if stream.ptr > devices.LEGACY and stream.is_capturing():
@@ -98,80 +78,124 @@ class Executor:
             addresses = tuple([array.data.ptr for array in result])
         if (cached := repeat.programs.get(addresses)) is None:
             return None
-        ready = not self._takes_turns or (idle and self._order.has_one_caller())
-        return ready, cached, stream, result
+        asks = self._takes_turns and not cached.greets
+        return not asks or (idle and self._order.is_held_unasked(self._id)), cached, stream, result
 
-    def replay(self, call: engine.Call, offered: tuple[bool, _Cached, Any, Any]) -> bool:
+    def replay(self, call: engine.Call, offered: _Offer) -> bool:
         """Queues what was offered, if the ranks are all ready and none need wait for its GPU."""
         _, cached, stream, result = offered
         callback, flags, *about = call.summary
-        if flags & _UNPREPARED or not self._queues or callback != cached.callback:
+        if flags & _UNPREPARED or not self._launcher.queues:
             return False
-        if cached.cuts and not cached.suits(call):
+        if not cached.greets:
+            if callback != cached.callback or (cached.cuts and not cached.suits(call)):
+                return False
+        elif callback == GREET:
+            if claimed := not self._takes_turns or self._order.claim(self._id):
+                call.proceed(_USUAL, False)
+            return claimed
+        elif call.differing or self._greeting is not None:
             return False
         held = (call.device_arrays, result) if stream.ptr > devices.LEGACY else None
-        self._queue(cached.program, stream, held, (cached.plan.name, *about))
+        self._launcher.queue(cached.program, stream, self._order, held, (cached.plan.name, *about))
+        if cached.greets:
+            self._order.release(self._id)
         return True
 
     def run(self, turn: Turn, plan: Plan, movement: Movement) -> list[Any] | None:
         """Gives the arrays of the result, unless the caller has passed ``out``."""
         self._host.turn = turn
         try:
-            return self._run(turn, plan, movement)
+            if movement.neighbors is None or turn.call.number >= 0:
+                return self._run_with_all(turn, plan, movement)
+            if turn.call.callback == LAUNCH:
+                return self._run_with_neighbors(turn, movement, movement.neighbors)
+            self._greet(turn, plan, movement)
+            return None
         finally:
-            if self._takes_turns:
+            if self._takes_turns and self._greeting is None:
                 self._order.release(self._id)
             del self._host.turn  # It would keep the call's arguments alive.
 
-    def _run(self, turn: Turn, plan: Plan, movement: Movement) -> list[Any] | None:
+    def finish(self) -> None:
+        """Waits for the work of calls that have returned, under their deadlines."""
+        if self._gpu is not None:
+            self._launcher.finish()
+
+    def close(self, failed: bool) -> None:
+        if self._gpu is not None:
+            self._launcher.close(failed)
+
+    def _run_with_all(self, turn: Turn, plan: Plan, movement: Movement) -> list[Any] | None:
         if self._gpu is None:
             self._connect(turn, turn.confirm(partial(self._place, turn, plan)))
         try:
             meet = self._agree if turn.call.flags & _UNPREPARED else self._prepare
             ready = meet(turn, plan, movement)
         except BaseException:
-            self._forget()  # What has been prepared on this stream is ordered with no other.
+            self._programs.forget()
             raise
-        device, stream, _, producers, *_ = ready.place
-        waits = not self._only_queues(turn) or None in producers
-        if turn.call.started and self._transport.others:
-            with devices.using(device, self._own_stream):
-                self._launch(turn, ready, self._own_stream, True)
-        elif not turn.call.started and device == self._current_device():
-            self._launch(turn, ready, stream, waits)
-        else:
-            with devices.using(device, stream):
-                self._launch(turn, ready, stream, waits)
-        return ready.values()
+        return self._launcher.run(turn, ready, keeps_turn=False)
 
-    def _agree(self, turn: Turn, plan: Plan, movement: Movement) -> _Ready:
+    def _agree(self, turn: Turn, plan: Plan, movement: Movement) -> Ready:
         """Returns once every rank has prepared the call, and may launch it."""
-        error = None
+        error, own = None, None
         try:
             ready = self._prepare(turn, plan, movement)
+            own = Outcome.HELD if ready.captured else None
         except Exception as raised:
-            error = raised
-        if not (self._takes_turns and self._order.acquire(turn, self._id, error is not None)):
+            error, own = raised, Outcome.FAILED
+        outcome = self._order.acquire(turn, self._id, own) if self._takes_turns else None
+        if outcome == Outcome.GO_ROUND:
+            self._warn_of_going_round(turn)
+            ready = ready._replace(goes_round=True)
+            return turn.confirm(lambda: self._rewrite(turn, movement, ready, Staged))
+        if outcome != Outcome.HELD:
             turn.confirm(partial(_raise, error))
         return ready
 
-    def finish(self) -> None:
-        """Waits for the work of calls that have returned, under their deadlines."""
-        if self._gpu is not None:
-            self._in_flight.finish()
+    def _greet(self, turn: Turn, plan: Plan, movement: Movement) -> None:
+        try:
+            _raise(turn.call.refusal)
+            ready = self._prepare(turn, plan, movement)
+        except Exception as error:
+            self._greeting = error
+            return turn.call.proceed(_USUAL, True)
+        word = _CAPTURED if ready.captured else _USUAL
+        if word == _USUAL and self._takes_turns and not self._order.await_claim(turn, self._id):
+            word, ready = _GOES_ROUND, ready._replace(goes_round=True)
+        self._greeting = ready
+        turn.call.proceed(word, False)
 
-    def close(self, failed: bool) -> None:
-        if self._gpu is not None:
-            self._transport.close(failed or (self._host.size > 1 and self._in_flight.busy))
+    def _run_with_neighbors(
+        self, turn: Turn, movement: Movement, neighbors: Sequence[int]
+    ) -> list[Any] | None:
+        call, ready, self._greeting = turn.call, self._greeting, None
+        if isinstance(ready, Exception):
+            self._programs.forget()
+            raise turn.compare(ready, False)[1] or ready
+        ready = ready or self._as_offered(call)
+        if not (call.differing or ready.goes_round):
+            return self._launcher.run(turn, ready, keeps_turn=True)
+        differing, error = turn.compare(None, ready.captured)
+        if error and ready.captured:  # No neighbour has launched.
+            raise error
+        by_host = neighbors if ready.goes_round else call.differing
+        divided = partial(Divided, usual=self._transport, by_host=by_host, differing=differing)
+        ready = self._rewrite(turn, movement, ready, divided)
+        result = self._launcher.run(turn, ready, keeps_turn=True, must_wait=True)
+        _raise(error)
+        return result
 
-    def _forget(self) -> None:
-        self._programs.clear()
-        self._repeats.clear()
-        self._scratch = None
-
-    def _only_queues(self, turn: Turn) -> bool:
-        """Whether a call returns without waiting for the GPU."""
-        return self._queues and not (turn.call.started and self._transport.others)
+    def _warn_of_going_round(self, turn: Turn) -> None:
+        if turn.rank == 0 and not self._has_gone_round:
+            logging.getLogger("mpicoll").warning(
+                "mpicoll: the %s at %s goes through host memory. For %g s it could not use NCCL, "
+                "since a plan's call on another communicator was waiting for a rank. Make the two "
+                "in the same order on all ranks.",
+                *(turn.name, locations.Place(*turn.call.place), order.PATIENCE),
+            )
+        self._has_gone_round = True
 
     def _place(self, turn: Turn, plan: Plan) -> devices.Captured:
         place: devices.Captured = turn.call.kept or devices.on(cupy().cuda.runtime.getDevice())
@@ -188,6 +212,8 @@ class Executor:
         return place
 
     def _connect(self, turn: Turn, place: devices.Captured) -> None:
+        # Only a collective can meet a cell that has failed, so in notebooks a plan's call is one.
+        greets = not turn.comm.allreduce(notebooks.is_following(), "or")
         with devices.using(place.device, place.stream):
             try:
                 self._transport = connect(self._host, self._id, self._settings.gpu_transport)
@@ -195,25 +221,21 @@ class Executor:
                 raise
             except Error as error:
                 raise turn.fail_together(error) from None
-            transport, cuda = self._transport, cupy().cuda
-            queues = transport.stream_ordered and not self._settings.gpu_sync
-            self._queues = queues or not transport.others  # In a blocking call.
-            self._order = (
-                order.of_current_gpu() if transport.name == "nccl" else order.LaunchOrder()
-            )
-            self._takes_turns = transport.name == "nccl"
-            self._in_flight = InFlight(self._transport, self._report)
-            self._own_stream = cuda.Stream(non_blocking=True)
-            self._current_device = cuda.runtime.getDevice
-            self._gpu, self._current_stream = place.device, cuda.get_current_stream
+            settings, cuda = self._settings, cupy().cuda
+            self._programs = Programs(self._transport, settings.gpu_half == "native", greets)
+            self._launcher = Launcher(self._transport, self._id, settings.gpu_sync, self._report)
+        self._takes_turns, self._order = self._launcher.takes_turns, self._launcher.order
+        self._current_device, self._current_stream = cuda.runtime.getDevice, cuda.get_current_stream
+        self._gpu = place.device
+        self._context.offer = self.offer
+        if greets:
+            self._context.allow_greetings()
 
-    def _prepare(self, turn: Turn, plan: Plan, movement: Movement) -> _Ready:
+    def _prepare(self, turn: Turn, plan: Plan, movement: Movement) -> Ready:
         call = turn.call
-        if call.offered:
-            _, cached, stream, result = call.offered
-            if cached.callback == call.callback and cached.suits(call):
-                place = devices.Captured(self._transport.device, stream, [call.device_arrays], ())
-                return _Ready(place, lambda: result, cached.program, False)
+        cached = call.offered and call.offered[1]
+        if cached and cached.callback == call.callback and cached.suits(call):
+            return self._as_offered(call)
         place = self._place(turn, plan)
         with devices.using(place.device, place.stream):
             if place.started is None and devices.capturing(place.stream):
@@ -221,115 +243,52 @@ class Executor:
             operands = Operands(plan, call)
             if call.started and self._transport.others:
                 self._change_stream(place, operands)
-            cached = self._program(plan, movement, operands, call)
-            return _Ready(place, operands.values, cached.program, False)
+            return Ready(place, operands, self._programs.find(call, movement, operands))
 
-    def _program(
-        self, plan: Plan, movement: Movement, operands: Operands, call: engine.Call
-    ) -> _Cached:
-        key = plan, call.callback, operands.key()
-        cached = self._programs.get(key)
-        if cached is None or not cached.suits(call):
-            while not (made := self._write(plan, movement, operands, self._scratch)).program.fits:
-                self._forget()
-                self._scratch = cupy().cuda.alloc(_rounded(made.program.scratch_bytes))
-            cached = made
-            if key[-1] is None or not cached.program.reusable:
-                return cached
-            self._programs[key] = cached
-            if len(self._programs) > _MOST_PROGRAMS:
-                self._programs.popitem(last=False)
-                self._repeats.clear()
-        self._programs.move_to_end(key)
-        if call.placement and (results := operands.repeatable()) is not None:
-            repeat = self._repeats.setdefault(call.placement, _Repeat(results, {}))
-            repeat.programs[tuple([array.data.ptr for array in operands.result or ()])] = cached
-        return cached
+    def _as_offered(self, call: engine.Call) -> Ready:
+        _, cached, stream, result = call.offered
+        place = devices.Captured(self._transport.device, stream, [call.device_arrays, result], ())
+        return Ready(place, None, cached.program)
+
+    def _rewrite(
+        self, turn: Turn, movement: Movement, ready: Ready, make: Callable[[Host], Staged]
+    ) -> Ready:
+        """The same call on another transport."""
+        call, place = turn.call, ready.place
+        self._programs.forget()
+        stream = self._launcher.own_stream if call.started else place.stream
+        with devices.using(place.device, stream):
+            operands = ready.operands or Operands(call.source, call)
+            program = self._programs.apart(make(self._host), call, movement, operands)
+        return ready._replace(operands=operands, program=program)
 
     def _change_stream(self, place: devices.Captured, operands: Operands) -> None:
         """The rest of a started call goes on the communicator's stream, its allocations too."""
         if place.started is None or operands.allocated:
-            devices.follow(self._own_stream.ptr, place.stream.ptr)
+            devices.follow(self._launcher.own_stream.ptr, place.stream.ptr)
         if place.started is not None:
-            devices.follow_start(self._own_stream, place)
-        self._own_stream.use()
+            devices.follow_start(self._launcher.own_stream, place)
+        self._launcher.own_stream.use()
 
     def _prepare_for_graph(
         self, turn: Turn, plan: Plan, movement: Movement, place: devices.Captured
-    ) -> _Ready:
+    ) -> Ready:
         """A graph may be launched at any time, so it gets scratch memory of its own."""
-        with devices.graph_safe(self._graph_memory):
-            operands, scratch = Operands(plan, turn.call), None
+        with devices.graph_safe(self._launcher.graph_memory):
+            operands = Operands(plan, turn.call)
             on_host = operands.key() is None or movement.name == "route"
-            if turn.call.started or on_host or not self._only_queues(turn):
+            if turn.call.started or on_host or not self._launcher.only_queues(turn):
                 raise ValueError(
                     f"{turn.name}: the current stream is capturing a CUDA graph, which needs "
                     "init(gpu_sync=False), the transport NCCL, a call without start, and all its "
                     f"data on the GPU; here gpu_sync is {self._settings.gpu_sync} and the "
                     f'transport is "{self._transport.name}"'
                 )
-            while not (program := self._write(plan, movement, operands, scratch).program).fits:
-                scratch = cupy().cuda.alloc(program.scratch_bytes)
-        self._graph_memory.append(program)
-        return _Ready(place, operands.values, program, True)
-
-    def _write(self, plan: Plan, movement: Movement, operands: Operands, scratch: Any) -> _Cached:
-        program, call = Program(self._transport.device, scratch), self._host.turn.call
-        views = Views(plan, call, operands, program)
-        writer = Movements(program, self._transport, views, self._settings.gpu_half == "native")
-        getattr(writer, movement.name)(*movement.arguments)
-        return _Cached(program, views.cuts, plan, call.callback)
-
-    def _launch(self, turn: Turn, ready: _Ready, stream: Any, waits: bool) -> None:
-        place, _, program, captured = ready
-        if captured:
-            self._transport.captured = True
-            with devices.graph_safe(self._graph_memory):
-                for step in program.steps:
-                    step()
-            return devices.hand_back(stream, place.producers)
-        about = None if waits else (turn.name, *turn.call.summary[2:])
-        # The legacy stream is ordered with the streams that CuPy makes by default.
-        event = self._queue(program, stream, ready if stream.ptr > devices.LEGACY else None, about)
-        if self._takes_turns:
-            self._order.release(self._id)
-        if waits:
-            try:
-                peers = sorted(program.peers) or [turn.rank]
-                streams.until(self._host, event, peers, self._transport.check)
-            except BaseException as error:
-                raise self._broken(error, ready) from None
-        elif place.producers:
-            devices.hand_back(stream, place.producers)
-
-    def _queue(self, program: Program, stream: Any, held: object, about: Any) -> Any:
-        """Gives an event behind the program. The watchdog gets a call that it is told ``about``."""
-        order = self._order
-        try:
-            order.follow(stream)
-            for step in program.steps:
-                step()
-            if about:
-                event = self._in_flight.add(stream, held, (about, program))
-            else:
-                (event := self._transport.event).record(stream)
-        except BaseException as error:
-            raise self._broken(error, (program, held)) from None
-        order.latest = stream, get_ident(), event
-        return event
-
-    def _broken(self, error: BaseException, buffers: object) -> BaseException:
-        with contextlib.suppress(RuntimeError):
-            streams.hold(buffers)
-        return self._in_flight.failure or error
+            program = self._programs.apart(self._transport, turn.call, movement, operands)
+        self._launcher.graph_memory.append(program)
+        return Ready(place, operands, program, captured=True)
 
 
 def _raise(error: Exception | None) -> None:
-    if error:
+    if error is not None:
         raise error
-
-
-def _rounded(nbytes: int) -> int:
-    """Up by at most an eighth, so that a need that creeps up does not often empty the cache."""
-    step = 1 << max(nbytes.bit_length() - 4, 16)
-    return -(-nbytes // step) * step

@@ -6,18 +6,28 @@ the call that held it before. That is two-phase locking, which puts all calls in
 that cannot all get the turn give it back and ask again, and the lowest id goes first.
 
 A process that can make only one call at a time holds the turn without asking.
+
+A plan's call hears only from neighbours, so it cannot know its place in that order. It takes the
+turn before it greets them, and other communicators get it only once its kernels have ended. Since
+it cannot give the turn back, a call that it keeps waiting for long goes round NCCL instead.
 """
 
+import enum
 import threading
 import time
 from threading import get_ident
 from typing import Any
 
+from mpicoll._base import devices, pacing
 from mpicoll._base.arrays import cupy
 from mpicoll._schedule.turn import Turn
 
-_READY, _NOT_ITS_TURN, _FAILED = range(3)
-_RETRY_SECONDS = 1e-3
+# Seconds before a call goes round. A plan's gets the same bits that way, but a sum may not.
+PATIENCE, PLANS_PATIENCE = 5.0, 0.05
+
+
+class Outcome(enum.IntEnum):
+    HELD, NOT_YET, GO_ROUND, FAILED = range(4)
 
 
 class LaunchOrder:
@@ -27,31 +37,69 @@ class LaunchOrder:
         self._lock = threading.Lock()
         self._asking: set[int] = set()
         self._holder: int | None = None
+        self._plan_of: int | None = None  # Whose plan holds the turn, or may still be on the GPU.
         self._threads, self._one_caller = 0, False
         # The stream and the thread of the latest call, and an event behind its kernels.
         self.latest: tuple[Any, int, Any] | None = None
 
-    def has_one_caller(self) -> bool:
-        """Whether the program has no other thread, which could want the turn meanwhile."""
+    def is_held_unasked(self, comm: int) -> bool:
+        """For a process without started collectives. Another thread could want the turn too."""
         if (count := threading.active_count()) != self._threads:
             callers = [t for t in threading.enumerate() if not t.name.startswith("mpicoll-")]
             self._threads, self._one_caller = count, len(callers) == 1
-        return self._one_caller
+        return self._one_caller and (self._plan_of in (None, comm) or self._plan_has_ended())
 
-    def acquire(self, turn: Turn, comm: int, failed: bool = False) -> bool:
-        """Collective. Gives True once all ranks hold the turn, or False if any has ``failed``."""
+    def acquire(self, turn: Turn, comm: int, own: Outcome | None = None) -> Outcome:
+        """Collective. A rank that has failed, or will launch nothing, gives its ``own`` outcome."""
+        began = time.monotonic()
         while True:
-            with self._lock:
-                self._asking.add(comm)
-                if self._holder is None and comm == min(self._asking):
-                    self._holder = comm
-                own = _FAILED if failed else _READY if self._holder == comm else _NOT_ITS_TURN
-            if (worst := turn.comm.allreduce(own, "max")) == _READY:
-                return True
-            self.release(comm, asks_again=worst != _FAILED)
-            if worst == _FAILED:
-                return False
-            time.sleep(_RETRY_SECONDS)
+            waited = time.monotonic() - began
+            asked = self._ask(turn, comm, waited) if own is None else own
+            worst = Outcome(turn.comm.allreduce(int(asked), "max"))
+            if worst != Outcome.HELD:
+                self.release(comm, asks_again=worst == Outcome.NOT_YET)
+            if worst != Outcome.NOT_YET:
+                return worst
+            pacing.pause(waited)
+
+    def claim(self, comm: int) -> bool:
+        """For a plan's call: takes the turn, if it is free."""
+        with self._lock:
+            if self._holder is None and (self._plan_of in (None, comm) or self._plan_has_ended()):
+                self._holder = self._plan_of = comm
+            return self._holder == comm
+
+    def await_claim(self, turn: Turn, comm: int) -> bool:
+        """Gives False if the call has to go round."""
+        end = time.monotonic() + PLANS_PATIENCE
+
+        def is_decided() -> bool:
+            return self.claim(comm) or (time.monotonic() > end and self._may_never_come(turn))
+
+        turn.until(is_decided, [turn.rank])
+        return self._holder == comm
+
+    def _ask(self, turn: Turn, comm: int, waited: float) -> Outcome:
+        with self._lock:
+            self._asking.add(comm)
+            is_next = self._holder is None and comm == min(self._asking)
+            if is_next and (self._plan_of in (None, comm) or self._plan_has_ended()):
+                self._holder = comm
+                return Outcome.HELD
+        gives_up = waited > PATIENCE and self._may_never_come(turn)
+        return Outcome.GO_ROUND if gives_up else Outcome.NOT_YET
+
+    def _plan_has_ended(self) -> bool:
+        if self.latest is None or devices.reached(self.latest[2]):
+            self._plan_of = None
+        return self._plan_of is None
+
+    def _may_never_come(self, turn: Turn) -> bool:
+        """Whether the plan's call that is in the way may be waiting for this one, on another rank.
+
+        It cannot be if it has returned before this one was made.
+        """
+        return self._plan_of is not None and (self._holder == self._plan_of or turn.call.started)
 
     def follow(self, stream: Any) -> None:
         """For the holder of the turn: orders the stream behind all earlier calls."""

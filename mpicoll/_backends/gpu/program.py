@@ -27,6 +27,7 @@ class Program:
         self.steps: list[Callable[[], object]] = []
         self.peers: set[int] = set()  # Whom its kernels wait for.
         self.scratch_bytes = 0
+        self._ended = False
         self.reusable = True  # It depends on no values, only on where the arrays lie.
         self._device, self._scratch, self._used = device, scratch, 0
 
@@ -36,7 +37,12 @@ class Program:
         return self.scratch_bytes <= (self._scratch.mem.size if self._scratch else 0)
 
     def add(self, function: Callable[..., object], *arguments: Any) -> None:
-        self.steps.append(functools.partial(function, *arguments))
+        if not self._ended:
+            self.steps.append(functools.partial(function, *arguments))
+
+    def end(self) -> None:
+        """Steps that are added from now on are left out."""
+        self._ended = True
 
     def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         """One launch for all that keep their dtype. A pair is disjoint, or the same elements."""
@@ -46,7 +52,7 @@ class Program:
                 self.add(_convert, dst, src)
             elif not same_elements(dst, src):
                 alike.append((dst, src))
-        if self.fits and (launch := prepared(alike)):
+        if self.fits and not self._ended and (launch := prepared(alike)):
             self.steps.append(launch)
 
     def memory(self, nbytes: int) -> Any:

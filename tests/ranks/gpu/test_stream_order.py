@@ -1,6 +1,7 @@
 """Calls that only queue their work, graphs, other libraries' streams, and cached programs."""
 
 import contextlib
+import functools
 import gc
 import sys
 import threading
@@ -35,8 +36,10 @@ def python_calls():
 
     def note(frame, event, _):
         files = {each.f_code.co_filename for each, _ in traceback.walk_stack(frame)}
-        waiting = frame.f_code.co_name == "watch" and frame.f_code.co_filename.endswith("state.py")
-        waiting |= frame.f_back.f_code.co_name == "watch"
+        waiting = any(
+            each.f_code.co_name == "watch" and "streams" not in each.f_code.co_filename
+            for each, _ in traceback.walk_stack(frame)
+        )
         if event == "call" and not waiting and not any(f.endswith("stalls.py") for f in files):
             names.append(frame.f_code.co_name)
 
@@ -305,13 +308,19 @@ def test_calls_return_while_the_gpu_is_stuck(queuing):
 
 @gpus.needs_standin
 @several
-def test_a_periodic_halo_takes_two_kernels_and_one_group(queuing):
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_periodic_halo_takes_two_kernels_and_one_group(queuing, planned):
     layout, block, filled = halo_of(queuing)
-    u = cupy.asarray(block)
+    u, agreements = cupy.asarray(block), queuing._state.context.agreements
+    exchange = functools.partial(queuing.exchange_halo, layout=layout, periodic=True)
+    exchange = queuing.halo(layout, periodic=True).forward if planned else exchange
     with without_replanning(queuing):
-        queuing.exchange_halo(u, layout, periodic=True)
+        exchange(u)
+        before = agreements()
         with gpus.counting() as used, no_allocations(), python_calls() as names:
-            queuing.exchange_halo(u, layout, periodic=True)
+            exchange(u)
+    assert agreements() == before + (not planned)
+    assert not {"wait", "cudaEventCreateWithFlags", "cudaMalloc"} & used.keys()
     assert (used["cuLaunchKernel"], used["nccl-launch"], used["cudaMemcpyAsync"]) == (2, 1, 0)
     assert len(names) < 20, " ".join(names)
     assert_same(u.get(), filled)
