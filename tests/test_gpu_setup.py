@@ -319,6 +319,55 @@ def test_communicators_on_one_gpu_launch_in_one_order(two):
     """)
 
 
+def test_a_repeat_asks_for_the_turn_only_beside_another_communicator(two):
+    two("""
+        import threading
+
+        def agreements(call):
+            for _ in range(3):
+                before = comm._state.context.agreements()
+                assert call().get().tolist() == [2.0] * 9
+            return comm._state.context.agreements() - before
+
+        world.select_device()
+        comm, x, out = mpicoll.init(gpu_sync=False), cupy.ones(9), cupy.ones(9)
+        calls = [
+            lambda: comm.allreduce(x, out=out),
+            lambda: comm.start.allreduce(x, out=out).wait(),
+            lambda: comm.start.allreduce(x).wait(),
+        ]
+        with mpicoll.init() as other:
+            total(other)
+            assert list(map(agreements, calls)) == [1, 2, 2]
+            if rank == 0:
+                threading.Thread(target=threading.Event().wait, daemon=True).start()
+            assert list(map(agreements, calls)) == [2, 2, 2]
+        assert list(map(agreements, calls)) == [1, 1, 1]
+    """)
+
+
+def test_a_new_communicator_waits_for_calls_that_have_not_asked(two):
+    """Rank 1 starts the sum only once it has finished the new communicator's first call."""
+    stderr = two("""
+        from mpicoll._backends.gpu import order
+
+        world.select_device()
+        order.PATIENCE, x = 0.3, cupy.ones(9)
+        comm, other = mpicoll.init(gpu_sync=False), mpicoll.init()
+        comm.allreduce(x, out=x)
+        handle = rank == 0 and comm.start.allreduce(x, out=x)
+        with counting() as used:
+            total(other)
+        assert not used["nccl-launch"] or rank == 0
+        (handle or comm.start.allreduce(x, out=x)).wait()
+        assert x.get().tolist() == [4] * 9
+        with counting() as used:
+            total(other)
+        assert used["nccl-launch"] == 1
+    """)
+    assert stderr.count("goes through host memory") == 1
+
+
 def test_mpicolls_threads_wake_no_other_gpu(two):
     two("""
         from gpus import eventually

@@ -204,7 +204,8 @@ class Context:
     same_line: bool
     busy: bool
     thread: int
-    offer: Callable[[int, bool], tuple[Any, ...] | None] | None
+    offer: Callable[[int, bool, Any], tuple[Any, ...] | None] | None
+    promised: int
     def __init__(
         self,
         runtime: Runtime,

@@ -346,17 +346,18 @@ Array chain_of(nb::handle list, Bump& bump) {
 
 // A call that its rank has made before, at the same addresses, can be ready before the ranks meet.
 [[gnu::noinline]] void ask_for_offer(Call& call) {
-    const Context& context = call.context();
-    if (call.device_arrays.size() != call.leaves.size() || call.request.started ||
-        call.request.nested)
+    Context& context = call.context();
+    if (call.device_arrays.size() != call.leaves.size() || call.request.nested)
         return void(call.placement = 0);
     const auto plan = reinterpret_cast<std::uintptr_t>(call.plan->source.ptr());
     call.placement = mix(call.placement, plan) >> 4 | 1;  // Python hashes a short int quickly.
     if (context.offer.is_none()) return;
-    nb::object offer = context.offer(call.placement, !context.runtime.engine.started_collectives);
-    if (offer.is_none()) return;
-    if (nb::cast<bool>(offer[0])) call.request.clear(Header::unprepared);
-    call.offered = std::move(offer);
+    call.promised = true, ++context.promised;  // First, since another thread may look meanwhile.
+    nb::object offer = context.offer(call.placement, !context.runtime.engine.started_collectives,
+                                     call.kept ? call.kept : nb::none());
+    if (!offer.is_none()) call.offered = std::move(offer);
+    if (call.offered && nb::cast<bool>(call.offered[0])) call.request.clear(Header::unprepared);
+    else call.end_promise();
 }
 
 }  // namespace
@@ -450,8 +451,9 @@ void Call::bind() {
     if (plan->sizes >= 0)
         operands.sizes = read_sizes(arguments[plan->sizes], plan->size_keys, context().group.size,
                                     operands.bump);
-    if (!device_arrays.empty()) ask_for_offer(*this);
+    if (!device_arrays.empty() && !request.started) ask_for_offer(*this);
     if (!plan->hooks.empty()) run_hooks(true, !offered);
+    if (request.started && kept && !device_arrays.empty()) ask_for_offer(*this);
     request.prepare();
 }
 

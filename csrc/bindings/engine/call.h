@@ -73,6 +73,7 @@ struct Context {
     nb::object while_open{};   // Itself, because the engine knows it.
     // Once there have been device arrays: `Executor.offer` of mpicoll/_backends/gpu/executor.py.
     nb::object offer = nb::none();
+    int promised = 0;  // Unfinished calls that it has declared ready.
 };
 
 // The base of the classes that have planned methods. `state` has Python's part in their calls.
@@ -147,6 +148,7 @@ struct Call {
         if (request.timed && awaited == Clock::time_point()) awaited = Clock::now();
     }
     void hold_arguments();
+    void end_promise() { context().promised -= std::exchange(promised, false); }
 
     Context& context() const { return *caller->context; }
     bool finished() const { return request.state() == Request::State::finished; }
@@ -174,6 +176,7 @@ struct Call {
     nb::object refusal;   // What is wrong with this rank's own arguments.
     nb::object watcher;
     nb::object result, error;
+    bool promised = false;
     bool retries;   // Its callback has asked for the agreement to be made again.
     bool proceeds;  // Or for the plan to go on.
 

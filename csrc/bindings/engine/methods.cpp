@@ -146,7 +146,7 @@ nb::object dispatch(Call& call) {
         }
         call.refusal = std::move(refusal);
         request.operands.clear();
-        call.device_arrays.clear(), call.offered.reset();
+        call.device_arrays.clear(), call.offered.reset(), call.end_promise();
         use_plan(call, nb::handle(caller.state).attr("refusal"));
         call.bind();
     }
@@ -299,6 +299,7 @@ void Call::hold_arguments() {
 }
 
 void Call::release() {
+    end_promise();
     result.reset(), error.reset(), refusal.reset(), watcher.reset();
     Py_DECREF(caller);
     if (request.lent) return hold_arguments();  // All that MPI may still touch stays alive.

@@ -176,6 +176,7 @@ const Form& Runtime::form_of(const Description& description, nb::object& held) {
 }
 
 void Call::conclude() {
+    end_promise();
     try {
         stop_watching();
         calls_completed += request.moves || request.collective();

@@ -203,6 +203,7 @@ void bind_context(nb::module_& module) {
         .def_rw("same_line", &Context::same_line)
         .def_rw("busy", &Context::busy)
         .def_rw("thread", &Context::thread)
+        .def_ro("promised", &Context::promised)
         .def_rw("offer", &Context::offer, nb::for_setter(nb::arg().none()))
         .def("open",
              [](Context& self, BoardPair board) {

@@ -18,6 +18,7 @@ from mpicoll._backends.gpu.staged import Staged
 from mpicoll._backends.gpu.transport import Host, Transport
 from mpicoll._base import clock, rank_sets
 from mpicoll._base.arrays import cupy
+from mpicoll._core import engine
 from mpicoll.errors import CommTimeout, Error, LaunchError, NcclError
 
 _log = logging.getLogger("mpicoll")
@@ -37,7 +38,7 @@ class _Place(NamedTuple):
     nccl_host: str | None  # NCCL takes ranks that differ in this for ranks on different nodes.
 
 
-def connect(host: Host, id: int, choice: str) -> DeviceTransport:
+def connect(host: Host, id: int, context: engine.Context, choice: str) -> DeviceTransport:
     """The transport of the communicator with this id, for the current device."""
     if host.size == 1:
         return Alone(host)
@@ -57,7 +58,7 @@ def connect(host: Host, id: int, choice: str) -> DeviceTransport:
         if name == "host":
             return Staged(host)
         try:
-            transport = _nccl(host, id, places) if name == "nccl" else _ipc(host, places)
+            transport = _nccl(host, id, context, places) if name == "nccl" else _ipc(host, places)
         except _Unfit as why:
             reasons.append(f"{'NCCL' if name == 'nccl' else 'CUDA IPC'} cannot serve. {why}")
         else:
@@ -71,7 +72,9 @@ def connect(host: Host, id: int, choice: str) -> DeviceTransport:
     return Staged(host)
 
 
-def _nccl(host: Host, id: int, places: Sequence[_Place]) -> DeviceTransport:
+def _nccl(
+    host: Host, id: int, context: engine.Context, places: Sequence[_Place]
+) -> DeviceTransport:
     sharing = _sharing([((p.node, p.nccl_host), p.gpu) for p in places])
     transport = None
 
@@ -86,12 +89,14 @@ def _nccl(host: Host, id: int, places: Sequence[_Place]) -> DeviceTransport:
     unique_id, *_ = _on_all(host, prepare)
     assert transport is not None
     turns = order.of_current_gpu()
+    turns.users[id] = context
     try:
         _await_on_all(host, transport.join(unique_id))
         if turns.acquire(host.turn, id) == order.Outcome.HELD:  # Or else it has to go untried.
             _await_on_all(host, transport.try_out(turns))
     except BaseException:
         transport.close(failed=True)
+        del turns.users[id]
         raise
     finally:
         turns.release(id)

@@ -62,10 +62,11 @@ class Executor:
         # The call that is greeting its neighbours, unless ``replay`` has left it as it was offered.
         self._greeting: Ready | Exception | None = None
 
-    def offer(self, placement: int, idle: bool) -> _Offer | None:
+    def offer(self, placement: int, idle: bool, start: devices.Captured | None) -> _Offer | None:
         """Before the agreement: whether this rank is ready, the program, its stream and its result.
 
-        A process is ``idle`` if it has no started collective under way.
+        A process is ``idle`` if it has no started collective under way. A started call has its
+        ``start``, with the only memory that its result may have.
         """
         repeat = self._programs.repeats.get(placement)
         if repeat is None or self._current_device() != self._gpu:
@@ -74,18 +75,24 @@ class Executor:
         if stream.ptr > devices.LEGACY and stream.is_capturing():
             return None
         if repeat.results:
-            result = [new_array(*each) for each in repeat.results]
+            rooms = start.rooms if start else [None] * len(repeat.results)
+            if not rooms:
+                return None
+            each = zip(repeat.results, rooms, strict=True)
+            result = [new_array(shape, dtype, True, room) for (shape, dtype), room in each]
             addresses = tuple([array.data.ptr for array in result])
-        if (cached := repeat.programs.get(addresses)) is None:
+        if (cached := repeat.programs.get(addresses)) is None or not cached.program.has_run:
             return None
-        asks = self._takes_turns and not cached.greets
-        return not asks or (idle and self._order.is_held_unasked(self._id)), cached, stream, result
+        ready = not cached.greets and (
+            not self._takes_turns or self._order.is_held_unasked(self._id, idle and not start)
+        )
+        return ready, cached, stream, result
 
     def replay(self, call: engine.Call, offered: _Offer) -> bool:
         """Queues what was offered, if the ranks are all ready and none need wait for its GPU."""
         _, cached, stream, result = offered
         callback, flags, *about = call.summary
-        if flags & _UNPREPARED or not self._launcher.queues:
+        if flags & _UNPREPARED or not self._launcher.queues or call.started:
             return False
         if not cached.greets:
             if callback != cached.callback or (cached.cuts and not cached.suits(call)):
@@ -174,7 +181,7 @@ class Executor:
         if isinstance(ready, Exception):
             self._programs.forget()
             raise turn.compare(ready, False)[1] or ready
-        ready = ready or self._as_offered(call)
+        ready = ready or self._as_offered(turn)
         if not (call.differing or ready.goes_round):
             return self._launcher.run(turn, ready, keeps_turn=True)
         differing, error = turn.compare(None, ready.captured)
@@ -191,8 +198,8 @@ class Executor:
         if turn.rank == 0 and not self._has_gone_round:
             logging.getLogger("mpicoll").warning(
                 "mpicoll: the %s at %s goes through host memory. For %g s it could not use NCCL, "
-                "since a plan's call on another communicator was waiting for a rank. Make the two "
-                "in the same order on all ranks.",
+                "since a call on another communicator was waiting for a rank. Make the two in "
+                "the same order on all ranks.",
                 *(turn.name, locations.Place(*turn.call.place), order.PATIENCE),
             )
         self._has_gone_round = True
@@ -215,8 +222,9 @@ class Executor:
         # Only a collective can meet a cell that has failed, so in notebooks a plan's call is one.
         greets = not turn.comm.allreduce(notebooks.is_following(), "or")
         with devices.using(place.device, place.stream):
+            choice = self._settings.gpu_transport
             try:
-                self._transport = connect(self._host, self._id, self._settings.gpu_transport)
+                self._transport = connect(self._host, self._id, self._context, choice)
             except CommTimeout:
                 raise
             except Error as error:
@@ -235,19 +243,24 @@ class Executor:
         call = turn.call
         cached = call.offered and call.offered[1]
         if cached and cached.callback == call.callback and cached.suits(call):
-            return self._as_offered(call)
+            return self._as_offered(turn)
         place = self._place(turn, plan)
         with devices.using(place.device, place.stream):
             if place.started is None and devices.capturing(place.stream):
                 return self._prepare_for_graph(turn, plan, movement, place)
             operands = Operands(plan, call)
-            if call.started and self._transport.others:
-                self._change_stream(place, operands)
+            if call.started:
+                self._change_stream(place, operands.allocated)
             return Ready(place, operands, self._programs.find(call, movement, operands))
 
-    def _as_offered(self, call: engine.Call) -> Ready:
+    def _as_offered(self, turn: Turn) -> Ready:
+        call = turn.call
         _, cached, stream, result = call.offered
         place = devices.Captured(self._transport.device, stream, [call.device_arrays, result], ())
+        if call.started:
+            place = self._place(turn, call.source)
+            with devices.using(place.device, place.stream):
+                self._change_stream(place, allocated=False)
         return Ready(place, None, cached.program)
 
     def _rewrite(
@@ -262,9 +275,11 @@ class Executor:
             program = self._programs.apart(make(self._host), call, movement, operands)
         return ready._replace(operands=operands, program=program)
 
-    def _change_stream(self, place: devices.Captured, operands: Operands) -> None:
+    def _change_stream(self, place: devices.Captured, allocated: bool) -> None:
         """The rest of a started call goes on the communicator's stream, its allocations too."""
-        if place.started is None or operands.allocated:
+        if not self._transport.others:
+            return
+        if place.started is None or allocated:
             devices.follow(self._launcher.own_stream.ptr, place.stream.ptr)
         if place.started is not None:
             devices.follow_start(self._launcher.own_stream, place)

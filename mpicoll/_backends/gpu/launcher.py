@@ -53,6 +53,7 @@ class Launcher:
     def close(self, failed: bool) -> None:
         self._transport.close(failed or (self._transport.size > 1 and self._in_flight.busy))
         self.order.release(self._id)
+        self.order.users.pop(self._id, None)
 
     def run(
         self, turn: Turn, ready: Ready, keeps_turn: bool, must_wait: bool = False
@@ -112,7 +113,7 @@ class Launcher:
                 (event := self._transport.event).record(stream)
         except BaseException as error:
             raise self._broken(error, (program, held)) from None
-        order.latest = stream, get_ident(), event
+        order.latest, program.has_run = (stream, get_ident(), event), True
         return event
 
     def _broken(self, error: BaseException, buffers: object) -> BaseException:

@@ -45,12 +45,12 @@ class Operands:
         return tuple(key)
 
     def repeatable(self) -> list[tuple[Any, ...]] | None:
-        """How to make the result of the same call again, if this rank alone can tell."""
+        """The shapes and dtypes of the same call's next result, if this rank alone can tell."""
         if self.result is None:
             return []
         if self._shaped_by_peers or any(kind != ARRAY for kind in self._kinds):
             return None
-        return [(array.shape, unshared(array.dtype), True, None) for array in self.result]
+        return [(array.shape, unshared(array.dtype)) for array in self.result]
 
     def values(self) -> list[Any] | None:
         """The result, once it is complete."""

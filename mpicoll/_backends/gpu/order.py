@@ -5,11 +5,13 @@ call launches only while all its ranks hold the turn of their GPUs, and its kern
 the call that held it before. That is two-phase locking, which puts all calls in one order. Ranks
 that cannot all get the turn give it back and ask again, and the lowest id goes first.
 
-A process that can make only one call at a time holds the turn without asking.
+A call holds the turn without asking if no other can want it: its communicator is the only one on
+the GPU, or its process makes one call at a time. A communicator that comes later waits for it.
 
 A plan's call hears only from neighbours, so it cannot know its place in that order. It takes the
-turn before it greets them, and other communicators get it only once its kernels have ended. Since
-it cannot give the turn back, a call that it keeps waiting for long goes round NCCL instead.
+turn before it greets them, and other communicators get it only once its kernels have ended.
+
+Neither of these can give the turn back, so a call that they keep waiting for long goes round NCCL.
 """
 
 import enum
@@ -20,6 +22,7 @@ from typing import Any
 
 from mpicoll._base import devices, pacing
 from mpicoll._base.arrays import cupy
+from mpicoll._core import engine
 from mpicoll._schedule.turn import Turn
 
 # Seconds before a call goes round. A plan's gets the same bits that way, but a sum may not.
@@ -34,6 +37,7 @@ class LaunchOrder:
     """Communicators are named by their ids, which are the same on all ranks."""
 
     def __init__(self) -> None:
+        self.users: dict[int, engine.Context] = {}
         self._lock = threading.Lock()
         self._asking: set[int] = set()
         self._holder: int | None = None
@@ -42,12 +46,15 @@ class LaunchOrder:
         # The stream and the thread of the latest call, and an event behind its kernels.
         self.latest: tuple[Any, int, Any] | None = None
 
-    def is_held_unasked(self, comm: int) -> bool:
-        """For a process without started collectives. Another thread could want the turn too."""
-        if (count := threading.active_count()) != self._threads:
-            callers = [t for t in threading.enumerate() if not t.name.startswith("mpicoll-")]
-            self._threads, self._one_caller = count, len(callers) == 1
-        return self._one_caller and (self._plan_of in (None, comm) or self._plan_has_ended())
+    def is_held_unasked(self, comm: int, idle: bool) -> bool:
+        """``idle`` says that the call blocks, and that its process has no started collectives."""
+        if len(self.users) > 1:
+            if (count := threading.active_count()) != self._threads:
+                callers = [t for t in threading.enumerate() if not t.name.startswith("mpicoll-")]
+                self._threads, self._one_caller = count, len(callers) == 1
+            if not (idle and self._one_caller):
+                return False
+        return self._plan_of in (None, comm) or self._plan_has_ended()
 
     def acquire(self, turn: Turn, comm: int, own: Outcome | None = None) -> Outcome:
         """Collective. A rank that has failed, or will launch nothing, gives its ``own`` outcome."""
@@ -65,7 +72,7 @@ class LaunchOrder:
     def claim(self, comm: int) -> bool:
         """For a plan's call: takes the turn, if it is free."""
         with self._lock:
-            if self._holder is None and (self._plan_of in (None, comm) or self._plan_has_ended()):
+            if self._is_free(comm):
                 self._holder = self._plan_of = comm
             return self._holder == comm
 
@@ -74,7 +81,7 @@ class LaunchOrder:
         end = time.monotonic() + PLANS_PATIENCE
 
         def is_decided() -> bool:
-            return self.claim(comm) or (time.monotonic() > end and self._may_never_come(turn))
+            return self.claim(comm) or (time.monotonic() > end and self._may_never_come(turn, comm))
 
         turn.until(is_decided, [turn.rank])
         return self._holder == comm
@@ -82,24 +89,33 @@ class LaunchOrder:
     def _ask(self, turn: Turn, comm: int, waited: float) -> Outcome:
         with self._lock:
             self._asking.add(comm)
-            is_next = self._holder is None and comm == min(self._asking)
-            if is_next and (self._plan_of in (None, comm) or self._plan_has_ended()):
+            if comm == min(self._asking) and self._is_free(comm):
                 self._holder = comm
                 return Outcome.HELD
-        gives_up = waited > PATIENCE and self._may_never_come(turn)
+        gives_up = waited > PATIENCE and self._may_never_come(turn, comm)
         return Outcome.GO_ROUND if gives_up else Outcome.NOT_YET
+
+    def _is_free(self, comm: int) -> bool:
+        if self._holder is not None or (len(self.users) > 1 and self._is_promised(comm)):
+            return False
+        return self._plan_of in (None, comm) or self._plan_has_ended()
+
+    def _is_promised(self, comm: int) -> bool:
+        """Whether a call of another communicator holds the turn without having asked."""
+        return any(user.promised for id, user in list(self.users.items()) if id != comm)
 
     def _plan_has_ended(self) -> bool:
         if self.latest is None or devices.reached(self.latest[2]):
             self._plan_of = None
         return self._plan_of is None
 
-    def _may_never_come(self, turn: Turn) -> bool:
-        """Whether the plan's call that is in the way may be waiting for this one, on another rank.
+    def _may_never_come(self, turn: Turn, comm: int) -> bool:
+        """Whether the call that is in the way may be waiting for this one, on another rank.
 
-        It cannot be if it has returned before this one was made.
+        A plan's cannot be if it has returned before this one was made.
         """
-        return self._plan_of is not None and (self._holder == self._plan_of or turn.call.started)
+        by_plan = self._plan_of is not None and (self._holder == self._plan_of or turn.call.started)
+        return by_plan or self._is_promised(comm)
 
     def follow(self, stream: Any) -> None:
         """For the holder of the turn: orders the stream behind all earlier calls."""

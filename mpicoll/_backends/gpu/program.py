@@ -27,7 +27,7 @@ class Program:
         self.steps: list[Callable[[], object]] = []
         self.peers: set[int] = set()  # Whom its kernels wait for.
         self.scratch_bytes = 0
-        self._ended = False
+        self.has_run = self._ended = False
         self.reusable = True  # It depends on no values, only on where the arrays lie.
         self._device, self._scratch, self._used = device, scratch, 0
 

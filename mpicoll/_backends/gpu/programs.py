@@ -29,9 +29,9 @@ class Cached(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """A blocking call that has been made on arrays at certain addresses."""
+    """A call that has been made on arrays at certain addresses."""
 
-    results: Sequence[tuple[Any, ...]]  # What ``new_array`` takes for each array that it makes.
+    results: Sequence[tuple[Any, ...]]  # The shape and dtype of each array that it makes.
     programs: dict[tuple[int, ...], Cached]  # By their addresses.
 
 

@@ -363,29 +363,30 @@ def test_a_repeat_whose_peers_have_other_lengths(comm):
 
 
 @several
+@pytest.mark.parametrize("in_place", [False, True])
+def test_started_repeats_follow_their_streams_and_each_other(comm, in_place):
+    x, y, streams = (
+        cupy.zeros(7),
+        cupy.zeros(7),
+        [cupy.cuda.Stream(non_blocking=True) for _ in "ab"],
+    )
+    cupy.cuda.Device().synchronize()
+    for step in range(6):
+        with streams[step % 2]:
+            gpus.slowly_fill(x, np.full(7, step + comm.rank))
+            gpus.slowly_fill(y, np.full(7, -step))
+            handles = [comm.start.allreduce(a, "max", out=a if in_place else None) for a in (x, y)]
+            found = [each.get().tolist() for each in mpicoll.wait_all(handles)]
+        assert found == [[step + comm.size - 1] * 7, [-step] * 7]
+
+
+@several
 def test_a_repeat_is_still_compared(queuing):
     x, y = cupy.ones(4), cupy.ones(5)
     for each in x, y, x, y:
         queuing.allreduce(each, out=each)
     with refused(queuing, mpicoll.MismatchError, "shape"):
         queuing.allreduce(each := y if queuing.rank else x, out=each)
-
-
-@several
-def test_a_repeat_beside_another_thread_asks_for_the_turn(queuing):
-    x, agreements = cupy.ones(3), queuing._state.context.agreements
-    queuing.allreduce(x, "max", out=x)
-    thread = threading.Thread(target=(stop := threading.Event()).wait)
-    if queuing.rank == 0:
-        thread.start()
-    try:
-        before = agreements()
-        queuing.allreduce(x, "max", out=x)
-        assert agreements() == before + 2
-    finally:
-        stop.set()
-    if queuing.rank == 0:
-        thread.join()
 
 
 @gpus.needs_standin

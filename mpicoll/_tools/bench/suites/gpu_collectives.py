@@ -30,26 +30,27 @@ def cases(bench: Bench) -> Iterator[Case]:
         yield Case("allreduce", nbytes, partial(_allreduce, bench, nbytes, wait=True))
     yield Case("allreduce host time", KiB, partial(_allreduce, bench, KiB, wait=False))
     for side in bench.sizes(64, 256, quick=[8]):
-        yield Case("periodic 3-D halo", 8 * side**3, partial(_halo, bench, side))
+        for name, planned in ("periodic 3-D halo", False), ("periodic 3-D halo by a plan", True):
+            yield Case(name, 8 * side**3, partial(_halo, bench, side, planned))
     for nbytes in bench.sizes(512 * KiB, quick=[KiB]):
         yield Case("allreduce of a dict of ten", 10 * nbytes, partial(_dict, bench, nbytes))
 
 
 def _both_ways(
     bench: Bench,
-    call: Callable[[mpicoll.Communicator], object],
+    call_on: Callable[[mpicoll.Communicator], Callable[[], object]],
     verify: Callable[[object], bool],
     prepare: Callable[[int], None],
 ) -> Iterator[Sequence[Contender]]:
     calls = 2 if bench.quick else 100
     with mpicoll.init(bench.mpi, gpu_sync=False) as queuing:
         yield [
-            Contender(name, gpu.repeated(partial(call, comm), calls), verify, prepare, calls)
+            Contender(name, gpu.repeated(call_on(comm), calls), verify, prepare, calls)
             for name, comm in {"mpicoll": bench.comm, "mpicoll queued": queuing}.items()
         ]
 
 
-def _halo(bench: Bench, side: int) -> Iterator[Sequence[Contender]]:
+def _halo(bench: Bench, side: int, planned: bool) -> Iterator[Sequence[Contender]]:
     layout = mpicoll.Layout((side * bench.size, side, side), (bench.size, 1, 1))
     u = cupy().empty((side + 2,) * 3)
     planes = cupy().arange(side * bench.rank - 1, side * (bench.rank + 1) + 1) % layout.shape[0]
@@ -60,10 +61,12 @@ def _halo(bench: Bench, side: int) -> Iterator[Sequence[Contender]]:
         u[1:-1, 1:-1, 1:-1] = filled[1:-1]
         gpu.finish()
 
-    def call(comm: mpicoll.Communicator) -> None:
-        comm.exchange_halo(u, layout, periodic=True)
+    def call_on(comm: mpicoll.Communicator) -> Callable[[], object]:
+        if planned:
+            return partial(comm.halo(layout, periodic=True).forward, u)
+        return partial(comm.exchange_halo, u, layout, periodic=True)
 
-    return _both_ways(bench, call, lambda _: bool((u == filled).all()), prepare)
+    return _both_ways(bench, call_on, lambda _: bool((u == filled).all()), prepare)
 
 
 def _dict(bench: Bench, nbytes: int) -> Iterator[Sequence[Contender]]:
@@ -78,7 +81,7 @@ def _dict(bench: Bench, nbytes: int) -> Iterator[Sequence[Contender]]:
     def verify(_: object) -> bool:
         return all((each == key * bench.size).all() for key, each in out.items())
 
-    return _both_ways(bench, lambda comm: comm.allreduce(x, out=out), verify, prepare)
+    return _both_ways(bench, lambda comm: partial(comm.allreduce, x, out=out), verify, prepare)
 
 
 def _allreduce(bench: Bench, nbytes: int, wait: bool) -> Iterator[Sequence[Contender]]:
