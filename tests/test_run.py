@@ -370,3 +370,23 @@ def test_real_packages_give_their_usual_answers(name, package):
     program = jobs.ROOT / "benchmarks/packages.py", name, 2
     plain, wrapped = (jobs.mpiexec(2, *way, *program, timeout=200) for way in ((), RUN))
     assert float(wrapped.stdout.split()[0]) == float(plain.stdout.split()[0])
+
+
+def test_a_constructor_that_raised_may_be_made_again(run):
+    source = """
+        import mpicoll, pytest
+        from mpi4py import MPI
+
+        world = MPI.COMM_WORLD
+        for make, bad, good in (world.Split, "x", 0), (world.Dup, 1, None):
+            for failing in [0], [0, 0], [0, 1], [0, 0, 1]:
+                for _ in range(failing.count(world.rank)):
+                    pytest.raises(TypeError, make, bad)
+                assert make(good).allreduce(1) == 2
+
+        pytest.raises(TypeError, world.Split, "x")
+        world.Barrier()
+        with pytest.raises(mpicoll.MismatchError):  # Only a retry goes without a meeting.
+            world.Split(0) if world.rank else world.Barrier()
+    """
+    run(2, source)

@@ -49,9 +49,17 @@ def _construct(entry: Entry, parent: Wrapped, comm: Any, /, *given: Any, **named
     arguments, shared = dict(zip(entry.names, given, strict=False), **named), _BLOCKING[entry.name]
     terms = tuple((name, _value(name, arguments)) for name in shared) if shared else ()
     entered, call = time.monotonic(), Constructor(entry.name, terms, arguments)
-    number = entries.meet(parent.link, entry, digest(terms, 32) if terms else 0, call, None)
+    kind = _SAME_AS.get(entry.name, entry.name)
+    # After a call that raised here alone, the peers are waiting in MPI for it to be made again.
+    (failed, number), parent.failed = parent.failed, (None, 0)
+    if not failed or failed != (kind, terms, state.context.counts()[0]):
+        number = entries.meet(parent.link, entry, digest(terms, 32) if terms else 0, call, None)
     met = time.monotonic()
-    made = entry.original(comm, *given, **named)
+    try:
+        made = entry.original(comm, *given, **named)
+    except Exception:
+        parent.failed = (kind, terms, state.context.counts()[0]), number
+        raise
     if state.recorder:
         parent.record(entry.name, number, 0, entered, met)
     parent.adopt(made, entry.name, arguments.get("color", ""))

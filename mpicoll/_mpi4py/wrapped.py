@@ -28,6 +28,7 @@ class Wrapped:
     """It belongs to the MPI handle of ``comm``, or with ``only_this`` to that one object."""
 
     state: State | None = None
+    failed: tuple[object, int] = None, 0  # A constructor that met its peers and raised; its number.
 
     def __init__(
         self, comm: MPI.Intracomm, family: Family, origin: Origin, only_this: bool = False
