@@ -10,7 +10,7 @@ from test_notebooks import DRIVER, PEER, ZERO
 PRELUDE = """
     import random, threading, time
     import cupy, mpicoll, numpy as np, pytest
-    from cuda_standin import counting
+    from cuda_standin import counting, inject
     from mpicoll._backends.gpu import order
 
     world = mpicoll.init(gpu_sync=SYNC, timeout=60)
@@ -159,6 +159,23 @@ def test_a_neighbour_that_never_comes_is_named(three):
             halo.forward(block())
     """)
     assert "ranks 0 and 1 wait for each other" in stderr
+
+
+def test_a_stall_on_the_gpu_ends_at_the_deadline_and_frees_its_turn(three):
+    three("""
+        order.PLANS_PATIENCE = 60
+        other = line(world.split(0))
+        world.timeout = 2
+        inject("stall")
+        text = "forward.* timed out after 2 s: .*the exchange with rank.* stalled"
+        with pytest.raises((mpicoll.CommTimeout, mpicoll.PeerError), match=text):
+            halo.forward(block()).get()
+            world.barrier()
+        inject()
+        with counting() as used:
+            check(other.forward(block()))
+        assert used["nccl-launch"] == 1
+    """)
 
 
 def test_an_error_in_a_guard_reaches_the_neighbours(three):

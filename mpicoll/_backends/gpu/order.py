@@ -52,7 +52,7 @@ class LaunchOrder:
             if (count := threading.active_count()) != self._threads:
                 callers = [t for t in threading.enumerate() if not t.name.startswith("mpicoll-")]
                 self._threads, self._one_caller = count, len(callers) == 1
-            if not (idle and self._one_caller):
+            if not (idle and self._one_caller and self._holder is None):
                 return False
         return self._plan_of in (None, comm) or self._plan_has_ended()
 
