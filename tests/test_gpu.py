@@ -75,6 +75,16 @@ def test_the_kernel_compiles(architecture, tmp_path):
     assert b"copy_pieces" in (tmp_path / "copy.cubin").read_bytes()
 
 
+def test_nvrtc_reads_no_freed_memory():
+    """glibc overwrites what is freed, so that a rare crash of the compiler comes every time."""
+    source = (
+        "from cupy.cuda.compiler import compile_using_nvrtc; from mpicoll.strided import _gpu; "
+        "print(b'copy_pieces' in compile_using_nvrtc(_gpu.source(), _gpu.OPTIONS)[0])"
+    )
+    env = gpus.env(MALLOC_PERTURB_="165", CUDA_CACHE_DISABLE="1")
+    assert jobs.run([sys.executable, "-c", source], env=env, timeout=300).stdout == "True\n"
+
+
 def test_one_process(tmp_path):
     passes([sys.executable, *PYTEST, jobs.ROOT / "tests/gpu"], tmp_path, gpus.env())
 

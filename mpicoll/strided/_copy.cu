@@ -374,7 +374,9 @@ struct Inline {
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     copy_pieces(const IN_PLACE Inline given, const u64* uploaded) {
     __shared__ Vector shared[TILE_BYTES / 16];
-    const u64* const table = uploaded ? uploaded : given.words;
+    const u64* table = uploaded ? uploaded : given.words;
+    // NVRTC 12.9 and 13.0 read freed memory if they can trace `given`, and now and then crash.
+    asm("" : "+l"(table));
     const Piece* const piece = find(*reinterpret_cast<const List<Piece>*>(table), blockIdx.x);
     const Recipe& recipe = *reinterpret_cast<const Recipe*>(table + piece->recipe);
     const unsigned first = piece[0].first, end = piece[1].first, rounds = recipe.rounds;
