@@ -100,6 +100,8 @@ class Tensor:
     def __dlpack__(self, **options):
         from mpicoll._base.devices import using
 
+        if options.get("stream") == 2:  # As torch does.
+            raise BufferError("per-thread default stream is not supported.")
         with using(self.device.id, self.stream):
             return self.x.__dlpack__(**options)
 

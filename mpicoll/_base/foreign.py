@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from mpicoll._base import labels
 
 _DLPACK_HOST = (1, 3)  # Ordinary and pinned memory.
 _DLPACK_CUDA = (2, 13)  # Device and managed memory.
+_LEGACY, _PER_THREAD = 1, 2  # DLPack's numbers for the default streams.
 _BY_PICKLE = "use the calls that end in _object"
 
 
@@ -25,7 +27,7 @@ def view(x: Any, cupy: Callable[[], Any]) -> Any:
         if name.startswith(("torch.bfloat16", "torch.float8")):
             return _narrow_floats(x, name.removeprefix("torch."), library)
         try:
-            return library.from_dlpack(x)
+            return _from_dlpack(library, x)
         except (BufferError, RuntimeError, TypeError):  # DLPack lacks some dtypes.
             if library is not np or not hasattr(type(x), "__array__"):
                 raise
@@ -101,6 +103,18 @@ def advice(x: Any) -> str:
     return _BY_PICKLE
 
 
+def _from_dlpack(library: Any, x: Any) -> Any:
+    """torch refuses a per-thread default stream, so it gets the legacy one, which that follows."""
+    if library is np:
+        return np.from_dlpack(x)
+
+    def export(*, stream: int | None = None, **options: Any) -> Any:
+        return x.__dlpack__(stream=_LEGACY if stream == _PER_THREAD else stream, **options)
+
+    producer = types.SimpleNamespace(__dlpack__=export, __dlpack_device__=x.__dlpack_device__)
+    return library.from_dlpack(producer)
+
+
 def _narrow_floats(tensor: Any, name: str, library: Any) -> Any:
     """NumPy's DLPack does not know these, so they cross as integers."""
     try:
@@ -109,4 +123,4 @@ def _narrow_floats(tensor: Any, name: str, library: Any) -> Any:
         raise TypeError(f"NumPy has {name} only with the package ml_dtypes") from None
     dtype, torch = np.dtype(getattr(ml_dtypes, name)), sys.modules["torch"]
     bits = tensor.view(torch.int16 if dtype.itemsize == 2 else torch.int8)
-    return library.from_dlpack(bits).view(dtype)
+    return _from_dlpack(library, bits).view(dtype)

@@ -31,15 +31,12 @@ def halo_of(comm, seed=0):
 
 @contextlib.contextmanager
 def python_calls():
-    """Those that come of waiting for a slow peer, or of collecting garbage, are left out."""
+    """Left out are those that time brings: a slow peer, garbage, and the watchdog's next round."""
     names = []
 
     def note(frame, event, _):
         files = {each.f_code.co_filename for each, _ in traceback.walk_stack(frame)}
-        waiting = any(
-            each.f_code.co_name == "watch" and "streams" not in each.f_code.co_filename
-            for each, _ in traceback.walk_stack(frame)
-        )
+        waiting = any(each.f_code.co_name == "watch" for each, _ in traceback.walk_stack(frame))
         if event == "call" and not waiting and not any(f.endswith("stalls.py") for f in files):
             names.append(frame.f_code.co_name)
 
@@ -334,6 +331,7 @@ def test_a_repeated_call_has_one_agreement_and_little_python(queuing, in_place):
     with without_replanning(queuing):
         for _ in range(2):
             queuing.allreduce(x, "max", out=out)
+            queuing._state.gpu.finish()  # A result in flight would give the next another address.
         before = agreements()
         with python_calls() as names:
             result = queuing.allreduce(x, "max", out=out)
