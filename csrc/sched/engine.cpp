@@ -173,8 +173,7 @@ void Engine::resume(Request& request, bool with_mpi) {
 void Engine::retry(Request& request) {
     Group& group = *request.group;
     if (!group.open()) return finish(request);
-    ++group.issued, ++group.settled;
-    group.collectives.for_each([](Request& each) { each.number += each.number >= 0; });
+    request.insert_collective(), ++group.settled;
     request.rewind();
     request.wake();
 }

@@ -206,16 +206,16 @@ inline char* Request::prepare_body(std::size_t data_bytes) {
     prepare_body(0);
 }
 
-// It is first in the queue, so it comes before all that have their numbers.
-[[gnu::noinline]] void Request::take_number() {
+// One collective more than was numbered at submission: those in the queue move up by one.
+[[gnu::noinline]] void Request::insert_collective() {
     group->collectives.for_each([](Request& each) { each.number += each.number >= 0; });
-    number = group->settled + 1, ++group->issued;
+    ++group->issued;
 }
 
 Request::Next Request::run(const Agree& step) {
     if (agreeing_) return await_agreement();
     Agreement& agreement = *group->agreement;
-    if (program->greets && number < 0) take_number();
+    if (program->greets && number < 0) insert_collective(), number = group->settled + 1;
     group->greetings = 0;
     if (program->may_enter_mpi)
         header_.flags |= (may_block ? 0u : Header::started) |

@@ -138,7 +138,7 @@ class Request final : public Waiter {
     void run_until(const Program::Instruction* end);
     Next jump(std::size_t target) { return at_ = first_ + target, Next::jumped; }
     Next call(int index) { return callback = index, called_at_ = at_, at_ = end_, Next::jumped; }
-    void take_number();
+    void insert_collective();
     char* prepare_body(std::size_t data_bytes);
     void dispatch_early(const instruction::Agree& step);
     Next await_agreement();

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpicoll._core.engine import Condition, Flag
-from mpicoll._schedule.data import NOTHING
 from mpicoll._schedule.plan import Plan
 
 GREET, LAUNCH = range(2)  # The callbacks of a movement among neighbours.
@@ -45,6 +44,5 @@ def move_among(plan: Plan, peers: Sequence[int], name: str, *arguments: Any) -> 
     with plan.when(Condition.NO_GREETINGS):
         plan.agree()
     plan.call(movement)
-    with plan.round():
-        plan.exchange([(peer, NOTHING, NOTHING) for peer in peers], False, ())
+    plan.greet(peers)
     plan.call(movement)

@@ -35,8 +35,7 @@ def refusal(plan: Plan, pattern: Pattern, on_gpu: bool) -> None:
     plan.flag(REFUSED)
     if on_gpu:
         return gpu.move_among(plan, peers(pattern), "nothing")
-    with plan.round():
-        plan.exchange([(peer, NOTHING, NOTHING) for peer in peers(pattern)], False, ())
+    plan.greet(peers(pattern))
     plan.call(None)
 
 

@@ -14,7 +14,7 @@ from mpicoll._core import engine
 from mpicoll._core.engine import Condition, Flag, Hazard, Length, Role
 from mpicoll._schedule import instructions as ins
 from mpicoll._schedule import results
-from mpicoll._schedule.data import Data, Pieces, scratch, whole
+from mpicoll._schedule.data import NOTHING, Data, Pieces, scratch, whole
 from mpicoll._schedule.dtypes import digest, element
 from mpicoll._schedule.instructions import Change, Instruction, Section, Transfers
 from mpicoll._schedule.topology import Topology
@@ -489,6 +489,11 @@ class Plan:
         """With each neighbour, what leaves and what arrives. It takes the place of an agreement."""
         self._begin(collective=False)
         self._task(ins.Exchange(neighbors, ordered, reducers))
+
+    def greet(self, neighbors: Sequence[int]) -> None:
+        """An exchange of signatures alone, in a round of its own."""
+        with self.round():
+            self.exchange([(peer, NOTHING, NOTHING) for peer in neighbors], False, ())
 
     def look(self) -> None:
         self._begin(collective=False)

@@ -148,7 +148,9 @@ struct Call {
         if (request.timed && awaited == Clock::time_point()) awaited = Clock::now();
     }
     void hold_arguments();
-    void end_promise() { context().promised -= std::exchange(promised, false); }
+    void end_promise() {
+        if (promised) promised = false, --context().promised;
+    }
 
     Context& context() const { return *caller->context; }
     bool finished() const { return request.state() == Request::State::finished; }
